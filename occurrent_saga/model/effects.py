@@ -1,0 +1,79 @@
+"""What a saga asks for, as plain data."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Generic, TypeAlias
+
+from attrs import field, frozen
+from typing_extensions import TypeVar
+
+from .moments import require_duration, require_zone
+from .outline import BranchOutline
+
+C_co = TypeVar("C_co", covariant=True, default=Any)
+S_co = TypeVar("S_co", covariant=True, default=Any)
+
+
+@frozen(repr=False)
+class Issue(Generic[C_co]):
+    """Send a command. `request_id` replaces its idempotency key; `headers` add to the event's."""
+
+    command: C_co
+    target: str | None = field(default=None, kw_only=True)
+    request_id: str | None = field(default=None, kw_only=True)
+    headers: Mapping[str, str] | None = field(default=None, kw_only=True, hash=False)
+
+    def __repr__(self) -> str:
+        options = {"target": self.target, "request_id": self.request_id, "headers": self.headers}
+        given = "".join(f", {name}={it!r}" for name, it in options.items() if it is not None)
+        return f"Issue({self.command!r}{given})"
+
+
+@frozen
+class StartTimeout:
+    """Arm the timer `name`, or arm it anew, to fire `after` the runner's present time."""
+
+    name: str
+    after: timedelta
+
+    def __attrs_post_init__(self) -> None:
+        require_duration(self.after, "A timer's delay")
+
+
+@frozen
+class StartTimeoutAt:
+    """Arm the timer `name`, or arm it anew, to fire at an instant."""
+
+    name: str
+    at: datetime
+
+    def __attrs_post_init__(self) -> None:
+        require_zone(self.at, f"The deadline of timer {self.name!r}")
+
+
+@frozen
+class CancelTimeout:
+    """Disarm the timer `name`, if it is armed."""
+
+    name: str
+
+
+TimerEffect: TypeAlias = StartTimeout | StartTimeoutAt | CancelTimeout
+Effect: TypeAlias = Issue[C_co] | TimerEffect
+
+
+@frozen
+class Transition(Generic[S_co, C_co]):
+    """The answer to one input. `branch` is the part of the outline that gave it, if any did."""
+
+    state: S_co
+    effects: tuple[Effect[C_co], ...] = ()
+    branch: BranchOutline | None = field(default=None, eq=False, repr=False)
+
+    @property
+    def commands(self) -> tuple[C_co, ...]:
+        return tuple(effect.command for effect in self.effects if isinstance(effect, Issue))
+
+    @property
+    def timers(self) -> tuple[TimerEffect, ...]:
+        return tuple(effect for effect in self.effects if not isinstance(effect, Issue))

@@ -1,0 +1,115 @@
+"""The terms on which a command is handled."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from attrs import field, frozen
+
+from .effects import Issue
+from .ids import digest, uuid7
+from .inputs import NO_METADATA, Metadata
+from .moments import require_duration, to_micros
+
+
+@frozen(kw_only=True)
+class Retry:
+    """Up to `attempts` calls, with pauses that double from `first` up to `longest`.
+
+    The defaults keep trying for eight to ten hours.
+    """
+
+    attempts: int = 70
+    first: timedelta = timedelta(seconds=1)
+    longest: timedelta = timedelta(minutes=10)
+
+    def __attrs_post_init__(self) -> None:
+        if self.attempts < 1:
+            raise ValueError("Retry needs attempts=1 or more.")
+        require_duration(self.first, "Retry's first")
+        require_duration(self.longest, "Retry's longest")
+
+    def pause(self, failures: int, seed: str) -> timedelta:
+        """Up to a fifth is taken off, by `seed`, so that what failed together retries apart."""
+        doubled = self.first.total_seconds() * 2.0 ** min(failures - 1, 64)
+        jitter = 1 - int(digest(seed, failures)[:4], 16) / 0x10000 / 5
+        return timedelta(seconds=min(doubled, self.longest.total_seconds()) * jitter)
+
+
+@frozen
+class Context:
+    """What a handler is told about the command it is given."""
+
+    saga: str
+    saga_id: str
+    attempt: int = 1
+    _cause: Metadata = field(default=NO_METADATA, repr=False)
+    _index: int = field(default=0, repr=False)
+    _issue: Issue = field(default=Issue(None), repr=False)
+
+    @property
+    def command_id(self) -> str:
+        """Identifies this command, whatever `request_id` it was given."""
+        return digest(self.saga, self.saga_id, self._cause.source, self._cause.id, self._index)
+
+    @property
+    def idempotency_key(self) -> str:
+        return self._issue.request_id or self.command_id
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return {**self._cause.headers, **(self._issue.headers or {})}
+
+    @property
+    def target(self) -> str | None:
+        return self._issue.target
+
+    @property
+    def causation_id(self) -> str:
+        return self._cause.id
+
+    @property
+    def correlation_id(self) -> str:
+        return self._cause.correlation_id
+
+    @property
+    def derived_id(self) -> UUID:
+        """An id for what the command creates: a UUIDv7 at the event's time, the same on a retry."""
+        micros = to_micros(self._cause.time) if self._cause.time else 0
+        return uuid7(micros, int(digest("derived", self.idempotency_key), 16))
+
+
+@frozen(init=False)
+class Reply:
+    """A handler's events, or envelopes, to be stored together with its command's completion."""
+
+    events: tuple[Any, ...]
+
+    def __init__(self, *events: object) -> None:
+        object.__setattr__(self, "events", events)
+
+
+class DuplicateRequest(Exception):
+    """Return or raise this when the receiver already has the command. It counts as sent."""
+
+
+@frozen(kw_only=True)
+class Handler:
+    """A handler with terms of its own, for use wherever a plain function is.
+
+    With `once`, the intent to call is stored first and the call is never repeated unasked.
+    `interpret(command, result)` turns what `fn` returned into a `Reply` or a `Failure`.
+    """
+
+    fn: Callable[[Any, Context], object] = field(kw_only=False)
+    retry: Retry | None = None
+    time_limit: timedelta | None = None
+    once: bool = False
+    interpret: Callable[[Any, Any], object] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"A handler must be a function, not {type(self.fn).__name__}.")
+        if self.time_limit is not None:
+            require_duration(self.time_limit, "A handler's time_limit")

@@ -1,0 +1,138 @@
+"""What a saga reacts to, besides the user's own events."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from enum import Enum
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+from uuid import UUID
+
+from attrs import field, frozen
+
+from .storage import stored
+
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+
+
+class Metadata(NamedTuple):
+    """What is known about an input. `time` is the publisher's, or else the time of arrival."""
+
+    id: str = ""
+    source: str = ""
+    time: datetime | None = None
+    headers: Mapping[str, str] = NO_HEADERS
+    correlation_id: str = ""
+    causation_id: str | None = None
+
+
+NO_METADATA = Metadata()
+
+
+@frozen(kw_only=True)
+class Envelope:
+    """An event with what its publisher knows about it."""
+
+    event: Any = field(kw_only=False)
+    id: str | int | UUID | None = None
+    source: str = ""
+    time: datetime | None = None
+    headers: Mapping[str, str] | None = field(default=None, hash=False)
+    correlation_id: str | None = None
+    causation_id: str | None = None
+
+
+@stored("saga.Timeout")
+@frozen
+class Timeout:
+    """The timer `name` of instance `saga_id` fired."""
+
+    saga_id: str
+    name: str
+
+
+class Signal:
+    """An input addressed to one instance: never published, correlated or seen by other sagas."""
+
+    __slots__ = ()
+
+
+@stored("saga.Begun")
+@frozen
+class Begun(Signal):
+    """`Runner.begin` started this instance."""
+
+    saga_id: str
+    entity: Any
+
+
+@stored("saga.CommandFailed")
+@frozen
+class CommandFailed(Signal):
+    """A command was given up. A saga that takes this input gets it in place of being parked.
+
+    `certain` is true when the handler returned `Failure`, and so vouches that it had no effect.
+    """
+
+    command: Any
+    reason: str
+    certain: bool
+
+
+@stored("saga.CancelRequested")
+@frozen
+class CancelRequested(Signal):
+    """`Admin.cancel`, for a saga that takes this input and winds itself down."""
+
+
+@stored("saga.RetryRequested")
+@frozen
+class RetryRequested(Signal):
+    """`Admin.retry`, for an instance whose own state asks for attention."""
+
+
+@stored("saga.Succeeded")
+@frozen
+class Succeeded:
+    """The uncertain call took effect. `entity` is its result; none means "as it was given"."""
+
+    entity: Any = None
+
+
+@stored("saga.FailedNoEffect")
+@frozen
+class FailedNoEffect:
+    """The uncertain call had no effect, and never will."""
+
+
+@frozen
+class Unresolved:
+    """The evidence does not say."""
+
+
+Decision: TypeAlias = Succeeded | FailedNoEffect | Unresolved
+
+
+@stored("saga.Resolved")
+@frozen
+class Resolved(Signal):
+    """An operator, or a reconciler acting for one, settled an uncertain call."""
+
+    decision: Succeeded | FailedNoEffect
+
+
+@stored("saga.Direction")
+class Direction(Enum):
+    FORWARD = "forward"
+    UNDO = "undo"
+
+
+@frozen
+class Uncertainty:
+    """A call whose outcome is not known. A decision about it holds only for `version`."""
+
+    saga_id: str
+    step: str
+    direction: Direction
+    idempotency_key: str
+    input: Any
+    version: int

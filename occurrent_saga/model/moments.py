@@ -1,0 +1,30 @@
+"""Instants as whole microseconds since 1970, which no zone or daylight saving can shift."""
+
+from datetime import UTC, datetime, timedelta
+
+MICROSECOND = timedelta(microseconds=1)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def to_micros(moment: datetime) -> int:
+    return (moment - _EPOCH) // MICROSECOND
+
+
+def to_moment(micros: int) -> datetime:
+    return _EPOCH + timedelta(0, 0, micros)
+
+
+def require_zone(moment: datetime, what: str) -> datetime:
+    if not isinstance(moment, datetime):
+        raise TypeError(f"{what} must be a datetime, not {type(moment).__name__}.")
+    if moment.utcoffset() is None:
+        raise ValueError(f"{what} has no time zone. Give it one, such as tzinfo=UTC.")
+    return moment
+
+
+def require_duration(duration: timedelta, what: str) -> timedelta:
+    if not isinstance(duration, timedelta):
+        raise TypeError(f"{what} must be a timedelta, not {type(duration).__name__}.")
+    if duration.days < 0:
+        raise ValueError(f"{what} is negative. Give zero or more.")
+    return duration

@@ -1,0 +1,71 @@
+"""A saga's structure as plain data, for diagrams, coverage and release checks."""
+
+from typing import Any, Literal
+
+from attrs import asdict, fields_dict, frozen
+
+from .ids import digest
+
+
+@frozen
+class BranchOutline:
+    """One way to react. `step` is None where it is open at any time, or the saga has no steps."""
+
+    step: str | None
+    kind: Literal["start", "on", "when", "timeout"]
+    label: str
+    events: tuple[str, ...] = ()
+    then: Literal["goto", "stay", "end"] = "stay"
+    target: str | None = None
+    guarded: bool = False
+    position: int = 0
+
+
+@frozen
+class StepOutline:
+    name: str
+    branches: tuple[BranchOutline, ...] = ()
+    kind: Literal["wait", "query", "command"] = "wait"
+    undoable: bool = False
+    conditional: bool = False
+
+
+@frozen
+class Outline:
+    """Types appear under their stored names. `branches` are those that belong to no one step."""
+
+    name: str
+    version: int
+    kind: Literal["core", "flow", "stateless", "transaction"]
+    starts: tuple[BranchOutline, ...]
+    events: tuple[str, ...]
+    commands: tuple[str, ...]
+    timers: tuple[str, ...] = ()
+    steps: tuple[StepOutline, ...] = ()
+    branches: tuple[BranchOutline, ...] = ()
+    rigid: bool = False
+    """Whether an instance can only finish on the very steps that it began on."""
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Outline":
+        """The reverse of `attrs.asdict`, after a trip through JSON."""
+
+        def build(kind: type, fields: dict[str, Any]) -> Any:
+            nested = {"starts": BranchOutline, "branches": BranchOutline, "steps": StepOutline}
+            values = {name: fields[name] for name in fields_dict(kind) if name in fields}
+            for name, value in values.items():
+                if isinstance(value, list | tuple):
+                    values[name] = tuple(
+                        build(nested[name], it) if name in nested else it for it in value
+                    )
+            return kind(**values)
+
+        outline: Outline = build(cls, data)
+        return outline
+
+    @property
+    def fingerprint(self) -> str:
+        """The same on every machine and Python version, for the same structure."""
+        if self.rigid:
+            return digest([(step.name, step.kind) for step in self.steps])[:12]
+        return digest(asdict(self))[:12]
