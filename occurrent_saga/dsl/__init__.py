@@ -1,0 +1,1 @@
+"""Four builders of one kind of value. Imports only the model."""

@@ -1,0 +1,172 @@
+"""The ways out of a flow's step, and the checks on a set of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
+from enum import Enum
+from typing import Any, Generic, TypeAlias
+
+from attrs import frozen
+from typing_extensions import TypeVar
+
+from ..model.effects import C_co, Issue
+from ..model.saga import C
+from ..model.types import classes
+from .builder import T
+from .conditions import (
+    AnyOf,
+    Condition,
+    Counted,
+    condition_problems,
+    implies,
+    leaves,
+    require_condition,
+)
+from .received import Received
+
+E_co = TypeVar("E_co", covariant=True, default=Any)
+Commands: TypeAlias = Sequence[C | Issue[C]]
+
+
+class Move(Enum):
+    NEXT = "NEXT"
+    END = "END"
+    STAY = "STAY"
+
+
+NEXT, END, STAY = Move.NEXT, Move.END, Move.STAY
+
+
+@frozen
+class Goto:
+    step: str
+
+
+Continuation: TypeAlias = Move | Goto
+
+
+def goto(step: str) -> Continuation:
+    """Enter a step by name, even the current one: its timeout and conditions start anew."""
+    return Goto(step)
+
+
+@frozen
+class On(Generic[E_co, C_co]):
+    types: tuple[type, ...]
+    reaction: Callable[[Any, Received], Any] | None
+    then: Continuation
+    only_if: Callable[[Any, Received], bool] | None
+
+    @property
+    def condition(self) -> Counted:
+        return Counted(self.types)
+
+    def __str__(self) -> str:
+        return f"on({self.condition})"
+
+
+@frozen
+class When(Generic[C_co]):
+    condition: Condition
+    reaction: Callable[[Received], Any] | None
+    then: Continuation
+
+    def __str__(self) -> str:
+        return f"when({self.condition})"
+
+
+@frozen
+class Deadline(Generic[C_co]):
+    reaction: Callable[[Received], Any] | None
+    after: timedelta | None
+    at: Callable[[Received], datetime] | None
+    then: Continuation
+
+    def __str__(self) -> str:
+        return "timeout(...)"
+
+
+Branch: TypeAlias = On[E_co, C_co] | When[C_co] | Deadline[C_co]
+
+
+def on(
+    cls: type[T],
+    reaction: Callable[[T, Received], Commands[C]] | None = None,
+    *,
+    then: Continuation,
+    only_if: Callable[[T, Received], bool] | None = None,
+) -> On[T, C]:
+    """A branch for one type of event. Its functions read all of the instance's events."""
+    return On(classes(cls), reaction, then, only_if)
+
+
+def when(
+    condition: Condition,
+    reaction: Callable[[Received], Commands[C]] | None = None,
+    *,
+    then: Continuation,
+) -> When[C]:
+    """A branch for a condition. Its reaction reads the events of the current step."""
+    return When(require_condition(condition), reaction, then)
+
+
+def timeout(
+    reaction: Callable[[Received], Commands[C]] | None = None,
+    *,
+    after: timedelta | None = None,
+    at: Callable[[Received], datetime] | None = None,
+    then: Continuation,
+) -> Deadline[C]:
+    """A branch for the step's timer, which is armed each time the step is entered."""
+    return Deadline(reaction, after, at, then)
+
+
+def branch_problems(branches: Sequence[Branch], steps: Sequence[str]) -> Iterator[str]:
+    if sum(isinstance(branch, Deadline) for branch in branches) > 1:
+        yield "has two timeouts. Keep one, and let it lead to a step with the other."
+    earlier: list[On | When] = []
+    for branch in branches:
+        if not isinstance(branch.then, Continuation):
+            yield f"has then={branch.then!r} in {branch}. Use NEXT, END, STAY or goto(...)."
+        elif isinstance(branch.then, Goto) and branch.then.step not in steps:
+            known = ", ".join(map(repr, steps))
+            yield f"has a goto to {branch.then.step!r}, which is no step. Use one of {known}."
+        if branch.reaction is not None and not callable(branch.reaction):
+            yield f"gives {branch} a {type(branch.reaction).__name__}. Give it a function."
+        if isinstance(branch, Deadline):
+            yield from _deadline_problems(branch)
+            continue
+        faults = list(condition_problems(branch.condition))
+        yield from faults
+        if not faults:
+            if hiding := _hiding(branch, earlier):
+                yield f"has {branch} hidden by the earlier {hiding}. Reorder them, or remove one."
+            if isinstance(branch, When) or branch.only_if is None:
+                earlier.append(branch)
+
+
+def _deadline_problems(branch: Deadline) -> Iterator[str]:
+    if (branch.after is None) == (branch.at is None):
+        yield "has a timeout that needs exactly one of after= and at=. Give one."
+    elif branch.at is not None and not callable(branch.at):
+        yield "has a timeout whose at= is no function. Give at=lambda received: ..."
+    elif branch.at is None and not (isinstance(branch.after, timedelta) and branch.after.days >= 0):
+        yield f"has a timeout after {branch.after!r}. Give a timedelta of zero or more."
+
+
+def _hiding(branch: On | When, earlier: list[On | When]) -> str:
+    """The unguarded earlier branches that always win over this one, or "" if it can fire."""
+    counted = leaves(branch.condition)
+    # One that leaves the step wins whenever it holds. One that stays only takes its own events.
+    leaving = [it for it in earlier if it.then is not STAY]
+    rivals = [it for it in leaving if implies(branch.condition, it.condition)]
+    if rivals:
+        return str(rivals[0])
+    if leaving and implies(branch.condition, AnyOf(tuple(it.condition for it in leaving))):
+        return " and ".join(map(str, leaving))
+    takers = [
+        next(
+            (it for it in earlier if implies(Counted(leaf.types, 1, leaf.where), it.condition)), ""
+        )
+        for leaf in counted
+    ]
+    return " and ".join(dict.fromkeys(map(str, takers))) if all(takers) else ""

@@ -1,0 +1,199 @@
+"""What the builders share: options, correlation, and the checks on what a reaction returns."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from datetime import timedelta
+from types import GeneratorType
+from typing import Any, Generic, Self
+
+from attrs import evolve, field, frozen
+from returns.result import Failure, Result, Success
+from typing_extensions import TypeVar
+
+from ..model.effects import CancelTimeout, Issue, StartTimeout, StartTimeoutAt
+from ..model.errors import DefinitionError, ReactionError
+from ..model.inputs import Metadata, Signal, Timeout
+from ..model.moments import require_duration
+from ..model.outline import BranchOutline, Outline
+from ..model.saga import C, Correlator, E, S, Saga, SagaId
+from ..model.storage import Codec, stored_name
+from ..model.types import ByType, classes
+
+T = TypeVar("T", default=Any)
+
+UNDECLARED: Any = Any
+"""The default of `events=` and its like. Typed as Any, it leaves the type variable unsolved."""
+
+TIMER_EFFECTS = (StartTimeout, StartTimeoutAt, CancelTimeout)
+_NEVER_COMMANDS = (type(None), type, list, GeneratorType, Issue, *TIMER_EFFECTS)
+_LONGEST_NAME = 200
+
+
+@frozen(kw_only=True)
+class Builder(Generic[E, S, C]):
+    _name: str
+    _version: int
+    _events: tuple[type, ...] = field(converter=classes)
+    _commands: tuple[type, ...] = field(converter=classes)
+    _codec: Codec = field(factory=Codec)
+
+    def codec(self, codec: Codec) -> Self:
+        """Store this saga's values with its own conversions, on top of the runner's."""
+        return evolve(self, codec=codec)
+
+    def build(self) -> Saga[E, S, C]:
+        """The saga, or a `DefinitionError` that lists every problem."""
+        problems = [*self._naming_problems(), *self._problems()]
+        if problems:
+            raise DefinitionError(*(f"Saga {self._name!r} {it}" for it in dict.fromkeys(problems)))
+        return self._assemble()
+
+    def validate(self) -> Result[Saga[E, S, C], DefinitionError]:
+        """What `build` gives or raises, as a `Result`."""
+        try:
+            return Success(self.build())
+        except DefinitionError as error:
+            return Failure(error)
+
+    def _naming_problems(self) -> Iterator[str]:
+        if not is_name(self._name):
+            yield f"has an unusable name. Give 1 to {_LONGEST_NAME} printable characters."
+        if type(self._version) is not int or not 0 < self._version < 2**31:
+            yield f"has version {self._version!r}. Give a whole number from 1."
+
+    def _problems(self) -> Iterator[str]:
+        raise NotImplementedError
+
+    def _assemble(self) -> Saga[E, S, C]:
+        raise NotImplementedError
+
+    def _named_types(self) -> Iterable[type]:
+        raise NotImplementedError
+
+    def _taken(self) -> tuple[type, ...]:
+        return tuple(dict.fromkeys([*self._named_types(), *self._events]))
+
+    def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
+        starts, steps = tuple(starts), outline.get("steps")
+        first = steps[0].name if steps else None
+        openings = tuple(
+            BranchOutline(None, "start", name, (name,), "goto" if first else "stay", first)
+            for name in map(stored_name, starts)
+        )
+        return Saga(
+            outline=Outline(
+                name=self._name,
+                version=self._version,
+                starts=openings,
+                events=tuple(sorted(map(stored_name, self._taken()))),
+                commands=tuple(sorted(map(stored_name, self._commands))),
+                **outline,
+            ),
+            starts=starts,
+            events=self._taken(),
+            commands=self._commands,
+            codec=self._codec,
+            **parts,
+        )
+
+    def _issue(self, item: object, input: object, step: str | None = None) -> Issue:
+        """One command of a reaction, checked, as an effect."""
+        issue = item if type(item) is Issue else Issue(item)
+        command = issue.command
+        if self._commands and isinstance(command, self._commands):
+            return issue
+        if isinstance(command, _NEVER_COMMANDS):
+            raise self._misreaction(input, step, command, "as a command. Give a command object.")
+        if self._commands:
+            remedy = "as a command, which is not among its commands=. Declare it there."
+            raise self._misreaction(input, step, command, remedy)
+        return issue
+
+    def _misreaction(
+        self, input: object, step: str | None, gave: object, remedy: str
+    ) -> ReactionError:
+        where = f" in step {step!r}" if step else ""
+        cause = f"timer {input.name!r}" if isinstance(input, Timeout) else type(input).__name__
+        what = "None" if gave is None else f"a {type(gave).__name__}"
+        return ReactionError(
+            f"Saga {self._name!r}{where}: the reaction to {cause} gave {what} {remedy}"
+        )
+
+
+@frozen(kw_only=True)
+class EventBuilder(Builder[E, S, C]):
+    _filters: tuple[Callable[[Any, Metadata], bool], ...] = ()
+
+    def only_if(self, accepts: Callable[[E, Metadata], bool]) -> Self:
+        """Take only the events that pass this test, and every other one given."""
+        return evolve(self, filters=(*self._filters, accepts))
+
+    def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
+        return super()._saga(starts, outline, filters=self._filters, **parts)
+
+
+@frozen(kw_only=True)
+class CorrelatingBuilder(EventBuilder[E, S, C]):
+    _correlators: tuple[tuple[type, Correlator], ...] = ()
+    _hold_early: timedelta | None = None
+
+    def correlate(self, cls: type[T], key: Callable[[T], SagaId | None]) -> Self:
+        """Say which instance events of one type are for. Wins over `correlate_all`."""
+        return evolve(self, correlators=(*self._correlators, *each_class(cls, key)))
+
+    def correlate_all(self, key: Callable[[E], SagaId | None]) -> Self:
+        """Say which instance any event is for."""
+        return evolve(self, correlators=(*self._correlators, (object, key)))
+
+    def hold_early(self, duration: timedelta) -> Self:
+        """Apply events that arrived up to `duration` before the start, whatever their times."""
+        return evolve(self, hold_early=require_duration(duration, "hold_early's duration"))
+
+    def _taken(self) -> tuple[type, ...]:
+        correlated = (cls for cls, _ in self._correlators if cls is not object)
+        return tuple(dict.fromkeys([*super()._taken(), *correlated]))
+
+    def _correlation_problems(self, starts: list[type]) -> Iterator[str]:
+        if not starts:
+            yield "has no start type. Add .starts_on(...)."
+        yield from twice(f"starts_on({cls.__name__})" for cls in starts)
+        yield from twice(
+            "correlate_all" if cls is object else f"correlate({cls.__name__})"
+            for cls, _ in self._correlators
+        )
+        correlators = ByType(self._correlators)
+        for cls in self._taken():
+            name = cls.__name__
+            if issubclass(cls, Timeout):
+                yield "takes Timeout as an event. Use the builder's own way to react to a timer."
+            elif correlators[cls] is None and not issubclass(cls, Signal):
+                yield f"has no correlation for {name}. Add .correlate({name}, ...)."
+
+    def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
+        correlators = ByType(self._correlators)
+        return super()._saga(
+            starts, outline, correlators=correlators, hold_early=self._hold_early, **parts
+        )
+
+
+def each_class(form: Any, value: T) -> list[tuple[type, T]]:
+    return [(cls, value) for cls in classes(form)]
+
+
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()
+
+
+def twice(registrations: Iterable[Hashable]) -> Iterator[str]:
+    for registration, count in Counter(registrations).items():
+        if count > 1:
+            yield f"registers {registration} twice. Remove one, or merge them."
+
+
+def step_name_problems(names: list[str]) -> Iterator[str]:
+    if not names:
+        yield "has no step. Add .step(...)."
+    yield from twice(f"step {name!r}" for name in names)
+    for name in names:
+        if not is_name(name):
+            yield f"has a step named {name!r}. Give 1 to {_LONGEST_NAME} printable characters."

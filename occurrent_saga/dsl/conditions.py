@@ -1,0 +1,134 @@
+"""Conditions over the events received since a step was entered.
+
+No count is ever saved. Each is taken from the events themselves, so a condition that a release
+changes cannot inherit a count made under the old one.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar, assert_never
+
+from attrs import frozen
+
+from ..model.storage import stored_name
+from ..model.trail import Trail
+from ..model.types import classes
+
+T = TypeVar("T")
+
+
+@frozen(cache_hash=True)
+class Counted:
+    types: tuple[type, ...]
+    count: int = 1
+    where: Callable[[Any], bool] | None = None
+
+    def matches(self, event: object) -> bool:
+        return isinstance(event, self.types) and (self.where is None or self.where(event))
+
+    def covers(self, other: "Counted") -> bool:
+        """Whether every event that `other` counts is sure to be counted here."""
+        narrower = all(issubclass(cls, self.types) for cls in other.types)
+        return narrower and self.where in (None, other.where)
+
+    def __str__(self) -> str:
+        name = " | ".join(map(stored_name, self.types)) + (" where ..." if self.where else "")
+        return name if self.count == 1 else f"{self.count} x {name}"
+
+
+@frozen
+class AllOf:
+    children: tuple["Condition", ...]
+
+    def __str__(self) -> str:
+        return f"all of ({', '.join(map(str, self.children))})"
+
+
+@frozen
+class AnyOf:
+    children: tuple["Condition", ...]
+
+    def __str__(self) -> str:
+        return f"any of ({', '.join(map(str, self.children))})"
+
+
+Condition: TypeAlias = Counted | AllOf | AnyOf
+
+
+def event(cls: type[T], count: int = 1, *, where: Callable[[T], bool] | None = None) -> Condition:
+    """Holds once `count` events of this type, that pass `where`, have arrived in the step."""
+    return Counted(classes(cls), count, where)
+
+
+def all_of(*conditions: Condition) -> Condition:
+    """Holds once each of these does."""
+    return AllOf(tuple(map(require_condition, conditions)))
+
+
+def any_of(*conditions: Condition) -> Condition:
+    """Holds once one of these does."""
+    return AnyOf(tuple(map(require_condition, conditions)))
+
+
+def require_condition(condition: Condition) -> Condition:
+    if not isinstance(condition, Condition):
+        raise TypeError(f"{condition!r} is not a condition. Use event(...), all_of or any_of.")
+    return condition
+
+
+def holds(condition: Condition, trail: Trail, start: int, stop: int) -> bool:
+    match condition:
+        case Counted():
+            found = trail.matches(condition, condition.matches, start, stop)
+            return bisect_left(found, stop) >= condition.count
+        case AllOf(children):
+            return all(holds(child, trail, start, stop) for child in children)
+        case AnyOf(children):
+            return any(holds(child, trail, start, stop) for child in children)
+        case _:
+            assert_never(condition)
+
+
+def leaves(condition: Condition) -> list[Counted]:
+    if isinstance(condition, Counted):
+        return [condition]
+    return [leaf for child in condition.children for leaf in leaves(child)]
+
+
+def implies(given: Condition, other: Condition) -> bool:
+    """Whether `other` is sure to hold whenever `given` does."""
+    if isinstance(given, AnyOf):
+        return all(implies(child, other) for child in given.children)
+    if isinstance(other, AllOf):
+        return all(implies(given, child) for child in other.children)
+    if isinstance(other, AnyOf) and any(implies(given, child) for child in other.children):
+        return True
+    if isinstance(given, AllOf):
+        return any(implies(child, other) for child in given.children)
+    return isinstance(other, Counted) and other.covers(given) and given.count >= other.count
+
+
+def condition_problems(condition: Condition) -> Iterator[str]:
+    if isinstance(condition, Counted):
+        if type(condition.count) is not int or condition.count < 1:
+            yield f"waits for {condition}. Give a count of 1 or more."
+        return
+    if not condition.children:
+        yield "has an empty all_of or any_of. Give it a condition."
+    if isinstance(condition, AllOf):
+        parts = _conjuncts(condition)
+        tests = [(it.types, it.where) if isinstance(it, Counted) else it for it in parts]
+        for at, test in enumerate(tests):
+            if test in tests[:at]:
+                yield (
+                    f"has an all_of whose children share the test {parts[at]}, so one event would "
+                    "count for both. Use one event(..., count=), or tell them apart with where=."
+                )
+    for child in condition.children:
+        yield from condition_problems(child)
+
+
+def _conjuncts(condition: Condition) -> list[Condition]:
+    if isinstance(condition, AllOf):
+        return [part for child in condition.children for part in _conjuncts(child)]
+    return [condition]

@@ -1,0 +1,211 @@
+"""The core builder: an explicit state, folded by `evolve` and answered by `react`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, TypeAlias, overload
+
+import attrs
+from attrs import frozen
+from typing_extensions import TypeForm
+
+from ..model.effects import Effect, Issue, Transition
+from ..model.inputs import Metadata, Timeout
+from ..model.outline import BranchOutline
+from ..model.saga import C, E, S, Saga
+from ..model.storage import stored_name
+from ..model.types import ByType, classes
+from .builder import TIMER_EFFECTS, UNDECLARED, CorrelatingBuilder, T, is_name, twice
+
+Effects: TypeAlias = Sequence[Effect[C]]
+
+
+@frozen
+class _Rule:
+    """One registered function. `trigger` is an event class, a timer's name, or None."""
+
+    method: str
+    trigger: type | str | None
+    fn: Callable[..., Any]
+    with_metadata: bool = False
+
+    def __str__(self) -> str:
+        if self.trigger is None:
+            return self.method
+        shown = self.trigger.__name__ if isinstance(self.trigger, type) else repr(self.trigger)
+        return f"{self.method}({shown})"
+
+    def call(self, state: object, input: object, metadata: Metadata) -> Any:
+        return self.fn(state, input, metadata) if self.with_metadata else self.fn(state, input)
+
+
+@frozen(kw_only=True)
+class CoreBuilder(CorrelatingBuilder[E, S, C]):
+    _state: Any
+    _initial: S
+    _starts: tuple[type, ...] = ()
+    _rules: tuple[_Rule, ...] = ()
+
+    def starts_on(self, *types: type[E]) -> Self:
+        """Name the events that begin an instance."""
+        added = (cls for form in types for cls in classes(form))
+        return attrs.evolve(self, starts=(*self._starts, *added))
+
+    @overload
+    def on_start(self, fn: Callable[[S, E], Effects[C]]) -> Self: ...
+    @overload
+    def on_start(
+        self, fn: Callable[[S, E, Metadata], Effects[C]], *, with_metadata: Literal[True]
+    ) -> Self: ...
+    def on_start(self, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
+        """Give effects when an instance begins, ahead of those of the start event's `react`."""
+        return self._add("on_start", [None], fn, with_metadata)
+
+    @overload
+    def evolve(self, cls: type[T], fn: Callable[[S, T], S]) -> Self: ...
+    @overload
+    def evolve(
+        self, cls: type[T], fn: Callable[[S, T, Metadata], S], *, with_metadata: Literal[True]
+    ) -> Self: ...
+    def evolve(self, cls: type, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
+        """Give the state that follows an event."""
+        return self._add("evolve", classes(cls), fn, with_metadata)
+
+    @overload
+    def react(self, cls: type[T], fn: Callable[[S, T], Effects[C]]) -> Self: ...
+    @overload
+    def react(
+        self,
+        cls: type[T],
+        fn: Callable[[S, T, Metadata], Effects[C]],
+        *,
+        with_metadata: Literal[True],
+    ) -> Self: ...
+    def react(self, cls: type, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
+        """Give the effects of an event, from the state that `evolve` just made."""
+        return self._add("react", classes(cls), fn, with_metadata)
+
+    @overload
+    def evolve_on_timeout(self, name: str, fn: Callable[[S, Timeout], S]) -> Self: ...
+    @overload
+    def evolve_on_timeout(
+        self, name: str, fn: Callable[[S, Timeout, Metadata], S], *, with_metadata: Literal[True]
+    ) -> Self: ...
+    def evolve_on_timeout(
+        self, name: str, fn: Callable[..., Any], *, with_metadata: bool = False
+    ) -> Self:
+        """Give the state that follows a timer."""
+        return self._add("evolve_on_timeout", [name], fn, with_metadata)
+
+    @overload
+    def react_on_timeout(self, name: str, fn: Callable[[S, Timeout], Effects[C]]) -> Self: ...
+    @overload
+    def react_on_timeout(
+        self,
+        name: str,
+        fn: Callable[[S, Timeout, Metadata], Effects[C]],
+        *,
+        with_metadata: Literal[True],
+    ) -> Self: ...
+    def react_on_timeout(
+        self, name: str, fn: Callable[..., Any], *, with_metadata: bool = False
+    ) -> Self:
+        """Give the effects of a timer."""
+        return self._add("react_on_timeout", [name], fn, with_metadata)
+
+    def is_terminal(self, fn: Callable[[S], bool]) -> Self:
+        """Say which states end an instance."""
+        return self._add("is_terminal", [None], fn, False)
+
+    def _add(
+        self,
+        method: str,
+        triggers: Iterable[type | str | None],
+        fn: Callable[..., Any],
+        with_metadata: bool,
+    ) -> Self:
+        rules = (_Rule(method, trigger, fn, with_metadata) for trigger in triggers)
+        return attrs.evolve(self, rules=(*self._rules, *rules))
+
+    def _named_types(self) -> Iterable[type]:
+        return [*self._starts, *(r.trigger for r in self._rules if isinstance(r.trigger, type))]
+
+    def _problems(self) -> Iterator[str]:
+        yield from self._correlation_problems(list(self._starts))
+        yield from twice(map(str, self._rules))
+        for rule in self._rules:
+            if not callable(rule.fn):
+                yield f"gives {rule} a {type(rule.fn).__name__}. Give it a function."
+            if rule.method.endswith("_on_timeout") and not is_name(rule.trigger):
+                yield f"has an unusable timer name in {rule}. Give a short, printable string."
+
+    def _checked(self, effects: object, input: object) -> tuple[Effect[C], ...]:
+        if not isinstance(effects, list | tuple):
+            remedy = 'and not a list. Return a list of effects; [] means "nothing".'
+            raise self._misreaction(input, None, effects, remedy)
+        for effect in effects:
+            if type(effect) is Issue:
+                self._issue(effect, input)
+            elif not isinstance(effect, TIMER_EFFECTS):
+                remedy = "as an effect. Wrap a command in Issue(...)."
+                raise self._misreaction(input, None, effect, remedy)
+        return tuple(effects)
+
+    def _assemble(self) -> Saga[E, S, C]:
+        def table(method: str) -> dict[Any, _Rule]:
+            return {rule.trigger: rule for rule in self._rules if rule.method == method}
+
+        evolvers, reactors = ByType(table("evolve").items()), ByType(table("react").items())
+        timer_evolvers, timer_reactors = table("evolve_on_timeout"), table("react_on_timeout")
+        opener, terminal = table("on_start").get(None), table("is_terminal").get(None)
+        timers = sorted({*timer_evolvers, *timer_reactors})
+        on_timer = {name: BranchOutline(None, "timeout", name) for name in timers}
+        on_event = ByType(
+            (cls, BranchOutline(None, "on", stored_name(cls), (stored_name(cls),)))
+            for cls in sorted({*evolvers.registered, *reactors.registered}, key=stored_name)
+        )
+
+        def on_input(
+            state: S, input: Any, metadata: Metadata, reacting: bool, opener: _Rule | None = None
+        ) -> Transition[S, C]:
+            cls = type(input)
+            if cls is Timeout:
+                evolver, reactor = timer_evolvers.get(input.name), timer_reactors.get(input.name)
+                branch = on_timer.get(input.name)
+            else:
+                evolver, reactor, branch = evolvers[cls], reactors[cls], on_event[cls]
+            if evolver:
+                state = evolver.call(state, input, metadata)
+            effects: tuple[Effect[C], ...] = ()
+            if reacting and opener:
+                effects = self._checked(opener.call(state, input, metadata), input)
+            if reacting and reactor:
+                effects += self._checked(reactor.call(state, input, metadata), input)
+            return Transition(state, effects, branch)
+
+        def on_start(event: object, metadata: Metadata, reacting: bool) -> Transition[S, C]:
+            return on_input(self._initial, event, metadata, reacting, opener)
+
+        branches = (*on_event.registered.values(), *on_timer.values())
+        return self._saga(
+            self._starts,
+            {"kind": "core", "timers": tuple(timers), "branches": branches},
+            initial=self._initial,
+            on_start=on_start,
+            on_input=on_input,
+            is_terminal=terminal.fn if terminal else lambda _: False,
+            stored_types=(self._state, type(self._initial)),
+        )
+
+
+def saga(
+    name: str,
+    *,
+    state: TypeForm[S] = UNDECLARED,
+    initial: Any = None,
+    version: int = 1,
+    events: TypeForm[E] = UNDECLARED,
+    commands: TypeForm[C] = UNDECLARED,
+) -> CoreBuilder[E, S, C]:
+    """Begin a saga with an explicit state, of the class or union `state`."""
+    return CoreBuilder(
+        name=name, version=version, events=events, commands=commands, state=state, initial=initial
+    )

@@ -1,0 +1,103 @@
+"""A flow's view of the events that it has received."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar, overload
+
+from ..model.errors import ReactionError
+from ..model.inputs import NO_METADATA, Metadata
+from ..model.trail import Trail
+from ..model.types import classes
+
+T = TypeVar("T")
+
+
+class Received(Sequence[Any]):
+    """Events in arrival order. Asking by type takes the same time however many there are."""
+
+    __slots__ = ("_start", "_stop", "_taken", "_trail", "metadata")
+
+    def __init__(
+        self,
+        trail: Trail,
+        start: int,
+        stop: int,
+        taken: tuple[type, ...],
+        metadata: Metadata = NO_METADATA,
+    ) -> None:
+        self._trail, self._start, self._stop, self._taken = trail, start, stop, taken
+        self.metadata = metadata
+
+    def initiating(self, cls: type[T]) -> T:
+        """The event that began the instance."""
+        event = self._trail.first()
+        if not isinstance(event, cls):
+            raise ReactionError(
+                f"This instance began with {type(event).__name__}, not {_shown(cls)}. "
+                "Ask for that type, or for a base class of all the start events."
+            )
+        return event
+
+    def first(self, cls: type[T]) -> T | None:
+        found, count = self._find(cls)
+        return self._trail.events()[found[0]] if count else None
+
+    def last(self, cls: type[T]) -> T | None:
+        found, count = self._find(cls)
+        return self._trail.events()[found[count - 1]] if count else None
+
+    def all(self, cls: type[T]) -> tuple[T, ...]:
+        found, count = self._find(cls)
+        return tuple(map(self._trail.events().__getitem__, found[:count]))
+
+    def count(self, value: type) -> int:
+        return self._find(value)[1]
+
+    def any(self, cls: type) -> bool:
+        return self.count(cls) > 0
+
+    def none(self, cls: type) -> bool:
+        return self.count(cls) == 0
+
+    def _find(self, cls: type) -> tuple[list[int], int]:
+        if cls not in self._taken:
+            for asked in classes(cls):
+                if not any(issubclass(asked, t) or issubclass(t, asked) for t in self._taken):
+                    name = asked.__name__
+                    raise ReactionError(
+                        f"This saga does not take {name}, so it never receives one. "
+                        f"Name it in events=, or add .correlate({name}, ...)."
+                    )
+        found = self._trail.matches(cls, lambda e: isinstance(e, cls), self._start, self._stop)
+        return found, bisect_left(found, self._stop)
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._trail.events().__getitem__, range(self._start, self._stop))
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Any, ...]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        at, events = range(self._start, self._stop)[index], self._trail.events()
+        return events[at] if isinstance(at, int) else tuple(events[each] for each in at)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Received | list | tuple):
+            return NotImplemented
+        return len(self) == len(other) and list(self) == list(other)
+
+    def __hash__(self) -> int:
+        return len(self)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(repr, islice(self, 10)))
+        return f"Received([{shown}{f', and {len(self) - 10} more' if len(self) > 10 else ''}])"
+
+
+def _shown(form: object) -> str:
+    return " or ".join(cls.__name__ for cls in classes(form))

@@ -1,0 +1,269 @@
+"""A transaction's run: its state, its commands and inputs, and the pure rules between them.
+
+Only `Failure` proves that a call had no effect. Whatever proves nothing makes the run UNKNOWN, and
+an UNKNOWN run calls nothing until an operator's input arrives.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any, Generic
+
+from attrs import evolve, field, frozen
+from returns.result import Failure, Result, Success
+
+from ..model.effects import Issue, Transition
+from ..model.errors import ReactionError
+from ..model.handlers import Handler
+from ..model.inputs import (
+    Begun,
+    CancelRequested,
+    CommandFailed,
+    Direction,
+    FailedNoEffect,
+    Resolved,
+    RetryRequested,
+    Signal,
+    Succeeded,
+    Uncertainty,
+)
+from ..model.saga import HasSteps
+from ..model.storage import stored
+from .builder import T
+
+FORWARD, UNDO = Direction.FORWARD, Direction.UNDO
+
+
+@stored("saga.Phase")
+class Phase(Enum):
+    STARTED = "started"
+    IN_PROGRESS = "in-progress"
+    COMPENSATING = "compensating"
+    UNKNOWN = "unknown"
+    COMPLETED = "completed"
+    FAILED = "failed"
+
+
+@stored("saga.Finished")
+@frozen
+class Finished(HasSteps):
+    """A step that took effect and has not been undone. `output` is None if it equals `input`."""
+
+    step: str
+    input: Any
+    output: Any = None
+
+
+@stored("saga.Run")
+@frozen
+class Run(HasSteps, Generic[T]):
+    """A transaction's state. `entity` is the last good one: no undo changes it."""
+
+    id: str
+    phase: Phase
+    entity: T
+    step: str | None = None
+    """The step being called or undone, under the idempotency key `key`."""
+    key: str = ""
+    finished: tuple[Finished, ...] = ()
+    reason: str | None = None
+    """Why the run is, or was, being undone."""
+    doubt: str | None = None
+    """Why the run is UNKNOWN."""
+    repeatable: bool = False
+    """Whether the call in doubt can safely be made again."""
+    cancelled: bool = False
+    hints: Mapping[str, Any] = field(factory=dict, hash=False)
+
+    @property
+    def direction(self) -> Direction:
+        return FORWARD if self.reason is None else UNDO
+
+    def renamed(self, old: str, new: str) -> "Run[T]":
+        finished = tuple(each.renamed(old, new) for each in self.finished)
+        return evolve(self, step=new if self.step == old else self.step, finished=finished)
+
+
+@stored("saga.RunStep")
+@frozen
+class RunStep(HasSteps):
+    step: str
+    entity: Any
+
+
+@stored("saga.UndoStep")
+@frozen
+class UndoStep(HasSteps):
+    step: str
+    entity: Any
+    output: Any
+    last_entity: Any
+    reason: str
+    hints: Mapping[str, Any] = field(hash=False)
+
+
+@stored("saga.StepSucceeded")
+@frozen
+class StepSucceeded(Signal):
+    step: str
+    entity: Any
+
+
+@stored("saga.StepUndone")
+@frozen
+class StepUndone(Signal):
+    step: str
+    hints: Mapping[str, Any] = field(factory=dict, hash=False)
+
+
+@frozen
+class Step:
+    name: str
+    run: Handler
+    undo: Handler | None
+    when: Callable[[Any], bool] | None
+    query: bool
+
+
+class Rules:
+    def __init__(
+        self,
+        name: str,
+        steps: tuple[Step, ...],
+        entities: tuple[type, ...],
+        key: Callable[[str, str, Direction], str],
+    ) -> None:
+        self._name, self._steps, self._entities, self._key = name, steps, entities, key
+        self._positions = {step.name: at for at, step in enumerate(steps)}
+
+    def handler_for(self, command: object) -> Handler | None:
+        if isinstance(command, RunStep | UndoStep) and command.step in self._positions:
+            step = self._step(command.step)
+            return step.run if isinstance(command, RunStep) else step.undo
+        return None
+
+    def checked(self, entity: object, giver: str) -> Any:
+        if entity is None or not isinstance(entity, self._entities or object):
+            raise ReactionError(
+                f"Transaction {self._name!r}: {giver} gave a {type(entity).__name__}, which is not "
+                "a declared entity. Name it in entity=, or in the step's output=."
+            )
+        return entity
+
+    def misfit(self, run: Run) -> str | None:
+        gone = [it.step for it in run.finished if it.step not in self._positions]
+        return f"It may have to undo step {gone[0]!r}, which is gone." if gone else None
+
+    def start(self, begun: Begun) -> Transition[Run]:
+        entity = self.checked(begun.entity, "begin")
+        return self._forward(begun.saga_id, Phase.STARTED, entity, (), 0)
+
+    def advance(self, run: Run, input: object) -> Transition[Run]:
+        forward = run.reason is None
+        if isinstance(input, CancelRequested):
+            if not forward or run.cancelled:
+                return Transition(run)
+            run = evolve(run, cancelled=True)
+            # A query in doubt has no effect to wait for.
+            reads = run.phase is Phase.UNKNOWN and self._step(run.step).query
+            return self._failed(run, "cancelled") if reads else Transition(run)
+        if run.phase is Phase.UNKNOWN:
+            return self._decided(run, input)
+        match input:
+            case StepSucceeded(run.step, entity) if forward:
+                return self._succeeded(run, entity)
+            case StepUndone(run.step, hints) if not forward:
+                return self._undone(run, hints)
+            case CommandFailed(RunStep(run.step), reason, True) if forward:
+                return self._failed(run, reason)
+            case CommandFailed(RunStep(run.step), reason) if forward:
+                step = self._step(run.step)
+                if step.query and run.cancelled:
+                    return self._failed(run, "cancelled")
+                doubt = f"Step {run.step!r} may or may not have run: {reason}"
+                return _unknown(run, doubt, not step.run.once)
+            case CommandFailed(UndoStep(run.step), reason, certain) if not forward:
+                undo = self._step(run.step).undo
+                verdict = "was refused" if certain else "may or may not have run"
+                doubt = f"The undo of step {run.step!r} {verdict}: {reason}"
+                return _unknown(run, doubt, certain or not (undo and undo.once))
+        return Transition(run)
+
+    def _decided(self, run: Run, input: object) -> Transition[Run]:
+        forward = run.reason is None
+        match input:
+            case Resolved(Succeeded(entity)) if forward:
+                given = run.entity if entity is None else self.checked(entity, "the decision")
+                return self._succeeded(run, given)
+            case Resolved(Succeeded()):
+                return self._undone(run, {})
+            case Resolved(FailedNoEffect()) if forward:
+                return self._failed(run, f"Step {run.step!r} was found to have had no effect.")
+            case RetryRequested() if forward and run.repeatable:
+                run = evolve(run, phase=Phase.IN_PROGRESS, doubt=None, repeatable=False)
+                return _calling(run, RunStep(run.step or "", run.entity))
+            case Resolved(FailedNoEffect()):
+                return self._backward(run, run.key)
+            case RetryRequested() if run.repeatable:
+                return self._backward(run, run.key)
+        return Transition(run)
+
+    def _step(self, name: str | None) -> Step:
+        return self._steps[self._positions[name or ""]]
+
+    def _succeeded(self, run: Run, entity: object) -> Transition[Run]:
+        step, finished = self._step(run.step), run.finished
+        if not step.query:
+            finished += (Finished(step.name, run.entity, None if entity == run.entity else entity),)
+        if run.cancelled:
+            return self._failed(evolve(run, entity=entity, finished=finished), "cancelled")
+        following = self._positions[step.name] + 1
+        return self._forward(run.id, Phase.IN_PROGRESS, entity, finished, following)
+
+    def _forward(
+        self, id: str, phase: Phase, entity: object, finished: tuple[Finished, ...], position: int
+    ) -> Transition[Run]:
+        for step in self._steps[position:]:
+            if step.when is None or step.when(entity):
+                run = Run(id, phase, entity, step.name, self._key(id, step.name, FORWARD), finished)
+                return _calling(run, RunStep(step.name, entity))
+        return Transition(Run(id, Phase.COMPLETED, entity))
+
+    def _failed(self, run: Run, reason: str) -> Transition[Run]:
+        return self._backward(evolve(run, reason=reason))
+
+    def _undone(self, run: Run, hints: Mapping[str, Any]) -> Transition[Run]:
+        return self._backward(evolve(run, finished=run.finished[:-1], hints={**run.hints, **hints}))
+
+    def _backward(self, run: Run, key: str = "") -> Transition[Run]:
+        run = evolve(run, doubt=None, repeatable=False)
+        if not run.finished:
+            return Transition(evolve(run, phase=Phase.FAILED, step=None, key=""))
+        last = run.finished[-1]
+        key = key or self._key(run.id, last.step, UNDO)
+        run = evolve(run, phase=Phase.COMPENSATING, step=last.step, key=key)
+        if self._step(last.step).undo is None:
+            doubt = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
+            return _unknown(run, doubt, True)
+        output = last.input if last.output is None else last.output
+        return _calling(
+            run, UndoStep(last.step, last.input, output, run.entity, run.reason or "", run.hints)
+        )
+
+
+def _calling(run: Run, command: RunStep | UndoStep) -> Transition[Run]:
+    return Transition(run, (Issue(command, request_id=run.key),))
+
+
+def _unknown(run: Run, doubt: str, repeatable: bool) -> Transition[Run]:
+    return Transition(evolve(run, phase=Phase.UNKNOWN, doubt=doubt, repeatable=repeatable))
+
+
+def uncertainty(run: Run, version: int) -> Uncertainty | None:
+    if run.phase is not Phase.UNKNOWN or run.step is None:
+        return None
+    given = run.entity if run.direction is FORWARD else run.finished[-1].input
+    return Uncertainty(run.id, run.step, run.direction, run.key, given, version)
+
+
+def result(run: Run) -> Result[Any, str]:
+    return Success(run.entity) if run.phase is Phase.COMPLETED else Failure(run.reason or "")

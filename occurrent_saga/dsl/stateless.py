@@ -1,0 +1,76 @@
+"""The stateless builder: one event gives commands, and nothing is remembered."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from attrs import evolve, frozen
+from typing_extensions import TypeForm
+
+from ..model.effects import Issue, Transition
+from ..model.inputs import Metadata
+from ..model.outline import BranchOutline
+from ..model.saga import C, E, Saga
+from ..model.storage import stored_name
+from ..model.types import ByType
+from .builder import UNDECLARED, EventBuilder, T, each_class, twice
+
+
+@frozen(kw_only=True)
+class StatelessBuilder(EventBuilder[E, None, C]):
+    _reactions: tuple[tuple[type, Callable[[Any], Any]], ...] = ()
+
+    def on(
+        self, cls: type[T], reaction: Callable[[T], C | Issue[C] | Iterable[C | Issue[C]] | None]
+    ) -> Self:
+        """Answer an event with None, one command, or a list, tuple or generator of them."""
+        return evolve(self, reactions=(*self._reactions, *each_class(cls, reaction)))
+
+    def _named_types(self) -> Iterable[type]:
+        return (cls for cls, _ in self._reactions)
+
+    def _problems(self) -> Iterator[str]:
+        if not self._reactions:
+            yield "reacts to nothing. Add .on(...)."
+        yield from twice(f"on({cls.__name__})" for cls in self._named_types())
+        for cls, reaction in self._reactions:
+            if not callable(reaction):
+                yield f"gives on({cls.__name__}) a {type(reaction).__name__}. Give it a function."
+
+    def _assemble(self) -> Saga[E, None, C]:
+        reactions = ByType(self._reactions)
+        branches = ByType(
+            (cls, BranchOutline(None, "on", stored_name(cls), (stored_name(cls),), "end"))
+            for cls in self._named_types()
+        )
+
+        def on_start(event: object, _: Metadata, reacting: bool) -> Transition[None, C]:
+            reaction = reactions[type(event)]
+            given = reaction(event) if reaction and reacting else None
+            if isinstance(given, set | frozenset):
+                remedy = "of commands, which has no order. Return a list."
+                raise self._misreaction(event, None, given, remedy)
+            if type(given) not in (list, tuple) and not isinstance(given, Iterator):
+                given = () if given is None else (given,)
+            effects = tuple(self._issue(command, event) for command in given or ())
+            return Transition(None, effects, branches[type(event)])
+
+        return self._saga(
+            self._named_types(),
+            {"kind": "stateless", "branches": tuple(branches.registered.values())},
+            initial=None,
+            on_start=on_start,
+            on_input=lambda *_: Transition(None),
+            is_terminal=lambda _: True,
+            transient=True,
+        )
+
+
+def stateless(
+    name: str,
+    *,
+    version: int = 1,
+    events: TypeForm[E] = UNDECLARED,
+    commands: TypeForm[C] = UNDECLARED,
+) -> StatelessBuilder[E, C]:
+    """Begin a saga that maps each event to commands, with no correlation and no state."""
+    return StatelessBuilder(name=name, version=version, events=events, commands=commands)

@@ -1,0 +1,232 @@
+"""The transaction builder: the user's functions as steps, each with the undo that reverses it."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Generic, Self, TypeAlias, cast
+
+from attrs import evolve, field, frozen
+from returns.result import Failure, Result, Success
+from typing_extensions import TypeForm, TypeVar
+
+from ..model.errors import ReactionError
+from ..model.handlers import Context, Handler, Reply, Retry
+from ..model.ids import digest
+from ..model.inputs import (
+    Begun,
+    CancelRequested,
+    CommandFailed,
+    Decision,
+    Direction,
+    Resolved,
+    RetryRequested,
+    Uncertainty,
+)
+from ..model.outline import StepOutline
+from ..model.saga import Reconciler, Saga
+from ..model.types import classes
+from . import run
+from .builder import UNDECLARED, Builder, T, step_name_problems, twice
+from .run import Phase, Rules, Run, RunStep, Step, StepSucceeded, StepUndone, UndoStep
+
+U = TypeVar("U", default=Any)
+StepFunction: TypeAlias = Callable[[T, Context], Result[U, Any] | Awaitable[Result[U, Any]]]
+KeyFunction: TypeAlias = Callable[[str, str, Direction], str]
+
+_INPUTS = Begun, StepSucceeded, StepUndone, CommandFailed, CancelRequested, RetryRequested, Resolved
+
+
+@frozen(kw_only=True)
+class UndoContext(Context):
+    """What an undo is told, besides what every handler is."""
+
+    output: Any = field(repr=False)
+    """What its step returned."""
+    last_entity: Any = field(repr=False)
+    reason: str
+    hints: Mapping[str, Any] = field(repr=False)
+    """All that earlier undos of this run returned."""
+
+
+@frozen(kw_only=True)
+class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
+    """Generic in the entity that the next step will be given."""
+
+    _entities: tuple[Any, ...]
+    _prefix: str | None
+    _key: KeyFunction | None
+    _steps: tuple[Step, ...] = ()
+    _reconcilers: tuple[Reconciler, ...] = ()
+
+    def query(
+        self,
+        name: str,
+        fn: StepFunction[T, U],
+        *,
+        when: Callable[[T], bool] | None = None,
+        output: TypeForm[U] = UNDECLARED,
+        retry: Retry | None = None,
+        time_limit: timedelta | None = None,
+    ) -> "TransactionBuilder[U]":
+        """Add a step that only reads: it can be repeated, and needs no undo."""
+        call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit)
+        return self._add(Step(name, call, None, when, query=True), output)
+
+    def step(
+        self,
+        name: str,
+        fn: StepFunction[T, U],
+        *,
+        undo: Callable[[T, UndoContext], object] | None = None,
+        idempotent: bool = False,
+        undo_idempotent: bool = False,
+        when: Callable[[T], bool] | None = None,
+        output: TypeForm[U] = UNDECLARED,
+        retry: Retry | None = None,
+        time_limit: timedelta | None = None,
+    ) -> "TransactionBuilder[U]":
+        """Add a step that changes the world. Only a call declared idempotent is ever repeated."""
+        call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit, once=not idempotent)
+        back = None
+        if undo is not None:
+            back = evolve(call, fn=_backward(name, undo), once=not undo_idempotent)
+        return self._add(Step(name, call, back, when, query=False), output)
+
+    def reconcile(self, fn: Callable[[Uncertainty], Decision | Awaitable[Decision]]) -> Self:
+        """Say how to find out what an uncertain call did. Only an operator can act on it."""
+        return evolve(self, reconcilers=(*self._reconcilers, fn))
+
+    def _add(self, step: Step, output: object) -> "TransactionBuilder[Any]":
+        return evolve(self, steps=(*self._steps, step), entities=(*self._entities, output))
+
+    def _named_types(self) -> Iterable[type]:
+        return _INPUTS
+
+    def _problems(self) -> Iterator[str]:
+        yield from step_name_problems([step.name for step in self._steps])
+        yield from twice("reconcile" for _ in self._reconcilers)
+        if self._prefix is not None and not re.fullmatch("[A-Za-z0-9-]{1,64}", self._prefix):
+            yield f"has the id prefix {self._prefix!r}. Use 1 to 64 letters, digits and hyphens."
+
+    def _key_of(self, saga_id: str, step: str, direction: Direction) -> str:
+        if self._key is None:
+            return digest(self._name, saga_id, step, direction.value)
+        key = self._key(saga_id, step, direction)
+        if not isinstance(key, str) or not key:
+            raise ReactionError(f"The key function of {self._name!r} must return a string.")
+        return key
+
+    def _assemble(self) -> Saga[Any, Run[Any], Any]:
+        def answer(command: RunStep, result: object) -> object:
+            if isinstance(result, Failure):
+                return result
+            if not isinstance(result, Success):
+                raise ReactionError(
+                    f"Step {command.step!r} of {self._name!r} returned {type(result).__name__}, "
+                    "not a Result. Return Success(entity), or Failure(why) if it had no effect."
+                )
+            entity = rules.checked(result.unwrap(), f"step {command.step!r}")
+            return Reply(StepSucceeded(command.step, entity))
+
+        steps = tuple(
+            evolve(
+                step,
+                run=evolve(step.run, interpret=answer),
+                undo=step.undo and evolve(step.undo, interpret=_undone),
+            )
+            for step in self._steps
+        )
+        declared = classes(self._entities[0]) and tuple(
+            cls for form in self._entities for cls in classes(form)
+        )
+        rules = Rules(self._name, steps, declared, self._key_of)
+        outlines = tuple(
+            StepOutline(
+                step.name,
+                kind="query" if step.query else "command",
+                undoable=step.undo is not None,
+                conditional=step.when is not None,
+            )
+            for step in steps
+        )
+        prefix = self._prefix or re.sub("[^A-Za-z0-9]", "", self._name)[:4] or "saga"
+        return self._saga(
+            [Begun],
+            {"kind": "transaction", "steps": outlines, "rigid": True},
+            initial=cast(Run, None),
+            on_start=lambda begun, *_: rules.start(begun),
+            on_input=lambda state, input, *_: rules.advance(state, input),
+            is_terminal=lambda state: state.phase in (Phase.COMPLETED, Phase.FAILED),
+            stored_types=(Run, RunStep, UndoStep, *self._entities),
+            step_of=lambda state: state.step,
+            misfit=rules.misfit,
+            check_entity=lambda entity: rules.checked(entity, "begin"),
+            handler_for=rules.handler_for,
+            attention=lambda state: state.doubt,
+            uncertainty=run.uncertainty,
+            reconciler=self._reconcilers[0] if self._reconcilers else None,
+            result=run.result,
+            id_prefix=prefix.lower(),
+        )
+
+
+def _forward(name: str, fn: Callable[[Any, Context], object]) -> Callable[[Any, Context], object]:
+    if not callable(fn):
+        raise TypeError(f"Step {name!r} needs a function, not a {type(fn).__name__}.")
+    return lambda command, context: fn(command.entity, context)
+
+
+def _backward(
+    name: str, fn: Callable[[Any, UndoContext], object]
+) -> Callable[[Any, Context], object]:
+    if not callable(fn):
+        raise TypeError(f"The undo of {name!r} must be a function, not a {type(fn).__name__}.")
+
+    def undo(command: UndoStep, context: Context) -> object:
+        told = UndoContext(
+            context.saga,
+            context.saga_id,
+            context.attempt,
+            context._cause,
+            context._index,
+            context._issue,
+            output=command.output,
+            last_entity=command.last_entity,
+            reason=command.reason,
+            hints=command.hints,
+        )
+        return fn(command.entity, told)
+
+    return undo
+
+
+def _undone(command: UndoStep, result: object) -> object:
+    if isinstance(result, Failure):
+        return result
+    hints = result.unwrap() if isinstance(result, Success) else result
+    return Reply(StepUndone(command.step, dict(hints) if isinstance(hints, Mapping) else {}))
+
+
+def transaction(
+    name: str,
+    *,
+    entity: TypeForm[T] = UNDECLARED,
+    version: int = 1,
+    events: Any = UNDECLARED,
+    commands: Any = UNDECLARED,
+    prefix: str | None = None,
+    key: KeyFunction | None = None,
+) -> TransactionBuilder[T]:
+    """Begin a saga of steps that either all take effect or are all undone.
+
+    `prefix` begins its generated ids. `key(saga_id, step, direction)` makes its idempotency keys.
+    """
+    return TransactionBuilder(
+        name=name,
+        version=version,
+        events=events,
+        commands=commands,
+        entities=(entity,),
+        prefix=prefix,
+        key=key,
+    )
