@@ -1,0 +1,35 @@
+"""The store interface, and the stores that need no extra."""
+
+from .interface import (
+    Batch,
+    Edition,
+    Entry,
+    Event,
+    Group,
+    Key,
+    Query,
+    Row,
+    Scope,
+    Span,
+    Store,
+    Work,
+)
+from .memory import MemoryStore
+from .sqlite import SqliteStore
+
+__all__ = [
+    "Batch",
+    "Edition",
+    "Entry",
+    "Event",
+    "Group",
+    "Key",
+    "MemoryStore",
+    "Query",
+    "Row",
+    "Scope",
+    "Span",
+    "SqliteStore",
+    "Store",
+    "Work",
+]

@@ -1,0 +1,220 @@
+"""What the SQL stores share: every statement that reads the same in both dialects."""
+
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from .interface import (
+    COMPLETED,
+    EARLY,
+    GONE,
+    Edition,
+    Entry,
+    Event,
+    Group,
+    Key,
+    Query,
+    Row,
+    Scope,
+    Span,
+)
+
+ROW = ", ".join(f"i.{name}" for name in Row._fields)
+EVENT = ", ".join(f"e.{name}" for name in Event._fields)
+
+_PRUNE_AT_ONCE = 2000
+
+
+class SqlStore:
+    """Statements take `?` parameters. A subclass runs them, and writes commits and claims."""
+
+    LIVE_WORKERS: ClassVar[str] = "SELECT id FROM workers"
+
+    def _run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+        """Run one statement and give its rows."""
+        raise NotImplementedError
+
+    def _transaction(self) -> AbstractContextManager[object]:
+        """Make the statements that this thread runs inside it one durable commit."""
+        raise NotImplementedError
+
+    def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
+        """A subquery, with its parameters, that yields `rows` with their number `n` from 0."""
+        raise NotImplementedError
+
+    def load(self, keys: Sequence[Key]) -> list[Row]:
+        table, params = self._table(keys, saga=str, id=str)
+        sql = f"SELECT {ROW} FROM {table} k CROSS JOIN instances i"
+        return list(
+            map(Row._make, self._run(f"{sql} WHERE i.saga = k.saga AND i.id = k.id", params))
+        )
+
+    def seen(self, ids: Sequence[Key]) -> set[Key]:
+        table, params = self._table(ids, source=str, id=str)
+        sql = f"SELECT e.source, e.id FROM {table} k CROSS JOIN events e"
+        return set(self._run(f"{sql} WHERE e.source = k.source AND e.id = k.id", params))
+
+    def journal(self, spans: Sequence[Span]) -> list[list[tuple[Entry, Event | None]]]:
+        table, params = self._table(spans, saga=str, id=str, born=int, first=int, last=int)
+        found: list[list[tuple[Entry, Event | None]]] = [[] for _ in spans]
+        for row in self._run(
+            f"SELECT k.n, j.position, j.doc, {EVENT} FROM {table} k CROSS JOIN journal j"
+            " LEFT JOIN events e ON e.source = j.source AND e.id = j.event_id"
+            " WHERE j.born = k.born AND j.saga = k.saga AND j.id = k.id"
+            " AND j.position BETWEEN k.first AND k.last",
+            params,
+        ):
+            saga, id, born, *_ = spans[row[0]]
+            entry = Entry(saga, id, born, row[1], row[3], row[4], row[2])
+            found[row[0]].append((entry, None if row[4] is None else Event._make(row[3:])))
+        for entries in found:
+            entries.sort()
+        return found
+
+    def log(
+        self, after: int, limit: int, correlation: str | None = None
+    ) -> list[tuple[int, Event]]:
+        only, params = ("", []) if correlation is None else ("AND correlation = ?", [correlation])
+        rows = self._run(
+            f"SELECT position, {EVENT} FROM events e WHERE position > ? AND body <> '' {only}"
+            " ORDER BY position LIMIT ?",
+            [after, *params, limit],
+        )
+        return [(row[0], Event._make(row[1:])) for row in rows]
+
+    def _in_scope(self, scope: Scope) -> tuple[str, list[Any]]:
+        cases = "".join(" WHEN ? THEN ?" for _ in scope.editions) or " WHEN '' THEN 0"
+        return f"needs <= CASE saga{cases} END", [x for it in scope.editions.items() for x in it]
+
+    def _claimable(self, scope: Scope) -> tuple[str, list[Any]]:
+        served, params = self._in_scope(scope)
+        free = f"(owner IS NULL OR owner NOT IN ({self.LIVE_WORKERS}))"
+        reviews = "" if scope.reviews else " AND NOT review"
+        return f"ready IS NOT NULL AND {served}{reviews} AND {free}", params
+
+    def release(self, worker: str, keep: Collection[Key]) -> None:
+        table, params = self._table(list(keep), saga=str, id=str)
+        self._run(
+            "UPDATE instances SET owner = NULL WHERE ready IS NOT NULL AND owner = ?"
+            f" AND (saga, id) NOT IN (SELECT saga, id FROM {table} k)",
+            [worker, *params],
+        )
+
+    def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
+        served, params = self._in_scope(scope)
+        return self._run(
+            f"SELECT saga, id, due FROM instances WHERE due <= ? AND {served} ORDER BY due LIMIT ?",
+            [until, *params, limit],
+        )
+
+    def _where(self, query: Query, after: Key | None = None) -> tuple[str, list[Any]]:
+        tests = {
+            "saga = ?": query.saga,
+            "step = ?": query.step,
+            "shape = ?": query.shape,
+            "id >= ?": query.id_prefix,
+            "id < ?": query.id_prefix + chr(sys.maxunicode) if query.id_prefix else None,
+            "changed <= ?": query.changed_by,
+            "due <= ?": query.due_by,
+            "ready <= ?": query.ready_by,
+        }
+        given = {test: [value] for test, value in tests.items() if value is not None}
+        given[f"status IN ({', '.join('?' for _ in query.statuses)})"] = list(query.statuses)
+        if after and after[0] == query.saga:
+            given["id > ?"] = [after[1]]
+        elif after:
+            given["(saga, id) > (?, ?)"] = list(after)
+        return " AND ".join(given), [value for values in given.values() for value in values]
+
+    def _index_for(self, query: Query, ordered: bool) -> str:
+        """A hint for a planner that keeps no statistics."""
+        return ""
+
+    def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
+        where, params = self._where(query, after)
+        sql = f"SELECT {ROW} FROM instances i {self._index_for(query, True)} WHERE {where}"
+        return list(map(Row._make, self._run(f"{sql} ORDER BY saga, id LIMIT ?", [*params, limit])))
+
+    def count(self, query: Query) -> int:
+        where, params = self._where(query)
+        sql = f"SELECT count(*) FROM instances {self._index_for(query, False)} WHERE {where}"
+        return int(self._run(sql, params)[0][0])
+
+    def groups(self) -> list[Group]:
+        """Hops along the index, from one value of each column to the next."""
+
+        def below(prefix: tuple[str, ...]) -> list[Group]:
+            if len(prefix) == len(Group._fields):
+                return [Group(*prefix)]
+            column, found, last = Group._fields[len(prefix)], [], None
+            fixed = "".join(f"{name} = ? AND " for name in Group._fields[: len(prefix)])
+            while rows := self._run(
+                f"SELECT {column} FROM instances"
+                f" WHERE {fixed}{column} {'>=' if last is None else '>'} ?"
+                f" ORDER BY {', '.join(Group._fields)} LIMIT 1",
+                [*prefix, last or ""],
+            ):
+                last = rows[0][0]
+                found += below((*prefix, last))
+            return found
+
+        return below(())
+
+    def editions(self) -> list[Edition]:
+        return list(map(Edition._make, self._run("SELECT saga, number, doc FROM editions")))
+
+    def register(self, edition: Edition) -> None:
+        self._run("INSERT INTO editions (saga, number, doc) VALUES (?, ?, ?)", edition)
+
+    def prune(self, before: int, forget_before: int | None) -> int:
+        """Works in short transactions, so that other writers are never kept waiting long."""
+        forget = min(before, -(2**62) if forget_before is None else forget_before)
+        old = Query(statuses=(COMPLETED, EARLY, GONE), changed_by=before)
+        pruned, after = 0, None
+        while rows := self.select(old, _PRUNE_AT_ONCE, after):
+            after = rows[-1][:2]
+            pruned += self._prune_rows(rows, forget)
+        self._prune_events(before, forget)
+        return pruned
+
+    def _prune_rows(self, rows: list[Row], forget: int) -> int:
+        def unchanged(rows: list[Row]) -> tuple[str, list[Any]]:
+            table, params = self._table([r[:4] for r in rows], saga=str, id=str, born=int, rev=int)
+            among = f"(saga, id, born, revision) IN (SELECT saga, id, born, rev FROM {table} k)"
+            return f"WHERE {among} AND ready IS NULL RETURNING saga, id, born", params
+
+        with self._transaction():
+            where, params = unchanged(
+                [r for r in rows if r.status != COMPLETED or r.changed <= forget]
+            )
+            deleted = self._run(f"DELETE FROM instances {where}", params)
+            where, params = unchanged([r for r in rows if r.status == COMPLETED])
+            emptied = self._run(f"UPDATE instances SET state = NULL {where}", params)
+            table, params = self._table([*deleted, *emptied], saga=str, id=str, born=int)
+            journals = self._run(
+                "DELETE FROM journal WHERE (born, saga, id) IN"
+                f" (SELECT born, saga, id FROM {table} k) RETURNING saga, id, born",
+                params,
+            )
+        return len({*deleted, *journals})
+
+    def _prune_events(self, before: int, forget: int) -> None:
+        # A journal only ever names a new event, or one that it names already. So an event that no
+        # journal names now never will be named, and the list can be made outside any transaction.
+        unnamed = self._run(
+            "SELECT position FROM events WHERE arrived <= ? AND (body <> '' OR arrived <= ?)"
+            " EXCEPT SELECT e.position FROM journal j CROSS JOIN events e"
+            " WHERE e.source = j.source AND e.id = j.event_id",
+            [before, forget],
+        )
+        for start in range(0, len(unnamed), _PRUNE_AT_ONCE):
+            table, params = self._table(unnamed[start : start + _PRUNE_AT_ONCE], position=int)
+            among = f"position IN (SELECT position FROM {table} k)"
+            with self._transaction():
+                self._run(f"DELETE FROM events WHERE arrived <= ? AND {among}", [forget, *params])
+                self._run(
+                    "UPDATE events SET body = '', correlation = NULL, causation = NULL,"
+                    f" headers = NULL WHERE {among}",
+                    params,
+                )

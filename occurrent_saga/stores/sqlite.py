@@ -1,0 +1,325 @@
+"""The file store: SQLite in WAL mode, shared safely by the processes of one machine."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from operator import attrgetter, itemgetter
+from pathlib import Path
+from threading import RLock
+from time import monotonic, sleep
+from typing import Any
+from uuid import uuid4
+from weakref import WeakSet
+
+import orjson
+
+from ..model.errors import ConflictError, StoreError
+from .interface import FORMAT, Batch, Entry, Event, Query, Row, Scope, Work
+from .presence import Presence
+from .sql import SqlStore
+
+_APPLICATION_ID = 0x53414741  # "SAGA"
+_FEW = 5000
+
+
+def _insert(table: str, columns: Sequence[str]) -> str:
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+
+def _update(columns: Sequence[str], *, fenced: bool) -> tuple[str, Any]:
+    """A statement, and what picks its parameters from a row. The worker comes last, if fenced."""
+    names = ["saga", "id", "born", "revision", *columns]
+    changes = ", ".join(f"{name} = ?{at}" for at, name in enumerate(names, 1) if at > 3)
+    fence = f" AND owner = ?{len(names) + 1}" if fenced else ""
+    where = f"saga = ?1 AND id = ?2 AND born = ?3 AND revision = ?4 - 1{fence}"
+    return f"UPDATE instances SET {changes} WHERE {where}", itemgetter(
+        *map(Row._fields.index, names)
+    )
+
+
+_INSERT_EVENT = _insert("events", Event._fields)
+_INSERT_ENTRY = _insert("journal", Entry._fields)
+_INSERT_ROW = _insert("instances", Row._fields)
+_CHANGE = _update(Row._fields[4:-1], fenced=False)
+_WORK = _update(Row._fields[4:], fenced=True)
+# SQLite rewrites each index whose column is set, even to the same value.
+_WORK_LIGHTLY = _update(Row._fields[Row._fields.index("ready") :], fenced=True)
+
+
+class SqliteStore(SqlStore):
+    """Waits up to `busy_timeout` for another writer. `read_only` creates and changes nothing."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        busy_timeout: timedelta = timedelta(seconds=60),
+    ) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise StoreError("SqliteStore needs a file. For a store in memory, use MemoryStore().")
+        self.path = Path(path).resolve()
+        self._read_only, self._patience = read_only, busy_timeout.total_seconds()
+        self._lock = RLock()
+        self._presence = Presence(self.path)
+        self._connection: sqlite3.Connection | None = None
+        self._durable, self._closed = True, False
+        _stores.add(self)
+        try:
+            self._run("SELECT 1")
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> sqlite3.Connection:
+        if self._closed:
+            raise StoreError(f"The store {self.path} is closed.")
+        if self._read_only and not self.path.is_file():
+            raise StoreError(f"There is no store at {self.path}.")
+        db = sqlite3.connect(
+            self.path, timeout=self._patience, isolation_level=None, check_same_thread=False
+        )
+        try:
+            db.execute(f"PRAGMA query_only = {self._read_only}")
+            if not self._recognise(db):
+                self._create(db)
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")
+            db.execute("PRAGMA cache_size = -32768")
+            db.execute("PRAGMA wal_autocheckpoint = 4000")
+            db.execute("PRAGMA journal_size_limit = 67108864")
+        except BaseException:
+            db.close()
+            raise
+        self._connection, self._durable = db, True
+        return db
+
+    def _recognise(self, db: sqlite3.Connection) -> bool:
+        """True for our file and false for an empty one. Any other is refused untouched."""
+        application, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if (application, version, tables) == (0, 0, 0) and not self._read_only:
+            return False
+        if application != _APPLICATION_ID:
+            raise StoreError(f"{self.path} is not a saga store. Give the store a file of its own.")
+        if version != FORMAT:
+            raise StoreError(
+                f"{self.path} has format version {version}, and this release reads version "
+                f"{FORMAT}. It was written by a newer release: upgrade occurrent-saga."
+            )
+        return True
+
+    def _create(self, db: sqlite3.Connection) -> None:
+        deadline = monotonic() + self._patience
+        while True:  # Changing the journal mode does not wait for a busy file by itself.
+            try:
+                db.execute("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or monotonic() > deadline:
+                    raise
+                sleep(0.01)
+        db.execute("BEGIN IMMEDIATE")
+        if not self._recognise(db):
+            for statement in Path(__file__).with_suffix(".sql").read_text().split(";"):
+                db.execute(statement)
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {FORMAT}")
+        db.execute("COMMIT")
+
+    def _fault(self, error: sqlite3.Error) -> StoreError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_CONSTRAINT:
+            return ConflictError(f"Another writer came first: {error}.")
+        cause = {
+            sqlite3.SQLITE_FULL: "cannot grow, as the disk is full. Make room, and try again",
+            sqlite3.SQLITE_IOERR: "cannot be read or written. The disk may be full or failing",
+            sqlite3.SQLITE_BUSY: f"stayed busy for {self._patience:g} s, locked by another process",
+            sqlite3.SQLITE_NOTADB: "is not a saga store, or is damaged",
+            sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
+            sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check its folder and its permissions",
+        }.get(code, "failed")
+        return StoreError(f"The store {self.path} {cause} ({error}).")
+
+    def _db(self, durable: bool) -> sqlite3.Connection:
+        db = self._connection or self._open()
+        if durable is not self._durable and not db.in_transaction:
+            # In WAL mode, NORMAL can lose the last commits to a power cut but damages nothing.
+            db.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
+            self._durable = durable
+        return db
+
+    def _run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+        with self._lock:
+            try:
+                return (self._connection or self._open()).execute(sql, params).fetchall()
+            except sqlite3.Error as error:
+                raise self._fault(error) from error
+
+    @contextmanager
+    def _transaction(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                db = self._db(durable)
+                try:
+                    db.execute("BEGIN IMMEDIATE")
+                    yield db
+                    db.execute("COMMIT")
+                finally:
+                    db.rollback()
+            except sqlite3.Error as error:
+                raise self._fault(error) from error
+
+    def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
+        if len(rows) == 1:
+            return _subquery(tuple(columns), True), list(rows[0])
+        return _subquery(tuple(columns), False), [orjson.dumps(list(map(tuple, rows))).decode()]
+
+    def commit(self, batch: Batch) -> None:
+        def expect(count: int, sql: str, rows: Any) -> None:
+            if db.executemany(sql, rows).rowcount != count:
+                raise ConflictError("Another writer changed an instance of this batch.")
+
+        with self._transaction(batch.durable) as db:
+            if rows := batch.changed:
+                expect(len(rows), _CHANGE[0], map(_CHANGE[1], rows))
+            if batch.worked:
+                journalled, fence = {entry[:2] for entry in batch.entries}, (batch.worker,)
+                for (sql, pick), wanted in ((_WORK, True), (_WORK_LIGHTLY, False)):
+                    if picked := [
+                        pick(row) + fence
+                        for row in batch.worked
+                        if (row[:2] in journalled) is wanted
+                    ]:
+                        expect(len(picked), sql, picked)
+            for sql, values in (
+                (_INSERT_ROW, batch.created),
+                (_INSERT_EVENT, batch.events),
+                (_INSERT_ENTRY, batch.entries),
+            ):
+                if values:
+                    db.executemany(sql, values)
+            if rows := batch.removed:
+                where = "WHERE saga = ? AND id = ? AND born = ?"
+                stale = f"DELETE FROM instances {where} AND revision = ? - 1"
+                expect(len(rows), stale, [row[:4] for row in rows])
+                db.executemany(f"DELETE FROM journal {where}", [row[:3] for row in rows])
+
+    def join(self) -> str:
+        worker = uuid4().hex[:12]
+        with self._transaction() as db:
+            self._presence.announce(worker)
+            db.execute("INSERT INTO workers VALUES (?)", [worker])
+        return worker
+
+    def leave(self, worker: str) -> None:
+        with self._lock:
+            self._presence.withdraw(worker)
+            self._run("DELETE FROM workers WHERE id = ?", [worker])
+
+    def holds(self, worker: str) -> bool:
+        return worker in self._presence
+
+    def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
+        (claimable, params), (served, _) = self._claimable(scope), self._in_scope(scope)
+        outlook = (
+            f"SELECT (SELECT ready FROM instances WHERE {claimable} ORDER BY ready LIMIT 1),"
+            f" (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
+            " (SELECT group_concat(id) FROM workers WHERE id <> ?)"
+        )
+        ((ready, due, others),) = self._run(outlook, [*params, *params, worker])
+        if others and self._bury(others.split(",")):
+            return self.poll(worker, scope, now, limit)
+        if ready is None or ready > now or not limit:
+            return Work([], ready, due)
+        with self._transaction(durable=False) as db:
+            claimed = db.execute(
+                "UPDATE instances SET owner = ? WHERE rowid IN (SELECT rowid FROM instances WHERE"
+                f" ready <= ? AND {claimable} ORDER BY ready LIMIT ?) RETURNING *",
+                [worker, now, *params, limit],
+            ).fetchall()
+            ((ready, due, _),) = db.execute(outlook, [*params, *params, worker])
+        return Work(sorted(map(Row._make, claimed), key=attrgetter("ready")), ready, due)
+
+    def _bury(self, workers: list[str]) -> bool:
+        with self._lock:
+            try:
+                dead = [worker for worker in workers if not self._presence.is_alive(worker)]
+            except sqlite3.Error as error:
+                raise self._fault(error) from error
+            for worker in dead:
+                self.leave(worker)
+        return bool(dead)
+
+    def changes(self) -> int:
+        return int(self._run("PRAGMA data_version")[0][0])
+
+    def _index_for(self, query: Query, ordered: bool) -> str:
+        """Few rows are found by their group and then sorted. Many are met soon enough by id."""
+        if query.due_by is not None or query.ready_by is not None:
+            return f"INDEXED BY instances_{'ready' if query.due_by is None else 'due'}"
+        if not ordered:
+            return ""
+        if not query.id_prefix:
+            group = Query(
+                statuses=query.statuses, saga=query.saga, step=query.step, shape=query.shape
+            )
+            where, params = self._where(group)
+            sql = f"SELECT 1 FROM instances INDEXED BY instances_group WHERE {where} LIMIT {_FEW}"
+            if self._run(f"SELECT count(*) FROM ({sql})", params)[0][0] < _FEW:
+                return "INDEXED BY instances_group"
+        return "INDEXED BY instances_id"
+
+    def close(self) -> None:
+        with self._lock:
+            for worker in self._presence:
+                with suppress(StoreError):  # Its lock is gone, so the next worker buries it.
+                    self.leave(worker)
+            self._disconnect()
+            self._closed = True
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+
+@cache
+def _subquery(columns: tuple[str, ...], single: bool) -> str:
+    if single:
+        return f"(SELECT 0 AS n, {', '.join(f'? AS {name}' for name in columns)})"
+    picks = (f"json_extract(value, '$[{at}]') AS {name}" for at, name in enumerate(columns))
+    return f"(SELECT key AS n, {', '.join(picks)} FROM json_each(?))"
+
+
+# A connection that crosses a fork can damage its file, so none does: both sides reconnect.
+_stores: WeakSet[SqliteStore] = WeakSet()
+_forking: list[SqliteStore] = []
+
+
+def _before_fork() -> None:
+    for store in list(_stores):
+        store._lock.acquire()
+        _forking.append(store)
+        store._disconnect()
+
+
+def _after_fork(child: bool) -> None:
+    while _forking:
+        store = _forking.pop()
+        if child:
+            store._presence.disown()
+        store._lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(False),
+        after_in_child=lambda: _after_fork(True),
+    )
