@@ -1,0 +1,1 @@
+"""The engine, and the thin drivers that run it against a store."""

@@ -1,0 +1,233 @@
+"""The engine's rules for calls: which comes next, and what each outcome leads to.
+
+A call that must not be repeated is marked before it is made. Whoever finds that mark, and did not
+set it, knows only that the call may have happened.
+"""
+
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any
+
+from attrs import define
+from returns.result import Failure
+
+from ..model.handlers import Context, Handler, Reply
+from ..model.inputs import (
+    CommandFailed,
+    Envelope,
+    FailedNoEffect,
+    Signal,
+    Succeeded,
+    Unresolved,
+)
+from ..model.moments import MICROSECOND, to_micros, to_moment
+from ..model.storage import stored_name
+from ..stores.interface import Key
+from .catalog import Definition
+from .engine import Process
+from .messages import Message, seal
+from .operations import Refusal, resolve
+from .working_copy import describe, printable
+
+_REVIEW = -1
+
+
+@define
+class Call:
+    key: Key
+    definition: Definition
+    handler: Handler
+    command: Any
+    context: Context
+    token: tuple[int, int, int]
+    """Says which attempt at which command this is, so that a late outcome counts for nothing."""
+    worker: str = ""
+    started: datetime | None = None
+
+    @property
+    def is_review(self) -> bool:
+        return self.token[0] == _REVIEW
+
+
+class Ending(Enum):
+    DONE = auto()
+    REFUSED = auto()
+    """The handler returned `Failure`."""
+    RAISED = auto()
+    GARBLED = auto()
+    """The handler returned, but what it returned cannot be used. Asking again would not help."""
+    INTERRUPTED = auto()
+    UNSTARTED = auto()
+
+
+@define
+class Outcome:
+    call: Call
+    ending: Ending
+    replies: list[Message] | tuple[()] = ()
+    trouble: dict[str, Any] | None = None
+    decision: Any = None
+
+
+def next_call(process: Process, now: int, reviews: bool) -> Call | None:
+    """The call that a claimed instance is ready for."""
+    ledger, key = process.ledger, (process.program.name, process.id)
+    while ledger.unsent and "command" not in ledger.troubles:
+        if process.needs > process.program.edition or (ledger.retry_at or now) > now:
+            return None
+        head, attempt = process.head(), ledger.attempts + 1
+        try:
+            definition, issue = process.definition(), process.issue(head)
+            handler = definition.handler_for(issue.command)
+        except Exception as error:
+            process.fault("command", "a queued command", error, now)
+            return None
+        context = Context(*key, attempt, head.cause, head.number, issue)
+        call = Call(key, definition, handler, issue.command, context, (*head[:2], attempt))
+        if not ledger.calling:
+            return call
+        lost = "The process stopped during the call, before its outcome was stored."
+        _failed(process, Outcome(call, Ending.GARBLED, (), _trouble("Interrupted", lost)), now)
+    if reviews and ledger.review_at is not None and ledger.review_at <= now and not ledger.troubles:
+        try:
+            if call_or_none := review_call(process):
+                return call_or_none
+            ledger.review_at = None
+        except Exception as error:
+            process.fault("input", "its state", error, now)
+    return None
+
+
+def review_call(process: Process) -> Call | None:
+    """The call that asks the saga's reconciler about its uncertainty, if it has both."""
+    definition, version = process.definition(), process.journal.length
+    ask, doubt = definition.saga.reconciler, definition.saga.uncertainty(process.state(), version)
+    if ask is None or doubt is None:
+        return None
+    key, handler = (process.program.name, process.id), Handler(lambda doubt, _: ask(doubt))
+    process.forget_state()  # The reconciler is given part of it.
+    return Call(key, definition, handler, doubt, Context(*key), (_REVIEW, version, 0))
+
+
+def is_current(process: Process, call: Call) -> bool:
+    ledger = process.ledger
+    if call.is_review:
+        return call.token[1] == process.journal.length
+    if not ledger.unsent or "command" in ledger.troubles:
+        return False
+    return call.token == (*process.head()[:2], ledger.attempts + 1)
+
+
+def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
+    """What a handler's return value comes to. `events` is the serializer for a reply's events."""
+    try:
+        if call.is_review:
+            if not isinstance(result, Succeeded | FailedNoEffect | Unresolved):
+                raise TypeError(f"The reconciler returned {type(result).__name__}, not a decision.")
+            return Outcome(call, Ending.DONE, decision=result)
+        if call.handler.interpret:
+            result = call.handler.interpret(call.command, result)
+        if isinstance(result, Reply):
+            replies = [_reply(call, n, it, events, now) for n, it in enumerate(result.events)]
+            return Outcome(call, Ending.DONE, replies)
+        if isinstance(result, Failure):
+            return Outcome(call, Ending.REFUSED, (), _trouble("Failure", str(result.failure())))
+    except Exception as error:
+        return Outcome(call, Ending.GARBLED, (), describe(error))
+    return Outcome(call, Ending.DONE)
+
+
+def _reply(call: Call, number: int, item: object, events: Any, now: datetime) -> Message:
+    context = call.context
+    given = item if isinstance(item, Envelope) else Envelope(item)
+    own, command_id = isinstance(given.event, Signal), context.command_id
+    envelope = Envelope(
+        given.event,
+        id=given.id,
+        source=given.source or ("" if given.id else "reply"),
+        time=given.time,
+        headers={**context.headers, **(given.headers or {})},
+        correlation_id=given.correlation_id or context.correlation_id,
+        causation_id=given.causation_id or context._issue.request_id or command_id,
+    )
+    serializer = call.definition.serializer if own else events
+    message = seal(serializer, envelope, f"{command_id}-{number}", now, logged=not own)
+    if own:
+        started = to_micros(call.started or now)
+        message.call = {"attempt": context.attempt, "started": started, "ended": to_micros(now)}
+    return message
+
+
+def record(process: Process, outcome: Outcome, now: int) -> list[Message]:
+    """Take in the outcome of the current call. Gives the events to publish in the same commit."""
+    call, ledger = outcome.call, process.ledger
+    if outcome.ending is Ending.UNSTARTED:
+        ledger.reset("calling")
+    elif outcome.ending is Ending.INTERRUPTED:
+        pass  # Just as after a crash: the mark, if there is one, is found by the next claim.
+    elif call.is_review:
+        _reviewed(process, outcome, now)
+    elif outcome.ending is not Ending.DONE:
+        _failed(process, outcome, now)
+    else:
+        process.pop_command()
+        if process.observed:
+            _note(process, "dispatched", call, now)
+        for reply in outcome.replies:
+            if not reply.logged:
+                process.receive(reply, now)
+        return [reply for reply in outcome.replies if reply.logged]
+    return []
+
+
+def _failed(process: Process, outcome: Outcome, now: int) -> None:
+    call, ledger = outcome.call, process.ledger
+    retry, attempt = call.handler.retry or process.program.retry, call.context.attempt
+    trouble = {"subject": stored_name(type(call.command)), **(outcome.trouble or {})}
+    timing = {
+        "attempt": attempt,
+        "started": to_micros(call.started or to_moment(now)),
+        "ended": now,
+    }
+    process.write("failed", now, call=timing, step=process.step or None, **trouble)
+    refused = outcome.ending is Ending.REFUSED
+    _note(process, "refused" if refused else "failed", call, now, trouble["class"])
+    process.reread_commands()
+    ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
+    if outcome.ending is Ending.RAISED and not call.handler.once and attempt < retry.attempts:
+        ledger.retry_at = now + retry.pause(attempt, call.context.command_id) // MICROSECOND
+    elif ledger.ended or CommandFailed not in call.definition.signals:
+        process.park("command", trouble, now)
+    else:
+        try:
+            command = process.issue(process.head()).command
+            failure = CommandFailed(command, trouble["error"], refused)
+            message = _reply(call, 0, failure, None, to_moment(now))
+        except Exception as error:
+            return process.fault("command", trouble["subject"], error, now)
+        process.pop_command()
+        process.receive(message, now)
+
+
+def _reviewed(process: Process, outcome: Outcome, now: int) -> None:
+    process.ledger.reviews += 1
+    process.plan_review(now)
+    error = outcome.trouble
+    if isinstance(outcome.decision, Succeeded | FailedNoEffect):
+        try:
+            return resolve(process, outcome.decision, "reconciler", "reconcile", now)
+        except Refusal as refusal:
+            error = describe(refusal)
+    if error:
+        process.write("failed", now, subject="the reconciler", **error)
+        process.note("failed", now, "the reconciler", error=error["class"])
+
+
+def _note(process: Process, kind: Any, call: Call, now: int, error: str | None = None) -> None:
+    context, name = call.context, stored_name(type(call.command))
+    cause = context._cause._replace(headers=context.headers)
+    process.note(kind, now, name, cause, attempt=context.attempt, started=call.started, error=error)
+
+
+def _trouble(kind: str, why: str) -> dict[str, str]:
+    return {"class": kind, "error": printable(why), "traceback": ""}

@@ -1,0 +1,167 @@
+"""A runner's sagas and handlers, checked against each other and made ready to run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import quote
+
+from ..model.errors import DefinitionError, UnreadableError
+from ..model.handlers import Context, Handler, Retry
+from ..model.ids import digest
+from ..model.inputs import Signal, Timeout
+from ..model.saga import Saga
+from ..model.storage import Codec, stored_name
+from ..model.types import ByType, classes, subclasses
+from ..stores.codec import Serializer
+from .messages import MAX_ID_BYTES, Message, checked_id
+
+Handlers: TypeAlias = Mapping[Any, Callable[[Any, Context], object] | Handler]
+
+
+class Definition:
+    """One version of a saga."""
+
+    def __init__(self, saga: Saga, handlers: ByType[Handler], codec: Codec) -> None:
+        self.saga, self._handlers = saga, handlers
+        self.fingerprint = saga.outline.fingerprint
+        self.steps = {None, *(step.name for step in saga.outline.steps)}
+        self.signals = tuple(cls for cls in saga.events if issubclass(cls, Signal))
+        commands = saga.commands or (() if saga.outline.rigid else handlers.registered)
+        types = (Timeout, *self.signals, *saga.stored_types, *commands)
+        self.serializer = Serializer(types, codec | saga.codec)
+
+    def handler_for(self, command: object) -> Handler:
+        handler = self.saga.handler_for(command) or self._handlers[type(command)]
+        if handler is None:
+            name = type(command).__name__
+            raise UnreadableError(f"{name} has no handler. Add handlers={{{name}: ...}}.")
+        return handler
+
+    def may_handle(self, name: str) -> bool:
+        """Whether commands stored under this name can be read, and have a handler."""
+        cls = self.serializer.names.classes.get(name)
+        return cls is not None and (cls in self.saga.stored_types or bool(self._handlers[cls]))
+
+
+class Program:
+    """Every version of one saga that a runner has."""
+
+    def __init__(self, versions: list[Definition], events: Serializer, retry: Retry) -> None:
+        self.versions = {each.saga.version: each for each in versions}
+        self.latest = self.versions[max(self.versions)]
+        self.name, self.events, self.retry = self.latest.saga.name, events, retry
+        self.edition = 0
+        """This code's rank among the releases that share a store."""
+
+
+class Route(NamedTuple):
+    program: Program
+    saga_id: str
+    versions: set[int] | None = None
+    """The versions that chose this id, if not all did."""
+    error: Exception | None = None
+    """What a correlator raised. The id is then that of a stand-in, which keeps the event."""
+
+
+class Catalog:
+    def __init__(
+        self,
+        sagas: Iterable[Saga],
+        handlers: Handlers | None = None,
+        codec: Codec | None = None,
+        retry: Retry | None = None,
+    ) -> None:
+        """With no `handlers`, unlike with an empty mapping, no command is expected to have one."""
+        sagas, codec = list(sagas), codec or Codec()
+        pairs = [
+            (cls, each if isinstance(each, Handler) else Handler(each))
+            for form, each in (handlers or {}).items()
+            for cls in classes(form)
+        ]
+        self.handlers = None if handlers is None else ByType(pairs)
+        if problems := list(self._problems(sagas, [cls for cls, _ in pairs])):
+            raise DefinitionError(*problems)
+        events = [cls for it in sagas for cls in it.events if not issubclass(cls, Signal)]
+        self.events = Serializer(events, reduce(or_, (it.codec for it in sagas), Codec()) | codec)
+        Serializer([cls for cls, _ in pairs], codec)  # Refuses two commands under one name.
+        self.programs = {
+            name: Program(
+                [Definition(it, ByType(pairs), codec) for it in sagas if it.name == name],
+                self.events,
+                retry or Retry(),
+            )
+            for name in dict.fromkeys(it.name for it in sagas)
+        }
+        self._codec = codec
+        self._takers: dict[type, list[Program]] = {}
+
+    def _problems(self, sagas: list[Saga], handled: list[type]) -> Iterable[str]:
+        for cls in {cls for cls in handled if handled.count(cls) > 1}:
+            yield f"{cls.__name__} has two handlers. Keep one."
+        seen = set()
+        for saga in sagas:
+            if not isinstance(saga, Saga):
+                yield f"A {type(saga).__name__} is not a saga. Call .build() on it."
+                continue
+            if (saga.name, saga.version) in seen:
+                yield f"Saga {saga.name!r} version {saga.version} is given twice. Keep one."
+            seen.add((saga.name, saga.version))
+            for cls in saga.commands:
+                if self.handlers is not None and not self._handles(cls, self.handlers):
+                    name = stored_name(cls)
+                    yield (
+                        f"Saga {saga.name!r} issues {name}, which has no handler. "
+                        f"Add handlers={{{cls.__name__}: ...}}."
+                    )
+
+    def _handles(self, cls: type, handlers: ByType[Handler]) -> bool:
+        """A base class is covered by a handler of its own, or by one for each kind of it."""
+        kinds = subclasses(cls)
+        return handlers[cls] is not None or (
+            bool(kinds) and all(self._handles(each, handlers) for each in kinds)
+        )
+
+    def layout(self, saga: Saga, types: Iterable[Any]) -> dict[str, Any]:
+        return Serializer(types, self._codec | saga.codec).names.layout()
+
+    def program(self, name: str) -> Program:
+        if name not in self.programs:
+            known = ", ".join(map(repr, self.programs)) or "none"
+            raise DefinitionError(f"This runner has no saga {name!r}. It has {known}.")
+        return self.programs[name]
+
+    def routes(self, message: Message) -> list[Route]:
+        """The instances that an event is for."""
+        cls = type(message.value)
+        if cls not in self._takers:
+            self._takers[cls] = [
+                program
+                for program in self.programs.values()
+                if any(issubclass(cls, it.saga.events) for it in program.versions.values())
+            ]
+        routes: list[Route] = []
+        for program in self._takers[cls]:
+            routes += route(program, message)
+        return routes
+
+
+def route(program: Program, message: Message) -> list[Route]:
+    chosen: dict[str, set[int]] = {}
+    try:
+        for version, definition in program.versions.items():
+            saga = definition.saga
+            if (key := saga.correlate(message.value, message.metadata)) is not None:
+                key = _event_key(message) if saga.transient else checked_id(key, "An instance's id")
+                if len(program.versions) == 1:
+                    return [Route(program, key)]
+                chosen.setdefault(key, set()).add(version)
+    except Exception as error:
+        return [Route(program, f"unrouted:{_event_key(message)}", None, error)]
+    return [Route(program, key, versions) for key, versions in chosen.items()]
+
+
+def _event_key(message: Message) -> str:
+    source, id = message.event[:2]
+    key = f"{quote(source, safe='')}/{quote(id, safe='')}".removeprefix("/")
+    return key if len(key) < MAX_ID_BYTES // 2 else digest(source, id)

@@ -1,0 +1,227 @@
+"""Load, decide, commit: the one way in which a runner changes its store.
+
+Nothing is locked while deciding. A commit names the revisions that it was decided on; if another
+writer came first it is refused whole, and decided again on what is stored now.
+"""
+
+import os
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import count
+from random import random
+from threading import RLock
+from time import sleep
+from typing import TypeAlias, TypeVar
+
+from ..model.errors import ConflictError, SagaError
+from ..model.moments import to_micros, to_moment
+from ..model.storage import stored_name
+from ..stores.interface import Batch, Key, Row, Store
+from .catalog import Catalog, Route
+from .clock import Clock
+from .engine import Disposition, Process
+from .messages import Message
+from .observe import Kind, Observation, Observer, announce
+
+T = TypeVar("T")
+R = TypeVar("R")
+Deliveries: TypeAlias = list[tuple[Route, Disposition]] | None
+"""What became of an event, or None if it is a duplicate."""
+
+_GENERATION_BYTES = 12 * 2**20
+_BYTES_PER_WRITE = 600
+
+
+class Desk:
+    def __init__(
+        self, catalog: Catalog, store: Store, clock: Clock, observer: Observer | None
+    ) -> None:
+        self.catalog, self.store, self.clock, self.observer = catalog, store, clock, observer
+        self.lock = RLock()
+        self.inputs = 0
+        """How many inputs have been committed here."""
+        self.on_commit: Callable[[Row | None, Row], None] = lambda old, new: None
+        self.closed = False
+        self._pid = os.getpid()
+        # Recently used instances, in two generations: when the young one is full, the old one goes.
+        self._young: dict[Key, Process] = {}
+        self._old: dict[Key, Process] = {}
+        self._weight = 0
+
+    def now(self) -> int:
+        return to_micros(self.clock.now())
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SagaError("This runner is closed.")
+        if self.is_inherited():
+            raise SagaError("This runner was made before a fork. Make one in each process.")
+
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def transact(self, work: Callable[["Unit"], R], *, tries: int | None = None) -> R:
+        """Run `work` and commit what it changed. It is run again for as long as that conflicts."""
+        for attempt in count():
+            with self.lock:
+                unit = Unit(self, retrying=attempt > 0)
+                try:
+                    result = work(unit)
+                    unit.commit()
+                    break
+                except BaseException as error:
+                    for process in unit.processes.values():
+                        process.stale = True
+                    if not isinstance(error, ConflictError) or attempt + 1 == tries:
+                        raise
+            sleep(random() * min(attempt, 20) / 1000)
+        if unit.notes:
+            announce(unit.notes, self.observer)
+        return result
+
+    def transact_all(
+        self, items: Sequence[T], work: Callable[["Unit", Sequence[T]], list[R]], into: list[R]
+    ) -> None:
+        """One commit for all items; or smaller ones, if other writers keep coming first."""
+        try:
+            into += self.transact(lambda unit: work(unit, items), tries=3 if items[1:] else None)
+        except ConflictError:
+            half = len(items) // 2
+            self.transact_all(items[:half], work, into)
+            self.transact_all(items[half:], work, into)
+
+    def cached(self, key: Key) -> Process | None:
+        return self._young.get(key) or self._old.get(key)
+
+    def adopt(self, row: Row) -> Process:
+        """The working copy of a row that was just read."""
+        key = row[:2]
+        old = self.cached(key)
+        if old and old.row and not old.stale and old.row[2:4] == row[2:4]:
+            old.owner = row.owner
+            return old
+        process = self.process(key, row, 0)
+        if old:
+            process.inherit(old)
+        self.keep(key, process, len(row.state or ""))
+        return process
+
+    def process(self, key: Key, row: Row | None, now: int) -> Process:
+        program, observed = self.catalog.programs[key[0]], self.observer is not None
+        return Process(program, key[1], row, self.store.journal, now, observed)
+
+    def keep(self, key: Key, process: Process, size: int) -> None:
+        self._young[key] = process
+        self._weight += size + _BYTES_PER_WRITE
+        if self._weight > _GENERATION_BYTES:
+            self._young, self._old, self._weight = {}, self._young, 0
+
+    def evict(self, key: Key) -> None:
+        self._young.pop(key, None)
+        self._old.pop(key, None)
+
+
+class Unit:
+    """The instances and events of one commit."""
+
+    def __init__(self, desk: Desk, retrying: bool) -> None:
+        self._desk, self._retrying = desk, retrying
+        self.now = desk.now()
+        self.processes: dict[Key, Process] = {}
+        self.notes: list[Observation] = []
+        self.batch = Batch()
+        self.claimed: Container[Key] = ()
+        """Instances that are written as part of `batch.worker`'s claim on them."""
+        self.inputs = 0
+        self._logged: set[Key] = set()
+
+    def load(self, keys: Iterable[Key], *, fresh: bool = False) -> None:
+        """Fill `processes`. One that is not stored has no `row`."""
+        desk, processes, missing = self._desk, self.processes, dict[Key, None]()
+        for key in keys:
+            if key not in processes:
+                process = desk.cached(key)
+                if process is None or process.stale or fresh:
+                    missing[key] = None
+                else:
+                    processes[key] = process
+        if missing:
+            for row in desk.store.load(list(missing)):
+                processes[row[:2]] = desk.adopt(row)
+            for key in missing:
+                if key not in processes:
+                    processes[key] = desk.process(key, None, self.now)
+
+    def read_ahead(self, wanted: Iterable[tuple[Process, int, int]]) -> None:
+        """Fetch parts of many journals, each as (instance, first, count), in one request."""
+        if spans := {process: process.journal.span(*part) for process, *part in wanted}:
+            pages = self._desk.store.journal(list(spans.values()))
+            for process, page in zip(spans, pages, strict=True):
+                process.journal.page = page
+
+    def publish(self, messages: Sequence[Message]) -> list[Deliveries]:
+        desk, seen, processes = self._desk, self._logged, self.processes
+        # An id that we made is not looked up, unless a conflict says that something is amiss.
+        if ids := [it.event[:2] for it in messages if it.identified or self._retrying]:
+            seen |= desk.store.seen(ids)
+        routed: list[list[Route] | None] = []
+        for message in messages:
+            id = message.event[:2]
+            routed.append(None if id in seen else desk.catalog.routes(message))
+            seen.add(id)
+        self.load([(it.program.name, it.saga_id) for routes in routed if routes for it in routes])
+        results: list[Deliveries] = []
+        for message, routes in zip(messages, routed, strict=True):
+            if desk.observer:
+                self._note("duplicate" if routes is None else "published", message)
+            if routes is None:
+                results.append(None)
+                continue
+            self.batch.events.append(message.event)
+            now = message.event.arrived
+            results.append(
+                [
+                    (it, processes[it.program.name, it.saga_id].deliver(it, message, now))
+                    for it in routes
+                ]
+            )
+        self.inputs += len(messages)
+        return results
+
+    def _note(self, kind: Kind, message: Message) -> None:
+        name, at = stored_name(type(message.value)), to_moment(message.event.arrived)
+        self.notes.append(Observation(kind, at, None, None, name, message.metadata))
+
+    def commit(self) -> None:
+        desk, batch, now = self._desk, self.batch, self.now
+        written: list[tuple[Key, Process, Row]] = []
+        for key, process in self.processes.items():
+            if process.notes:
+                self.notes += process.notes
+                process.notes = []
+            if not process.dirty:
+                continue
+            spent = process.is_spent()
+            if spent and process.ledger.audited:
+                process.write("ended", now)
+            row = process.to_row(now)
+            written.append((key, process, row))
+            if spent and not process.ledger.audited:
+                batch.removed += [row] if process.row else []
+                continue
+            if key in self.claimed:
+                batch.worked.append(row)
+            else:
+                (batch.changed if process.row else batch.created).append(row)
+            for entry, _ in process.journal.fresh:
+                batch.entries.append(entry)
+        if written or batch.events:
+            batch.durable = batch.durable or bool(batch.events or batch.entries)
+            desk.store.commit(batch)
+        desk.inputs += self.inputs
+        for key, process, row in written:
+            desk.on_commit(process.row, row)
+            if process.ledger.ended and not process.ledger.unsent:
+                desk.evict(key)
+            else:
+                desk.keep(key, process, process.weight())
+            process.committed(row)

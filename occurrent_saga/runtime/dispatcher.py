@@ -1,0 +1,174 @@
+"""A runner's dealings with its store as a worker: claims, timers, intents and outcomes.
+
+An instance is claimed for as long as one of its calls is queued, running or unrecorded. So its
+commands leave in order, and an outcome is only stored while the claim still holds.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
+from threading import Event, Lock
+
+from ..model.errors import StoreError
+from ..stores.interface import Key, Row, Scope, Work
+from .calls import Call, Outcome, is_current, next_call, record
+from .desk import Desk, Unit
+from .engine import Process
+from .wheel import TimerWheel
+
+BATCH = 1000
+_NEAR = 60 * 10**6
+"""Timers due within this many microseconds wait on the wheel, and the others in the store."""
+_WHEEL_SIZE = 10 * BATCH
+
+
+class Dispatcher:
+    def __init__(self, desk: Desk, reviews: bool) -> None:
+        self.desk, self._store = desk, desk.store
+        self.reviews = reviews
+        self.bells: set[Event] = set()
+        """Rung when a commit here makes new work."""
+        self.stirs = 0
+        self.timer_holds, self._holds_lock = 0, Lock()
+        self.unsaved: list[Outcome] = []
+        """Outcomes that the store could not take yet."""
+        self._wheel = TimerWheel[Key](desk.now())
+        self._near = 0
+        self._worker: str | None = None
+        self._held: set[Key] = set()
+        self._unsure = False
+        desk.on_commit = self._on_commit
+
+    @cached_property
+    def scope(self) -> Scope:
+        programs = self.desk.catalog.programs
+        return Scope({name: program.edition for name, program in programs.items()}, self.reviews)
+
+    def hold_timers(self, change: int) -> None:
+        with self._holds_lock:
+            self.timer_holds += change
+        self.stir()
+
+    def _on_commit(self, old: Row | None, new: Row) -> None:
+        if new.due != (old.due if old else None):
+            if new.due is not None and new.due <= self._near and len(self._wheel) < _WHEEL_SIZE:
+                self._wheel.arm(new[:2], new.due)
+            else:
+                self._wheel.cancel(new[:2])
+        elif new.ready is None or (new.owner and new.owner == self._worker):
+            return
+        self.stir()
+
+    def stir(self) -> None:
+        self.stirs += 1
+        for bell in tuple(self.bells):
+            if not bell.is_set():
+                bell.set()
+
+    def claim(self, limit: int) -> tuple[list[Call], Work]:
+        """Calls for up to `limit` instances that are ready, and the store's outlook after that."""
+        with self.desk.lock:
+            if self._worker is None or not self._store.holds(self._worker):
+                self._worker = self._store.join()
+            worker = self._worker
+            if self._unsure:  # A claim was cut short, and may have taken rows that we never saw.
+                self._store.release(worker, self._held)
+            self._unsure = True
+            work = self._store.poll(worker, self.scope, self.desk.now(), limit)
+            for row in work.rows:
+                self.desk.adopt(row)
+            calls = self._advance(worker, [(row[:2], None) for row in work.rows], True)
+            self._unsure = False
+        return calls, work
+
+    def settle(self, outcomes: list[Outcome], keep: bool, following: deque[Call]) -> None:
+        """Store outcomes, taking them off the list. With `keep`, claims go on to the next calls."""
+        while outcomes:
+            worker = outcomes[0].call.worker
+            own = list(takewhile(lambda it: it.call.worker == worker, outcomes))  # noqa: B023
+            items = [(it.call.key, it) for it in own]
+            with self.desk.lock:
+                calls = self._advance(worker, items, keep and self._store.holds(worker))
+            following += calls
+            del outcomes[: len(own)]
+
+    def _advance(
+        self, worker: str, items: Sequence[tuple[Key, Outcome | None]], keep: bool
+    ) -> list[Call]:
+        def work(unit: Unit) -> list[Call]:
+            claimed = self._claimed(unit, worker, [key for key, _ in items])
+            replies = []
+            for key, outcome in items:
+                if outcome and key in claimed and is_current(claimed[key], outcome.call):
+                    claimed[key].dirty = True
+                    replies += record(claimed[key], outcome, unit.now)
+                    unit.inputs += len(outcome.replies)
+                    unit.batch.durable |= outcome.call.handler.once
+            if replies:
+                unit.publish(replies)
+            calls = []
+            for process in claimed.values():
+                process.resume(unit.now)
+                if keep and (call := next_call(process, unit.now, self.reviews)):
+                    call.worker = worker
+                    calls.append(call)
+                else:
+                    process.owner, process.dirty = None, True
+            return calls
+
+        calls = self.desk.transact(work) if items else []
+        self._held.difference_update([key for key, _ in items])
+        self._held.update([call.key for call in calls])
+        return calls
+
+    def _claimed(self, unit: Unit, worker: str, keys: list[Key]) -> dict[Key, Process]:
+        unit.load(keys)
+        claimed = {key: unit.processes[key] for key in keys if unit.processes[key].owner == worker}
+        unit.batch.worker, unit.claimed = worker, claimed.keys()
+        unit.read_ahead((it, it.ledger.outbox, 4) for it in claimed.values() if it.is_cold())
+        return claimed
+
+    def mark(self, call: Call) -> bool:
+        """Store the intent to make a call that must not be repeated. False if it is off."""
+
+        def work(unit: Unit) -> bool:
+            process = self._claimed(unit, call.worker, [call.key]).get(call.key)
+            if process is None or not is_current(process, call):
+                return False
+            process.ledger.calling = process.dirty = unit.batch.durable = True
+            return True
+
+        return self.desk.transact(work)
+
+    def fire(self, outlook: Work, limit: int) -> int:
+        """Fire up to `limit` timers, and give the number of instances that were looked at."""
+        with self.desk.lock:
+            now, wheel = self.desk.now(), self._wheel
+            self._near = now + _NEAR
+            if outlook.due is not None and outlook.due <= self._near:
+                earliest = wheel.earliest()
+                if earliest is None or outlook.due < earliest:
+                    for saga, id, due in self._store.due(self.scope, self._near, BATCH):
+                        wheel.arm((saga, id), due)
+            keys = wheel.advance(now, limit) if wheel else []
+
+        def work(unit: Unit, keys: Sequence[Key]) -> list[None]:
+            unit.load(keys, fresh=True)
+            processes = [unit.processes[key] for key in keys]
+            unit.read_ahead((it, 1, 1) for it in processes if it.will_look_back())
+            unit.inputs += sum(process.tick(unit.now) for process in processes)
+            return []
+
+        if keys:
+            self.desk.transact_all(keys, work, [])
+            self.stir()
+        return len(keys)
+
+    def leave(self) -> None:
+        self.settle(self.unsaved, False, deque())
+        if self._worker:
+            with suppress(StoreError):  # Then its claims lapse as a dead worker's do.
+                self._store.leave(self._worker)
+            self._worker = None

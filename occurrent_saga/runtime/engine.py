@@ -1,0 +1,315 @@
+"""The engine: (instance, input, now) -> what to commit. It has no I/O, clock or randomness.
+
+- An input is applied whole or not at all. One that fails parks its instance, and stays first in
+  the inbox.
+- Inputs are applied in the order they came, after the timers that were due by their time.
+- An instance that has ended takes no input and has no timers. Its commands still leave.
+"""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from itertools import count, islice
+from typing import Any
+
+import orjson
+from orjson import Fragment
+
+from ..model.effects import CancelTimeout, Effect, Issue
+from ..model.errors import ReactionError, UnreadableError
+from ..model.ids import digest
+from ..model.inputs import Timeout
+from ..model.moments import MICROSECOND
+from ..model.storage import stored_name
+from ..stores.interface import Event
+from .catalog import Definition, Route
+from .journal import Line, issue_doc, issue_of, timer_doc
+from .messages import Message, checked_id, metadata_of
+from .outbox import Outbox
+from .working_copy import AT_ONCE
+
+TIMERS_IN_A_ROW = 10_000
+_INPUTS_AT_ONCE = 1000
+
+
+class Disposition(Enum):
+    """What a saga did with an event."""
+
+    STARTED = "started"
+    APPLIED = "applied"
+    HELD = "held"
+    """Its instance does not exist yet."""
+    WAITING = "waiting"
+    """Its instance is parked, has earlier inputs waiting, or needs a newer release."""
+    PARKED = "parked"
+    """It parked its instance."""
+    IGNORED = "ignored"
+    """Its instance has completed, or the saga does not take it."""
+    DUPLICATE = "duplicate"
+
+
+class Process(Outbox):
+    """One instance. It reads its own journal through a function it is given, and nothing else."""
+
+    __slots__ = ()
+
+    def deliver(self, route: Route, message: Message, now: int) -> Disposition:
+        ledger = self.ledger
+        if route.error:
+            self._wait(message, now)
+            self.fault("routing", _name(message), route.error, now)
+            return Disposition.PARKED
+        if route.versions is not None:
+            version = ledger.version or self.program.latest.saga.version
+            if version in self.program.versions and version not in route.versions:
+                return Disposition.IGNORED if ledger.version else self._hold(message, now)
+        return self.receive(message, now)
+
+    def receive(self, message: Message, now: int) -> Disposition:
+        ledger = self.ledger
+        disposition = None
+        if ledger.ended:
+            disposition = Disposition.IGNORED
+        elif not (ledger.troubles or ledger.waiting):
+            disposition = self._consume(message, now)
+            if disposition is None and ledger.troubles:
+                self._wait(message, now)
+                return Disposition.PARKED
+        if disposition is None:
+            self._wait(message, now)
+            return Disposition.WAITING
+        if disposition is Disposition.IGNORED:
+            self.note("ignored", now, _name(message), message.metadata)
+        elif ledger.early and ledger.version:
+            self._admit_early(message, now)
+            self.resume(now)
+        return disposition
+
+    def resume(self, now: int) -> bool:
+        """Apply a batch of the inputs that wait. True if more could be applied at once."""
+        ledger = self.ledger
+        if not ledger.waiting or ledger.troubles or self.needs > self.program.edition:
+            return False
+        for line in islice(self.inbox(), _INPUTS_AT_ONCE):
+            try:
+                message = self.message(line)
+            except Exception as error:
+                self.fault("input", "a waiting input", error, now)
+                return False
+            if self._consume(message, now) is None:
+                return False
+            self.drop_input(line)
+            if ledger.ended:
+                break
+            if ledger.early and ledger.version:
+                self._admit_early(message, now)
+                return self.resume(now)
+        return ledger.waiting > 0
+
+    def inbox(self) -> Iterator[Line]:
+        lines = self.journal.lines(self.ledger.inbox)
+        return islice((it for it in lines if it.doc["kind"] == "waiting"), self.ledger.waiting)
+
+    def drop_input(self, line: Line) -> None:
+        ledger = self.ledger
+        ledger.inbox, ledger.waiting = line.position + 1, ledger.waiting - 1
+        if ledger.waiting <= 0:
+            ledger.reset("inbox", "waiting")
+
+    def tick(self, now: int) -> bool:
+        """Fire the earliest timer, if it is due."""
+        ledger = self.ledger
+        while self.resume(now):
+            pass
+        if ledger.troubles or ledger.waiting or not ledger.timers:
+            return False
+        return ledger.next_timer()[1].due <= now and self._fire(now)
+
+    def _consume(self, message: Message, now: int) -> Disposition | None:
+        """None if it could not be applied, and must wait."""
+        ledger, event = self.ledger, message.event
+        if ledger.timers:
+            time = event.arrived if event.time is None else min(event.time, event.arrived)
+            for fired in count():
+                if all(timer[0] > time for timer in ledger.timers.values()):
+                    break
+                if not self._fire(now, fired):
+                    return None
+        if ledger.ended:
+            return Disposition.IGNORED
+        try:
+            definition, starting = self.definition(), not ledger.version
+            if starting and not isinstance(message.value, definition.saga.starts):
+                return self._hold(message, now)
+            if not isinstance(message.value, definition.saga.events):
+                self.write("ignored", now, message)
+                return Disposition.IGNORED
+            self.apply(definition, message, now)
+        except Exception as error:
+            self.fault("input", _name(message), error, now)
+            return None
+        return Disposition.STARTED if starting else Disposition.APPLIED
+
+    def _fire(self, now: int, in_a_row: int = 0) -> bool:
+        name, timer = self.ledger.next_timer()
+        try:
+            definition = self.definition()
+            if name not in definition.saga.outline.timers:
+                raise UnreadableError(
+                    f"Timer {name!r} has no handler. Add .react_on_timeout({name!r}, ...)."
+                )
+            if in_a_row >= TIMERS_IN_A_ROW:
+                raise ReactionError(f"Timer {name!r} keeps being armed for a time that has passed.")
+            body, value = definition.serializer.write(Timeout(self.id, name))
+            id = digest(self.program.name, self.id, timer.source, timer.cause, name)
+            correlation = timer.correlation or timer.cause
+            event = Event(
+                "timer", id, body, timer.due, now, correlation, timer.cause, timer.headers
+            )
+            self.apply(definition, Message(value, event, metadata_of(event), False), now, name)
+        except Exception as error:
+            self.fault("timer", name, error, now)
+            return False
+        return True
+
+    def apply(
+        self, definition: Definition, message: Message, now: int, timer: str | None = None
+    ) -> None:
+        """Run one input through the saga. If this raises, nothing has changed."""
+        saga, ledger, starting = definition.saga, self.ledger, not self.ledger.version
+        if starting:
+            transition = saga.on_start(message.value, message.metadata, True)
+        else:
+            transition = saga.on_input(self.state(), message.value, message.metadata, True)
+        self.check_reads()
+        doc = {"timer": timer} if timer else {}
+        self.enact(definition, "applied", transition.state, transition.effects, message, now, doc)
+        if starting:
+            ledger.version, ledger.fingerprint = saga.version, definition.fingerprint
+        if not timer:
+            ledger.heard += 1
+        if self.observed:
+            kind: Any = "timer_fired" if timer else "started" if starting else "applied"
+            self.note(kind, now, timer or _name(message), message.metadata)
+            if ledger.ended:
+                self.note("completed", now, timer or _name(message), message.metadata)
+
+    def enact(
+        self,
+        definition: Definition,
+        kind: str,
+        state: Any,
+        effects: Iterable[Effect],
+        cause: Message,
+        now: int,
+        doc: dict[str, Any],
+    ) -> None:
+        """Take on a state and its effects. All that can fail comes before the first change."""
+        saga, ledger, write = definition.saga, self.ledger, definition.serializer.write
+        saved = saga.detach(state) if saga.detach else state
+        text = self._with_leftovers(write(saved)[0], successor=True)
+        ended, step, attention = saga.is_terminal(state), saga.step_of(state), saga.attention(state)
+        timers, event = dict(ledger.timers), cause.event
+        timers.pop(doc.get("timer", ""), None)
+        docs, issues = [], []
+        for effect in effects:
+            if isinstance(effect, Issue):
+                body, command = write(effect.command, learn=True)
+                docs.append(issue_doc(effect, self._with_leftovers(body, successor=False)))
+                unchanged = command is effect.command and len(docs[-1]) == 1
+                issues.append(effect if unchanged else issue_of(docs[-1], command))
+            elif isinstance(effect, CancelTimeout):
+                docs.append({"cancel": checked_id(effect.name, "A timer's name")})
+                timers.pop(effect.name, None)
+            else:
+                docs.append(timer_doc(effect, now))
+                inherited = event.source, event.id, event.correlation, event.headers
+                timers[docs[-1]["arm"]] = (docs[-1]["due"], *inherited)
+
+        position = self.write(
+            kind, now, cause, effects=docs, state=Fragment(text), step=step, **doc
+        )
+        self._state, self.text, self.step = state, text, step or ""
+        ledger.kind, ledger.timers = stored_name(type(saved)), timers
+        if self.leftovers or ledger.foreign:
+            ledger.foreign = bool(self.leftovers)
+            self.forget_state()
+        if issues:
+            self.enqueue(position, issues, cause.metadata)
+        if ended:
+            self.end()
+        if attention or ledger.attention:
+            self._attend(definition, state, attention, now)
+
+    def _with_leftovers(self, text: str, *, successor: bool) -> str:
+        if not self.leftovers:
+            return text
+        data = orjson.loads(text)
+        self.leftovers.restore(data, successor=successor)
+        return orjson.dumps(data).decode()
+
+    def _attend(self, definition: Definition, state: Any, attention: str | None, now: int) -> None:
+        ledger, saga = self.ledger, definition.saga
+        if attention and attention != ledger.attention:
+            self.note("parked", now, f"step {self.step!r}", error="its outcome is not known")
+        ledger.attention, ledger.review_at = attention, None
+        if saga.reconciler and (doubt := saga.uncertainty(state, 0)):
+            if doubt.idempotency_key != ledger.review_key:
+                ledger.review_key, ledger.reviews = doubt.idempotency_key, 0
+            self.plan_review(now)
+
+    def plan_review(self, now: int) -> None:
+        """The first review of a call comes at once, and further ones as retries do."""
+        ledger, retry = self.ledger, self.program.retry
+        if ledger.reviews >= retry.attempts:
+            ledger.review_at = None
+        elif ledger.reviews:
+            ledger.review_at = now + retry.pause(ledger.reviews, self.id) // MICROSECOND
+        else:
+            ledger.review_at = now - AT_ONCE
+
+    def end(self) -> None:
+        self.ledger.ended = True
+        self.ledger.reset("timers", "inbox", "waiting", "early")
+
+    def _wait(self, message: Message, now: int) -> None:
+        self._queue_input(self.write("waiting", now, message))
+        self.note("waiting", now, _name(message), message.metadata)
+
+    def _queue_input(self, position: int) -> None:
+        ledger = self.ledger
+        ledger.inbox, ledger.waiting = ledger.inbox or position, ledger.waiting + 1
+
+    def _hold(self, message: Message, now: int) -> Disposition:
+        self.write("early", now, message)
+        self.ledger.early = True
+        self.note("held", now, _name(message), message.metadata)
+        return Disposition.HELD
+
+    def _admit_early(self, start: Message, now: int) -> None:
+        """Queue the events that the start overtook, in time order, ahead of any that came later."""
+        hold, began = self.definition().saga.hold_early, _time(start.event)
+        since = start.event.arrived - hold // MICROSECOND if hold is not None else None
+        held = (it for it in self.journal.lines() if it.doc["kind"] == "early")
+        overtaken = [
+            line
+            for line in held
+            if line.event
+            and (
+                (line.event.time is not None and line.event.time > began)
+                or (since is not None and line.event.arrived >= since)
+            )
+        ]
+        overtaken.sort(key=lambda line: _time(line.event) if line.event else 0)
+        later = list(self.inbox())
+        self.ledger.reset("early", "inbox", "waiting")
+        for line in (*overtaken, *later):
+            doc = {"kind": "waiting", "at": now}
+            self._queue_input(self.journal.append(doc, line.event, line.logged))
+
+
+def _time(event: Event) -> int:
+    return event.arrived if event.time is None else event.time
+
+
+def _name(message: Message) -> str:
+    return stored_name(type(message.value))

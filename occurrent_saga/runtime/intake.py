@@ -1,0 +1,171 @@
+"""Taking in events and new runs: checked one by one, and committed in batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import count
+from secrets import randbits, token_hex
+from time import time_ns
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from attrs import evolve
+
+from ..model.errors import DefinitionError, EncodingError, StoreError
+from ..model.ids import uuid7
+from ..model.inputs import Begun, Envelope, Signal, Timeout
+from ..model.moments import to_micros
+from ..model.saga import Saga, SagaId
+from ..stores.codec import MAX_BYTES
+from ..stores.interface import Store
+from .desk import Deliveries, Desk, Unit
+from .dispatcher import BATCH
+from .messages import Message, checked_id, seal
+from .views import Delivery, Receipt, Totals
+
+R = TypeVar("R")
+
+
+@runtime_checkable
+class Joinable(Protocol):
+    def within(self, transaction: Any) -> Store:
+        """This store, with its commits made part of a transaction that the user has open."""
+
+
+class Intake:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        # Ids that sort by time keep the writes to their index close together.
+        self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-{{:09x}}".format, count())
+
+    def within(self, transaction: object) -> "Intake":
+        desk = self._desk
+        desk.check_open()
+        if transaction is None:
+            return self
+        if not isinstance(desk.store, Joinable):
+            raise StoreError(f"{type(desk.store).__name__} cannot join your transaction.")
+        # A desk of its own, so that nothing is remembered of a commit that may yet be rolled back.
+        return Intake(Desk(desk.catalog, desk.store.within(transaction), desk.clock, desk.observer))
+
+    def seal(self, given: object) -> Message:
+        envelope = given if type(given) is Envelope else Envelope(given)
+        if isinstance(envelope.event, (Signal, Timeout, type, type(None))):
+            name = getattr(envelope.event, "__name__", type(envelope.event).__name__)
+            raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
+        return seal(self._desk.catalog.events, envelope, next(self._ids), self._desk.clock.now())
+
+    def publish(self, given: object) -> Receipt:
+        message = self.seal(given)
+        return _receipt(message, self._desk.transact(lambda unit: unit.publish([message]))[0])
+
+    def publish_each(self, given: Sequence[object]) -> list[Receipt | Exception]:
+        """Publish for many callers in one commit. One's bad event is no concern of the others."""
+        self._desk.check_open()
+        sealed: list[Message | Exception] = []
+        for each in given:
+            try:
+                sealed.append(self.seal(each))
+            except Exception as error:
+                sealed.append(error)
+        done: list[Deliveries] = []
+        fault: Exception = StoreError()
+        try:
+            self._desk.transact_all(
+                [it for it in sealed if type(it) is Message], Unit.publish, done
+            )
+        except Exception as error:
+            fault = error
+        done.reverse()
+        return [
+            it if isinstance(it, Exception) else _receipt(it, done.pop()) if done else fault
+            for it in sealed
+        ]
+
+    def publish_all(self, events: Iterable[object]) -> Totals:
+        stored = duplicates = 0
+        for deliveries in self._in_batches(map(self.seal, events), Unit.publish):
+            if deliveries is None:
+                duplicates += 1
+            else:
+                stored += 1
+        return Totals(stored, duplicates)
+
+    def begin_all(self, saga: Saga | str, entities: Iterable[object]) -> list[str]:
+        program = self._desk.catalog.program(saga if isinstance(saga, str) else saga.name)
+        definition, clock = program.latest, self._desk.clock
+        if Begun not in definition.saga.starts:
+            raise DefinitionError(f"Saga {program.name!r} starts on an event. Publish that.")
+
+        def sealed(given: object) -> Message:
+            envelope, now = given if type(given) is Envelope else Envelope(given), clock.now()
+            if envelope.id is None:
+                id = f"{definition.saga.id_prefix}-{uuid7(to_micros(now), randbits(74))}"
+            else:
+                id = checked_id(envelope.id, "A run's id")
+            definition.saga.check_entity(envelope.event)
+            envelope = evolve(envelope, event=Begun(id, envelope.event), source="begin")
+            return seal(definition.serializer, envelope, id, now, logged=False)
+
+        def work(unit: Unit, messages: Sequence[Message]) -> list[str]:
+            unit.load([(program.name, message.event.id) for message in messages])
+            for message in messages:
+                process = unit.processes[program.name, message.event.id]
+                if not process.journal.length:
+                    process.receive(message, message.event.arrived)
+            unit.inputs += len(messages)
+            return [message.event.id for message in messages]
+
+        return list(self._in_batches(map(sealed, entities), work))
+
+    def _in_batches(
+        self, messages: Iterator[Message], work: Callable[[Unit, Sequence[Message]], list[R]]
+    ) -> Iterator[R]:
+        total, more = 0, True
+        while more:
+            batch: list[Message] = []
+            done: list[R] = []
+            size, more = 0, False
+            try:
+                try:
+                    for message in messages:
+                        batch.append(message)
+                        size += len(message.event.body)
+                        if more := len(batch) == BATCH or size > MAX_BYTES:
+                            break
+                finally:
+                    self._desk.transact_all(batch, work, done)
+            except Exception as error:
+                if total or done:
+                    error.add_note(f"The {total + len(done):,} items before it are stored.")
+                raise
+            total += len(done)
+            yield from done
+
+
+def enveloped(
+    event: object,
+    id: SagaId | None,
+    source: str,
+    time: datetime | None,
+    headers: Mapping[str, str] | None,
+    correlation_id: str | None,
+    causation_id: str | None,
+) -> object:
+    if not (id is not None or source or time or headers or correlation_id or causation_id):
+        return event
+    if isinstance(event, Envelope):
+        raise TypeError("An Envelope carries its own id, source, time and headers.")
+    return Envelope(
+        event,
+        id=id,
+        source=source,
+        time=time,
+        headers=headers,
+        correlation_id=correlation_id,
+        causation_id=causation_id,
+    )
+
+
+def _receipt(message: Message, deliveries: Deliveries) -> Receipt:
+    made = tuple(Delivery(to.program.name, to.saga_id, what) for to, what in deliveries or ())
+    about = message.metadata
+    return Receipt(about.id, about.source, about.correlation_id, deliveries is None, made)

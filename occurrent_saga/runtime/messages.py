@@ -1,0 +1,103 @@
+"""An input on its way through the runner: checked, encoded once, and carrying its metadata."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from types import MappingProxyType
+from typing import Any
+from uuid import UUID
+
+import orjson
+from attrs import define
+
+from ..model.errors import EncodingError
+from ..model.inputs import NO_HEADERS, Envelope, Metadata
+from ..model.moments import require_zone, to_micros, to_moment
+from ..stores.codec import Serializer
+from ..stores.interface import Event
+
+MAX_ID_BYTES = 1000
+MAX_HEADER_BYTES = 64 * 1024
+
+
+@define
+class Message:
+    value: Any
+    event: Event
+    metadata: Metadata
+    logged: bool = True
+    """An event is stored in the log. Any other input is stored in its instance's journal."""
+    call: dict[str, int] | None = None
+    """The attempt, start and end of the call that gave this input."""
+    identified: bool = False
+    """Whether its publisher gave it its id."""
+
+
+def seal(
+    serializer: Serializer, envelope: Envelope, id: str, now: datetime, *, logged: bool = True
+) -> Message:
+    """Check and encode what a user gave. `id` stands in if the envelope has none."""
+    if envelope.id is not None:
+        id = checked_id(envelope.id, "An event's id")
+    source, cause = envelope.source, envelope.causation_id
+    if source != "":
+        source = checked_id(source, "An event's source")
+    if cause is not None:
+        cause = checked_id(cause, "A causation id")
+    if (correlation := envelope.correlation_id) is not None:
+        correlation = checked_id(correlation, "A correlation id")
+    time, given = now, None
+    if envelope.time is not None:
+        time = require_zone(envelope.time, "An event's time").astimezone(UTC)
+        given = to_micros(time)
+    headers, text = NO_HEADERS, None
+    if envelope.headers:
+        text = checked_headers(envelope.headers)
+        headers = MappingProxyType(orjson.loads(text))
+    body, value = serializer.write(envelope.event, learn=logged)
+    return Message(
+        value,
+        Event(source, id, body, given, to_micros(now), correlation, cause, text),
+        Metadata(id, source, time, headers, correlation or id, cause),
+        logged,
+        None,
+        envelope.id is not None,
+    )
+
+
+def metadata_of(event: Event) -> Metadata:
+    return Metadata(
+        event.id,
+        event.source,
+        to_moment(event.arrived if event.time is None else event.time),
+        MappingProxyType(orjson.loads(event.headers)) if event.headers else NO_HEADERS,
+        event.correlation or event.id,
+        event.causation,
+    )
+
+
+def checked_id(id: object, what: str) -> str:
+    """An id as every store can index it. An int or a UUID stands for its text."""
+    if type(id) is str and 0 < len(id) <= MAX_ID_BYTES and id.isascii() and "\0" not in id:
+        return id
+    if isinstance(id, bool) or not isinstance(id, str | int | UUID):
+        raise EncodingError(f"{what} must be a str, int or UUID, not {type(id).__name__}.")
+    text = str.__str__(id) if isinstance(id, str) else str(id)
+    encoded = text[: MAX_ID_BYTES + 1].encode(errors="replace")
+    if not 0 < len(encoded) <= MAX_ID_BYTES:
+        raise EncodingError(f"{what} must have 1 to {MAX_ID_BYTES:,} bytes.")
+    if "\0" in text or encoded.decode() != text:
+        raise EncodingError(f"{what} holds a NUL or half a surrogate pair, which is not text.")
+    return text
+
+
+def checked_headers(headers: Mapping[str, str]) -> str:
+    for name, value in headers.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise EncodingError(f"Header {name!r} must map a str to a str.")
+    try:
+        text = orjson.dumps(dict(headers))
+    except orjson.JSONEncodeError as error:
+        raise EncodingError(f"Headers cannot be stored: {error}.") from None
+    if len(text) > MAX_HEADER_BYTES:
+        raise EncodingError(f"Headers take {len(text):,} bytes; the limit is {MAX_HEADER_BYTES:,}.")
+    return text.decode()

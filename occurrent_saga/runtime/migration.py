@@ -1,0 +1,102 @@
+"""Moving an instance to a newer version of its saga."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+from attrs import evolve, field, frozen
+
+from ..model.effects import CancelTimeout, Effect, Issue, StartTimeoutAt
+from ..model.handlers import Context
+from ..model.ids import digest
+from ..model.inputs import Envelope
+from ..model.moments import to_moment
+from ..model.saga import HasSteps
+from .catalog import Definition
+from .engine import Process
+from .messages import seal
+from .operations import Refusal, audit, origin
+
+
+@frozen
+class Snapshot:
+    """What a migration is given, and gives back changed. `commands` are those yet to leave."""
+
+    saga_id: str
+    state: Any
+    timers: Mapping[str, datetime] = field(hash=False)
+    commands: tuple[Any, ...] = ()
+
+    def rename_step(self, old: str, new: str) -> "Snapshot":
+        """The same instance of a flow or transaction, with its timer, after a step's renaming."""
+
+        def renamed(value: Any) -> Any:
+            return value.renamed(old, new) if isinstance(value, HasSteps) else value
+
+        names = {f"step:{old}": f"step:{new}"}
+        timers = {names.get(name, name): due for name, due in self.timers.items()}
+        return Snapshot(
+            self.saga_id, renamed(self.state), timers, tuple(map(renamed, self.commands))
+        )
+
+
+@frozen
+class MigrationReport:
+    """`refused` gives the reason for each instance that stays as it was."""
+
+    migrated: int
+    refused: Mapping[str, str] = field(hash=False)
+    dry_run: bool
+
+
+def migrate(
+    process: Process, target: Definition, fn: Callable[[Snapshot], Snapshot], actor: str, now: int
+) -> None:
+    """If this raises, the working copy must be thrown away."""
+    ledger, saga = process.ledger, target.saga
+    if ledger.calling or any(not line.logged for line in process.inbox()):
+        raise Refusal("A call of it is under way. Migrate again when that has ended.")
+    unsent = list(process.unsent())
+    issues = list(map(process.issue, unsent))
+    timers = {name: to_moment(timer[0]) for name, timer in ledger.timers.items()}
+    before = Snapshot(process.id, process.state(), timers, tuple(it.command for it in issues))
+    after = fn(evolve(before, timers=dict(timers)))
+    if not isinstance(after, Snapshot):
+        raise Refusal(f"The migration returned {type(after).__name__}, not a Snapshot.")
+    if (step := saga.step_of(after.state)) not in target.steps:
+        raise Refusal(f"Version {saga.version} has no step {step!r}. Use rename_step.")
+    if lost := sorted(set(after.timers) - set(saga.outline.timers)):
+        raise Refusal(f"Version {saga.version} has no handler for timer {lost[0]!r}.")
+    if len(after.commands) != len(issues):
+        raise Refusal("A migration may change unsent commands, but not add or drop any.")
+    if why := saga.misfit(after.state):
+        raise Refusal(why)
+
+    effects: list[Effect] = [CancelTimeout(name) for name in timers if name not in after.timers]
+    effects += [
+        StartTimeoutAt(name, at) for name, at in after.timers.items() if timers.get(name) != at
+    ]
+    cause = unsent[0].cause if unsent else origin(process)
+    for outgoing, issue, command in zip(unsent, issues, after.commands, strict=True):
+        target.handler_for(command)
+        # Issued again, in the new version's terms, under the key that it may have been sent with.
+        context = Context(saga.name, process.id, 1, outgoing.cause, outgoing.number, issue)
+        key, headers = context.idempotency_key, context.headers
+        effects.append(Issue(command, target=issue.target, request_id=key, headers=headers))
+    envelope = Envelope(
+        None,
+        source="migration",
+        time=cause.time,
+        headers=cause.headers,
+        correlation_id=cause.correlation_id or None,
+    )
+    id = digest(saga.name, process.id, saga.version)
+    message = seal(target.serializer, envelope, id, to_moment(now), logged=False)
+    attempts, retry_at = ledger.attempts, ledger.retry_at
+    audit(process, actor, "migrate", now, f"from version {ledger.version} to {saga.version}")
+    process.drop_commands()
+    process.leftovers = None
+    process.enact(target, "migrated", after.state, effects, message, now, {})
+    ledger.attempts, ledger.retry_at = attempts, retry_at
+    ledger.version, ledger.fingerprint = saga.version, target.fingerprint
+    process.forget_state()

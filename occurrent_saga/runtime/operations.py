@@ -1,0 +1,131 @@
+"""The engine's rules for an operator's requests. Each changes its instance, or raises `Refusal`."""
+
+from ..model.errors import SagaError, StoreError
+from ..model.ids import digest
+from ..model.inputs import (
+    NO_METADATA,
+    CancelRequested,
+    Envelope,
+    FailedNoEffect,
+    Metadata,
+    Resolved,
+    RetryRequested,
+    Signal,
+    Succeeded,
+)
+from ..model.moments import to_moment
+from .engine import Process
+from .messages import Message, metadata_of, seal
+from .working_copy import printable
+
+
+class Refusal(SagaError):
+    """Why a request cannot be granted. Nothing has changed."""
+
+
+def audit(process: Process, actor: str, action: str, now: int, detail: str = "") -> None:
+    process.ledger.audited = True
+    process.write("audit", now, actor=printable(actor), action=action, detail=detail)
+    process.note("audit", now, action)
+
+
+def retry(process: Process, actor: str, now: int) -> None:
+    ledger = process.ledger
+    if ledger.troubles or ledger.retry_at is not None:
+        if "command" in ledger.troubles:
+            ledger.reset("attempts")
+        ledger.reset("troubles", "retry_at")
+        audit(process, actor, "retry", now)
+    elif ledger.attention:
+        refusal = "Its last call must not be repeated blindly. Use resolve or reconcile."
+        message = _tried(process, RetryRequested(), refusal, now)
+        audit(process, actor, "retry", now)
+        process.receive(message, now)
+    else:
+        raise Refusal("It is not parked, and has no command to retry.")
+
+
+def skip(process: Process, actor: str, now: int) -> None:
+    ledger = process.ledger
+    if not ledger.troubles:
+        raise Refusal(
+            "Its last call has an unknown outcome, which cannot be skipped. Use resolve."
+            if ledger.attention
+            else "It is not parked."
+        )
+    side = "command" if "command" in ledger.troubles else next(iter(ledger.troubles))
+    subject = ledger.troubles[side]["subject"]
+    first = next(process.inbox(), None)
+    if process.program.latest.saga.outline.rigid:
+        raise Refusal("It cannot go on without what parked it. Fix the cause, and retry.")
+    if side == "command":
+        process.pop_command()
+    elif side == "timer":
+        ledger.timers = {name: it for name, it in ledger.timers.items() if name != subject}
+    elif first:
+        process.drop_input(first)
+    ledger.troubles = {name: it for name, it in ledger.troubles.items() if name != side}
+    if side == "routing" or (not ledger.version and process.program.latest.saga.transient):
+        process.end()
+    audit(process, actor, "skip", now, f"{side} {subject}")
+
+
+def cancel(process: Process, actor: str, now: int) -> None:
+    ledger = process.ledger
+    if ledger.ended and not ledger.unsent:
+        raise Refusal("It has already completed.")
+    definition = process.program.versions.get(ledger.version or process.program.latest.saga.version)
+    if CancelRequested in (definition or process.program.latest).signals and not ledger.ended:
+        message = _tried(process, CancelRequested(), "It is already being wound down.", now)
+        audit(process, actor, "cancel", now)
+        process.receive(message, now)
+        return
+    detail = f"dropped {ledger.unsent} unsent commands and {ledger.waiting} waiting inputs"
+    if not ledger.version and "routing" not in ledger.troubles:
+        ledger.version = process.program.latest.saga.version  # So that it counts as completed.
+    process.drop_commands()
+    process.end()
+    ledger.reset("troubles", "attention", "review_at")
+    audit(process, actor, "cancel", now, detail)
+
+
+def resolve(
+    process: Process, decision: Succeeded | FailedNoEffect, actor: str, action: str, now: int
+) -> None:
+    if not process.ledger.attention or process.ledger.troubles or process.ledger.waiting:
+        raise Refusal("It has no call of unknown outcome to decide.")
+    detail = (
+        f"{type(decision).__name__} for step {process.step!r} at version {process.journal.length}"
+    )
+    message = _tried(process, Resolved(decision), None, now)
+    audit(process, actor, action, now, detail)
+    process.receive(message, now)
+
+
+def origin(process: Process) -> Metadata:
+    """Of the instance's first input. An operator's input carries on its headers and correlation."""
+    first = next((line.event for line in process.journal.lines() if line.event), None)
+    return metadata_of(first) if first else NO_METADATA
+
+
+def _tried(process: Process, signal: Signal, pointless: str | None, now: int) -> Message:
+    """An operator's input, once a trial run has shown that the saga makes use of it."""
+    start, id = origin(process), digest(process.program.name, process.id, process.journal.length)
+    envelope = Envelope(
+        signal,
+        source="operator",
+        headers=start.headers,
+        correlation_id=start.correlation_id or None,
+    )
+    try:
+        message = seal(process.definition().serializer, envelope, id, to_moment(now), logged=False)
+        if process.ledger.version and not process.ledger.troubles:
+            state = process.state()
+            after = process.definition().saga.handle(state, message.value, message.metadata)
+            if pointless and after.state == state and not after.effects:
+                raise Refusal(pointless)
+    except (StoreError, Refusal):
+        raise
+    except Exception as error:
+        raise Refusal(str(error)) from error
+    return message

@@ -1,0 +1,246 @@
+"""Whether this code can run what a store holds, and where it stands among other releases.
+
+Each distinct set of definitions for a saga is an edition, ranked by its highest version and then
+by when the store first saw it. What a newer edition wrote and this one cannot run is left for it.
+What an older one wrote and this one cannot run would be stranded, so this one refuses to start.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import orjson
+from attrs import asdict, evolve, frozen
+
+from ..model.errors import ConflictError, ReleaseError, StoreError
+from ..model.ids import digest
+from ..model.outline import Outline
+from ..model.saga import Saga
+from ..model.storage import Codec
+from ..stores.interface import ACTIVE, COMPLETED, PARKED, Edition, Group, Query, Row, Store
+from .catalog import Catalog, Handlers, Program
+from .engine import Process
+from .ledger import Shape
+from .observe import log
+from .reader import FOREVER, scan
+
+_SAMPLE = 200
+_VERSION, _RANK = 2**30, 2**8
+"""An edition's number is version * _VERSION + rank * _RANK, with room between for latecomers."""
+
+_KEEP = "Keep the old definition registered under its version, and give the new one a higher one"
+_UPCAST = "Give new fields defaults, or declare former names and upcasters with @stored"
+
+
+@frozen
+class Finding:
+    saga: str
+    cause: str
+    count: int
+    remedy: str
+    blocking: bool
+    """If not, a newer release wrote these instances, and this code would leave them for it."""
+
+    def __str__(self) -> str:
+        instances = "1 instance" if self.count == 1 else f"{self.count:,} instances"
+        verdict = "would be stranded" if self.blocking else "must wait for a newer release"
+        remedy = f" {self.remedy}." if self.blocking else ""
+        return f"Saga {self.saga!r}: {instances} {verdict}. {self.cause}{remedy}"
+
+
+@frozen
+class Report:
+    findings: tuple[Finding, ...]
+    checked: int
+    """The number of live instances."""
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.blocking for finding in self.findings)
+
+    def __str__(self) -> str:
+        fine = f"All {self.checked:,} live instances can go on with these definitions."
+        return "\n".join(map(str, self.findings)) or fine
+
+
+def check_release(
+    sagas: Iterable[Saga],
+    store: Store,
+    *,
+    handlers: Handlers | None = None,
+    codec: Codec | None = None,
+) -> Report:
+    """Read every live instance of these sagas as this code would. Changes nothing."""
+    catalog = Catalog(sagas, handlers, codec)
+    _rank(catalog, store)
+    live = (Query(statuses=(ACTIVE, PARKED), saga=name) for name in catalog.programs)
+    return Report(_findings(catalog, store, thorough=True), sum(map(store.count, live)))
+
+
+def enrol(catalog: Catalog, store: Store) -> None:
+    """Give each saga its edition, or refuse to start."""
+    while True:
+        unknown = _rank(catalog, store)
+        findings = _findings(catalog, store, thorough=False)
+        if blocking := [str(finding) for finding in findings if finding.blocking]:
+            raise ReleaseError(*blocking)
+        with suppress(ConflictError):
+            for edition in unknown:
+                store.register(edition)
+            break
+    for finding in findings:
+        log.warning("%s", finding)
+
+
+def outlines(store: Store) -> dict[tuple[str, int], Outline]:
+    """The newest outline that the store has seen for each saga and version."""
+    return {
+        (edition.saga, data["version"]): Outline.from_data(data)
+        for edition in sorted(store.editions())
+        for data in orjson.loads(edition.doc)["outlines"]
+    }
+
+
+def _rank(catalog: Catalog, store: Store) -> list[Edition]:
+    """Set each program's edition, and give those that the store has not seen."""
+    editions, unknown = store.editions(), []
+    for program in catalog.programs.values():
+        doc = _describe(catalog, program)
+        known = {it.number: orjson.loads(it.doc) for it in editions if it.saga == program.name}
+        same = [
+            number
+            for number, other in known.items()
+            if other["hash"] == doc["hash"] and doc["handled"] in (None, other["handled"])
+        ]
+        if same:
+            program.edition = max(same)
+            continue
+        floor = program.latest.saga.version * _VERSION
+        peers = {n: other for n, other in known.items() if floor <= n < floor + _VERSION}
+        if newer := [n for n, other in peers.items() if _is_behind(doc, other)]:
+            program.edition = next(n for n in range(min(newer), floor, -1) if n not in known)
+        else:
+            program.edition = max(peers, default=floor) + _RANK
+        unknown.append(Edition(program.name, program.edition, orjson.dumps(doc).decode()))
+    return unknown
+
+
+def _describe(catalog: Catalog, program: Program) -> dict[str, Any]:
+    definitions = [program.versions[version] for version in sorted(program.versions)]
+    shown = [asdict(each.saga.outline) for each in definitions]
+    layouts = [
+        catalog.layout(saga, types)
+        for saga in (each.saga for each in definitions)
+        for types in (saga.events, (*saga.commands, *saga.stored_types))
+    ]
+    handled = None
+    if catalog.handlers is not None:
+        handled = digest(catalog.layout(program.latest.saga, catalog.handlers.registered))
+    schemas = {name: shape[0] for layout in layouts for name, shape in layout.items()}
+    return {
+        "hash": digest(shown, layouts),
+        "handled": handled,
+        "schemas": schemas,
+        "outlines": shown,
+    }
+
+
+def _is_behind(doc: dict[str, Any], other: dict[str, Any]) -> bool:
+    """A lower schema version shows that code is older, even if the store met it later."""
+    ours, theirs = doc["schemas"], other["schemas"]
+    gaps = [theirs[name] - ours[name] for name in ours.keys() & theirs.keys()]
+    return any(gap > 0 for gap in gaps) and not any(gap < 0 for gap in gaps)
+
+
+def _findings(catalog: Catalog, store: Store, *, thorough: bool) -> tuple[Finding, ...]:
+    counts = Counter[tuple[str, str, str, bool]]()
+    for group in store.groups():
+        program = catalog.programs.get(group.saga)
+        if program is None or group.status not in (ACTIVE, PARKED, COMPLETED):
+            continue
+        shape = Shape.parse(group.shape)
+        if thorough or shape.edition != program.edition:
+            survey = _Survey(program, store, group, shape, catalog.handlers is not None)
+            for (cause, remedy), count in survey.run(thorough).items():
+                counts[group.saga, cause, remedy, shape.edition <= program.edition] += count
+    return tuple(
+        Finding(saga, cause, count, remedy, blocking)
+        for (saga, cause, remedy, blocking), count in counts.items()
+        if count
+    )
+
+
+@frozen
+class _Survey:
+    """The instances of one group, which all need the same of the code."""
+
+    program: Program
+    store: Store
+    group: Group
+    shape: Shape
+    has_handlers: bool
+
+    def run(self, thorough: bool) -> Counter[tuple[str, str]]:
+        status, saga, step, shape = self.group
+        everyone = Query(statuses=(status,), saga=saga, step=step, shape=shape)
+        sending = everyone if status == PARKED else evolve(everyone, ready_by=FOREVER)
+        live = sending if status == COMPLETED else everyone
+        if causes := list(self._structural()):
+            return Counter(dict.fromkeys(causes, self.store.count(live)))
+        if not thorough:
+            sample = list(islice(scan(self.store, live, page=_SAMPLE), _SAMPLE))
+            found = self._inspect(sample, False)
+            if len(sample) < _SAMPLE or not (found or self._lacks_a_command()):
+                return found
+            if len(found) == 1 and found.total() == _SAMPLE and next(iter(found))[1] == _UPCAST:
+                return Counter(dict.fromkeys(found, self.store.count(live)))
+            live = live if found else sending
+        return self._inspect(scan(self.store, live), thorough)
+
+    def _structural(self) -> Iterator[tuple[str, str]]:
+        shape, step = self.shape, self.group.step
+        if not shape.version:
+            return
+        definition = self.program.versions.get(shape.version)
+        if definition is None:
+            remedy = "Register it again until they have finished, or move them with Admin.migrate"
+            yield f"They run on version {shape.version}, which is not registered.", remedy
+        elif self.group.status == COMPLETED:
+            return
+        elif definition.saga.outline.rigid and definition.fingerprint != shape.fingerprint:
+            yield f"The steps of version {shape.version} differ from those they began on.", _KEEP
+        elif (step or None) not in definition.steps:
+            yield f"They wait in step {step!r}, which is gone.", _KEEP
+        else:
+            for timer in sorted(set(shape.timers) - set(definition.saga.outline.timers)):
+                yield f"Their timer {timer!r} has no handler.", f"Handle it again. Or: {_KEEP}"
+
+    def _lacks_a_command(self) -> bool:
+        definition = self.program.versions.get(self.shape.version, self.program.latest)
+        return not all(map(definition.may_handle, self.shape.commands))
+
+    def _inspect(self, rows: Iterable[Row], thorough: bool) -> Counter[tuple[str, str]]:
+        found = Counter[tuple[str, str]]()
+        for row in rows:
+            process, remedy = Process(self.program, row.id, row, self.store.journal, 0), _UPCAST
+            try:
+                if row.state is not None and not process.ledger.ended:
+                    process.state()
+                    if thorough:
+                        process.fetch_events()
+                    else:
+                        process.fetch_start()
+                for line in process.inbox() if thorough else ():
+                    process.message(line)
+                remedy = "Keep that command and its handler until they have left"
+                for outgoing in process.unsent() if self.has_handlers else ():
+                    process.definition().handler_for(process.issue(outgoing).command)
+            except StoreError:
+                raise
+            except Exception as error:
+                # One that this very fault has parked is in an operator's hands already.
+                if not any(str(error) in it["error"] for it in process.ledger.troubles.values()):
+                    found[str(error), remedy] += 1
+        return found

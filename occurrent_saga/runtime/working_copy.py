@@ -1,0 +1,269 @@
+"""A working copy of one instance: what was loaded, what has changed, and the row to commit."""
+
+from collections.abc import Iterator
+from itertools import islice
+from traceback import format_exception, format_exception_only
+from typing import Any
+
+import orjson
+
+from ..model.errors import StoreError, UnreadableError
+from ..model.inputs import NO_METADATA, Metadata
+from ..model.moments import to_moment
+from ..model.trail import Trail
+from ..stores.codec import Leftovers
+from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Row
+from .catalog import Definition, Program
+from .journal import Journal, Line, Read
+from .ledger import Ledger
+from .messages import Message, metadata_of
+from .observe import LOGGED, Kind, Observation
+
+AT_ONCE = 2**59
+"""Taken off the time at which work became ready. The order stays, and no clock can be behind it."""
+
+UNREAD: Any = object()
+
+
+class WorkingCopy:
+    __slots__ = (
+        "_earlier",
+        "_failed_read",
+        "_state",
+        "_trail",
+        "dirty",
+        "id",
+        "journal",
+        "ledger",
+        "leftovers",
+        "needs",
+        "notes",
+        "observed",
+        "owner",
+        "program",
+        "row",
+        "stale",
+        "step",
+        "text",
+    )
+
+    def __init__(
+        self,
+        program: Program,
+        id: str,
+        row: Row | None,
+        read: Read,
+        now: int,
+        observed: bool = False,
+    ) -> None:
+        self.program, self.id, self.row, self.observed = program, id, row, observed
+        self.dirty = self.stale = False
+        self.notes: list[Observation] = []
+        self.leftovers: Leftovers | None = None
+        self._state = UNREAD
+        self._trail: Trail | None = None
+        self._earlier: tuple[Trail, Row] | None = None
+        self._failed_read: Exception | None = None
+        if row:
+            self.ledger = Ledger(row.ledger)
+            self.journal = Journal(row.saga, id, row.born, row.version, read)
+            self.text, self.step, self.needs, self.owner = row.state, row.step, row.needs, row.owner
+        else:
+            self.ledger = Ledger()
+            self.journal = Journal(program.name, id, now, 0, read)
+            self.text, self.step, self.needs, self.owner = None, "", 0, None
+
+    def definition(self) -> Definition:
+        ledger, program = self.ledger, self.program
+        if not ledger.version:
+            return program.latest
+        definition = program.versions.get(ledger.version)
+        if definition is None:
+            raise UnreadableError(
+                f"Version {ledger.version} of {program.name!r} is not registered."
+            )
+        if definition.saga.outline.rigid and definition.fingerprint != ledger.fingerprint:
+            raise UnreadableError(f"The steps of {program.name!r} differ from those it began on.")
+        return definition
+
+    def state(self) -> Any:
+        if self._state is UNREAD:
+            self._state = self._read_state(self.definition())
+        return self._state
+
+    def _read_state(self, definition: Definition) -> Any:
+        saga, ledger, data = definition.saga, self.ledger, orjson.loads(self.text or "null")
+        if (self.step or None) not in definition.steps:
+            raise UnreadableError(f"Saga {saga.name!r} has no step {self.step!r}.")
+        state, self.leftovers = definition.serializer.read(data), None
+        if ledger.foreign or ledger.edition != self.program.edition:
+            leftovers = Leftovers(strict=ledger.edition > self.program.edition)
+            definition.serializer.leftovers(leftovers, data, state)
+            self.leftovers = leftovers or None
+        if saga.attach is None:
+            return state
+        if self._earlier:
+            trail, row = self._earlier
+            trail.rewrite(Ledger(row.ledger).heard, list(self._inputs(row.version + 1)))
+        else:
+            trail = Trail([], ledger.heard, self._first_inputs)
+        self._trail, self._earlier = trail, None
+        return saga.attach(state, trail, ledger.heard)
+
+    def fetch_events(self) -> None:
+        if self._trail:
+            self._trail.events()
+
+    def fetch_start(self) -> None:
+        if self._trail:
+            self._trail.first()
+
+    def will_look_back(self) -> bool:
+        """Whether the next reaction may have to fetch the event that began the instance."""
+        return self._state is UNREAD and bool(self.row and self.program.latest.saga.attach)
+
+    def forget_state(self) -> None:
+        """Read it anew next time: code that raised may have changed it first."""
+        self._state, self._trail = UNREAD, None
+
+    def inherit(self, old: "WorkingCopy") -> None:
+        """Reuse the events that an outdated copy has read, so only the newer ones are fetched."""
+        if old.row and self.row and old.row.born == self.row.born:
+            self._earlier = (old._trail, old.row) if old._trail else old._earlier
+
+    def _inputs(self, first: int) -> Iterator[Any]:
+        for line in self.journal.lines(first):
+            if line.doc["kind"] == "applied" and "timer" not in line.doc:
+                yield self.message(line).value
+
+    def _first_inputs(self, count: int) -> list[Any]:
+        try:
+            inputs = list(islice(self._inputs(1), count))
+            if len(inputs) < count:
+                raise UnreadableError("This instance's history has been pruned.")
+        except (StoreError, UnreadableError) as error:
+            self._failed_read = error
+            raise
+        return inputs
+
+    def check_reads(self) -> None:
+        """A reaction that swallowed a failed read has decided on events that it did not see."""
+        if error := self._failed_read:
+            self._failed_read = None
+            raise error
+
+    def message(self, line: Line) -> Message:
+        assert line.event
+        serializer = self.program.events if line.logged else self.definition().serializer
+        value = serializer.read(orjson.loads(line.event.body))
+        return Message(
+            value, line.event, metadata_of(line.event), line.logged, line.doc.get("call")
+        )
+
+    def write(self, kind: str, now: int, message: Message | None = None, **doc: Any) -> int:
+        """Append to the journal."""
+        self.dirty = True
+        doc["kind"], doc["at"] = kind, now
+        if message is None:
+            return self.journal.append(doc)
+        if message.call:
+            doc["call"] = message.call
+        return self.journal.append(doc, message.event, message.logged)
+
+    def note(
+        self, kind: Kind, now: int, name: str, metadata: Metadata = NO_METADATA, **more: Any
+    ) -> None:
+        if self.observed or kind in LOGGED:
+            at = to_moment(now)
+            self.notes.append(
+                Observation(kind, at, self.program.name, self.id, name, metadata, **more)
+            )
+
+    def fault(self, side: str, subject: str, error: Exception, now: int) -> None:
+        """Park the instance, or leave it alone if a newer release may be able to run it."""
+        self.check_store(error)
+        self.forget_state()
+        if isinstance(error, UnreadableError) and self.ledger.edition > self.program.edition:
+            self.needs, self.dirty = self.ledger.edition, True
+            self.note("left", now, subject, error=type(error).__name__)
+        else:
+            self.park(side, {"subject": subject, **describe(error)}, now)
+
+    def check_store(self, error: Exception) -> None:
+        failed, self._failed_read = self._failed_read, None
+        for each in (failed, error):
+            if isinstance(each, StoreError):
+                raise each
+
+    def park(self, side: str, trouble: dict[str, Any], now: int) -> None:
+        self.ledger.troubles = {**self.ledger.troubles, side: trouble}
+        self.write("parked", now, side=side, **trouble)
+        self.note("parked", now, trouble["subject"], error=trouble["class"])
+
+    def status(self) -> str:
+        ledger = self.ledger
+        if ledger.troubles or ledger.attention:
+            return PARKED
+        if ledger.ended:
+            return COMPLETED if ledger.version and not self.is_spent() else GONE
+        return ACTIVE if ledger.version or ledger.waiting else EARLY
+
+    def is_spent(self) -> bool:
+        """Whether this is a transient instance with nothing left to do."""
+        ledger = self.ledger
+        return ledger.ended and not ledger.unsent and self.program.latest.saga.transient
+
+    def to_row(self, now: int) -> Row:
+        ledger, journal, old, edition = self.ledger, self.journal, self.row, self.program.edition
+        if edition > ledger.edition and journal.fresh:
+            ledger.edition = edition
+        due = ready = None
+        review = False
+        if ledger.timers and not ledger.troubles:
+            due = min(timer[0] for timer in ledger.timers.values())
+        if ledger.waiting and not ledger.troubles:
+            ready = now - AT_ONCE
+        elif ledger.unsent and "command" not in ledger.troubles:
+            ready = now - AT_ONCE if ledger.retry_at is None else ledger.retry_at
+        elif ledger.review_at is not None and not ledger.troubles:
+            ready, review = ledger.review_at, True
+        if old and not journal.fresh:
+            summary = old[4:11]
+        else:
+            summary = journal.length, self.status(), self.step, ledger.shape(), now, due, self.text
+        return Row(
+            journal.saga,
+            self.id,
+            journal.born,
+            old.revision + 1 if old else 1,
+            *summary,
+            ready,
+            self.needs if self.needs > edition else 0,
+            review,
+            ledger.text(),
+            self.owner,
+        )
+
+    def weight(self) -> int:
+        """Roughly the bytes that the uncommitted entries keep in memory."""
+        weight = 0
+        for entry, event in self.journal.fresh:
+            weight += len(entry.doc) + (len(event.body) if event else 0)
+        return weight
+
+    def committed(self, row: Row) -> None:
+        self.row, self.dirty = row, False
+        self.journal.fresh, self.journal.page = [], ()
+
+
+def describe(error: BaseException) -> dict[str, str]:
+    """An error as storable text of bounded size."""
+    name, lines = type(error).__name__, format_exception(error)
+    summary = "".join(format_exception_only(error)).strip()
+    return {"class": name, "error": printable(summary), "traceback": printable("".join(lines))}
+
+
+def printable(text: str, limit: int = 16_000) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
