@@ -79,6 +79,18 @@ class AsyncRunner:
                 self._opened = True
         return self._runner
 
+    @property
+    def sagas(self) -> tuple[Saga, ...]:
+        return self._runner.sagas
+
+    def decode(self, type_name: str, data: Mapping[str, Any]) -> Any:
+        """As `Runner.decode`."""
+        return self._runner.decode(type_name, data)
+
+    def encode(self, value: object) -> Any:
+        """As `Runner.encode`."""
+        return self._runner.encode(value)
+
     async def _call(self, fn: Callable[[], T]) -> T:
         self._runner._desk.check_open()
         self._runner._crew.loop = loop = asyncio.get_running_loop()

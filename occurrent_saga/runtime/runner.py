@@ -7,6 +7,7 @@ from threading import Thread, current_thread
 from time import sleep
 from typing import Any, Self, TypeVar
 
+import orjson
 from returns.result import Result
 
 from ..model.errors import SagaError
@@ -76,6 +77,17 @@ class Runner(Reader):
     def sagas(self) -> tuple[Saga, ...]:
         programs = self._desk.catalog.programs.values()
         return tuple(it.saga for program in programs for it in program.versions.values())
+
+    def decode(self, type_name: str, data: Mapping[str, Any]) -> Any:
+        """The event of a type that a saga here takes, from its fields as JSON data."""
+        return self._desk.catalog.events.read({**data, "$type": type_name})
+
+    def encode(self, value: object) -> Any:
+        """An event or a command as the JSON data that it is stored as."""
+        catalog = self._desk.catalog
+        own = (it.serializer for each in catalog.programs.values() for it in each.versions.values())
+        serializer = next((it for it in own if it.knows(type(value))), catalog.events)
+        return orjson.loads(serializer.write(value, learn=True)[0])
 
     def publish(
         self,

@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from ...model.errors import EncodingError, UnreadableError
-from ...model.storage import Codec
+from ...model.storage import Codec, stored_name
 from ...model.types import members
 from .evolution import Leftovers
 from .hooks import Hooks, Misfit, heading
@@ -63,6 +63,9 @@ class Serializer:
         if cls not in self._shortcuts:
             self._shortcuts[cls] = self._shortcut(cls)
         return text.decode(), copy
+
+    def knows(self, cls: type) -> bool:
+        return self.names.classes.get(stored_name(cls)) is cls
 
     def read(self, data: Any) -> Any:
         """The value of parsed JSON data."""
