@@ -10,6 +10,7 @@ from occurrent_saga import (
     END,
     CancelTimeout,
     Context,
+    Effect,
     Issue,
     ManualClock,
     Received,
@@ -84,6 +85,7 @@ by_flow = (
 @frozen
 class Waiting:
     order_id: str
+    placed_again: bool = False
 
 
 @frozen
@@ -91,18 +93,21 @@ class Done:
     pass
 
 
+OrderState = Waiting | Done | None
+
+
+def reserve(state: OrderState, e: OrderPlaced) -> list[Effect[OrderCommand]]:
+    if isinstance(state, Waiting) and state.placed_again:
+        return []
+    return [Issue(ReservePayment(e.order_id, e.amount)), StartTimeout("payment", PATIENCE)]
+
+
 by_core = (
-    saga("order-fulfillment", state=Waiting | Done | None, events=OrderEvent, commands=OrderCommand)
+    saga("order-fulfillment", state=OrderState, events=OrderEvent, commands=OrderCommand)
     .correlate_all(lambda e: e.order_id)
     .starts_on(OrderPlaced)
-    .on_start(
-        lambda _, e: (
-            [Issue(ReservePayment(e.order_id, e.amount)), StartTimeout("payment", PATIENCE)]
-            if isinstance(e, OrderPlaced)
-            else []
-        )
-    )
-    .evolve(OrderPlaced, lambda _, e: Waiting(e.order_id))
+    .evolve(OrderPlaced, lambda state, e: Waiting(e.order_id, placed_again=state is not None))
+    .react(OrderPlaced, reserve)
     .evolve(PaymentReserved, lambda _, e: Done())
     .react(PaymentReserved, lambda _, e: [Issue(ShipOrder(e.order_id)), CancelTimeout("payment")])
     .evolve(PaymentFailed, lambda _, e: Done())
@@ -141,7 +146,8 @@ def play(definition: Saga, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for style, definition in {"flow": by_flow, "core": by_core}.items():
-        print(f"As a {style} saga:")
-        with TemporaryDirectory() as folder:
-            play(definition, Path(folder, "sagas.db"))
+    with TemporaryDirectory() as folder:
+        print("As a flow:")
+        play(by_flow, Path(folder, "flow.db"))
+        print("As a core saga:")
+        play(by_core, Path(folder, "core.db"))
