@@ -12,14 +12,14 @@ class Trail:
     them, and is not called until someone looks.
     """
 
-    __slots__ = ("_fetch", "_first", "_items", "_matches", "missing")
+    __slots__ = ("_first", "_items", "_matches", "fetch", "missing")
 
     def __init__(
         self, items: list[Any], missing: int = 0, fetch: Callable[[int], list[Any]] | None = None
     ) -> None:
         self._items = items
         self.missing = missing
-        self._fetch = fetch
+        self.fetch = fetch
         self._first: list[Any] | None = None
         self._matches: dict[tuple[Hashable, int], tuple[int, list[int]]] = {}
 
@@ -30,17 +30,17 @@ class Trail:
             items.append(event)
         if items[at] is event:
             return self
-        return Trail([*items[:at], event], self.missing, self._fetch)
+        return Trail([*items[:at], event], self.missing, self.fetch)
 
     def events(self) -> list[Any]:
-        if self.missing and self._fetch:
-            self._items[:0] = self._fetch(self.missing)
+        if self.missing and self.fetch:
+            self._items[:0] = self.fetch(self.missing)
             self.missing = 0
         return self._items
 
     def first(self) -> Any:
-        if self.missing and self._fetch:
-            self._first = self._first or self._fetch(1)
+        if self.missing and self.fetch:
+            self._first = self._first or self.fetch(1)
             return self._first[0]
         return self._items[0]
 

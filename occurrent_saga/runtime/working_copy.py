@@ -105,6 +105,7 @@ class WorkingCopy:
         if self._earlier:
             trail, row = self._earlier
             trail.rewrite(Ledger(row.ledger).heard, list(self._inputs(row.version + 1)))
+            trail.fetch = self._first_inputs
         else:
             trail = Trail([], ledger.heard, self._first_inputs)
         self._trail, self._earlier = trail, None

@@ -1,0 +1,83 @@
+import gc
+from datetime import datetime
+from typing import Any
+
+import pytest
+from attrs import frozen
+
+from occurrent_saga import Admin, Disposition, EncodingError, Status
+from occurrent_saga.runtime import desk
+from occurrent_saga.runtime.engine import Process
+from tests.runtime.support import DAY, Opened, Told
+
+
+@frozen
+class Parcel:
+    content: Any
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("event", "options", "why"),
+    [
+        (lambda: Parcel("x" * 17_000_000), {}, "the limit is 16,777,216"),
+        (lambda: Parcel(nested(150)), {}, "nested"),
+        (lambda: Parcel(nested(5000)), {}, "nested"),
+        (lambda: Told("k"), {"id": "x" * 1001}, "1 to 1,000 bytes"),
+        (lambda: Told("k"), {"id": ""}, "1 to 1,000 bytes"),
+        (lambda: Told("k"), {"source": "a\0b"}, "NUL"),
+        (lambda: Told("k"), {"headers": {"a": "x" * 70_000}}, "the limit is 65,536"),
+        (lambda: Told("k"), {"headers": {"a": 1}}, "a str to a str"),
+        (lambda: Told, {}, "instance of an event class"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_and_nothing_stored(runner, event, options, why):
+    with pytest.raises(EncodingError, match=why):
+        runner.publish(event(), **options)
+    assert list(runner.events()) == []
+
+
+def test_a_time_with_no_zone_is_refused(runner):
+    with pytest.raises(ValueError, match="no time zone"):
+        runner.publish(Told("k"), time=datetime.fromisoformat("2030-01-01"))
+
+
+def test_an_instance_id_past_the_limit_keeps_its_event(runner):
+    assert runner.publish(Opened("k" * 1001))["puppet"] is Disposition.PARKED
+    assert "1 to 1,000 bytes" in next(runner.instances()).reason
+
+
+def test_pruning_removes_history_but_still_knows_duplicates_and_late_starts(runner, sent, clock):
+    admin = Admin(runner, actor="ops")
+    runner.publish(Opened("old", end=True), id="old")
+    runner.publish_all([Opened("live"), Told("early"), Opened("unsent", send=("x",), end=True)])
+    clock.advance(31 * DAY)
+    runner.publish(Opened("recent", end=True))
+    assert admin.prune(30 * DAY).unwrap() == 2
+    assert [it.event.key for it in runner.events()] == ["live", "unsent", "recent"]
+    assert runner.history("puppet", "old") == []
+    assert runner.instance("puppet", "old").status is Status.COMPLETED
+    assert runner.publish(Opened("old"), id="old").duplicate
+    assert runner.publish(Opened("old"))["puppet"] is Disposition.IGNORED
+    assert runner.publish(Opened("early"))["puppet"] is Disposition.STARTED
+    runner.run_pending()
+    assert sent == ["x"]
+    admin.prune(30 * DAY, forget_after=30 * DAY)
+    assert runner.publish(Opened("old"), id="old")["puppet"] is Disposition.STARTED
+
+
+def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
+    def held():
+        gc.collect()
+        return sum(type(each) is Process for each in gc.get_objects())
+
+    monkeypatch.setattr(desk, "_GENERATION_BYTES", 100_000)
+    before = held()
+    runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(2000))
+    assert held() - before < 400
