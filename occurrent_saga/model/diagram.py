@@ -1,0 +1,120 @@
+"""A Mermaid flowchart, drawn from a saga's outline."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from attrs import frozen
+
+from .outline import BranchOutline, Outline
+from .saga import Saga
+
+
+@frozen(repr=False)
+class Diagram:
+    """`str()` gives the Mermaid text. A notebook shows the picture."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    __repr__ = __str__
+
+    def _repr_markdown_(self) -> str:
+        return f"```mermaid\n{self.text}\n```"
+
+
+def diagram(saga: Saga | Outline) -> Diagram:
+    """Draw a saga's steps and what leads from one to another."""
+    outline = saga.outline if isinstance(saga, Saga) else saga
+    if not isinstance(outline, Outline):
+        raise TypeError(f"A {type(saga).__name__} is not a saga. Call .build() on it.")
+    draw = {"flow": _flow, "core": _core, "stateless": _stateless, "transaction": _transaction}
+    return Diagram("\n    ".join(["flowchart TD", *draw[outline.kind](outline)]))
+
+
+def _flow(outline: Outline) -> Iterator[str]:
+    nodes = {step.name: f"s{number}" for number, step in enumerate(outline.steps)}
+    yield _START
+    yield from (f"{node}({_quoted(name)})" for name, node in nodes.items())
+    if any(branch.then == "end" for step in outline.steps for branch in step.branches):
+        yield 'done((("end")))'
+    yield _edge("start", "s0", *map(_label, outline.starts))
+    for step in outline.steps:
+        # Mermaid draws only one of a node's loops, so those share an arrow.
+        loops = [it for it in step.branches if it.then == "stay" or it.target == step.name]
+        yield from _loop(
+            nodes[step.name], [_label(it) + (" (again)" if it.target else "") for it in loops]
+        )
+        for branch in step.branches:
+            if branch not in loops:
+                target = nodes[branch.target] if branch.target else "done"
+                yield _edge(nodes[step.name], target, _label(branch), dots=branch.kind == "timeout")
+
+
+def _core(outline: Outline) -> Iterator[str]:
+    """Its states are values that functions compute, so only its inputs and commands are known."""
+    yield _START
+    yield f"s0({_quoted(outline.name)})"
+    yield _edge("start", "s0", *map(_label, outline.starts))
+    starts = {start.label for start in outline.starts}
+    for number, branch in enumerate(outline.branches):
+        if branch.kind == "timeout":
+            yield f"i{number}([{_quoted(f'timer {branch.label}')}]) -.-> s0"
+        elif branch.label not in starts:
+            yield f"i{number}([{_quoted(branch.label)}]) --> s0"
+    yield from _commands(outline)
+
+
+def _stateless(outline: Outline) -> Iterator[str]:
+    yield f"s0({_quoted(outline.name)})"
+    for number, branch in enumerate(outline.branches):
+        yield f"i{number}([{_quoted(branch.label)}]) --> s0"
+    yield from _commands(outline)
+
+
+def _commands(outline: Outline) -> Iterator[str]:
+    for number, name in enumerate(outline.commands):
+        yield f"s0 --> c{number}[/{_quoted(name)}/]"
+
+
+def _transaction(outline: Outline) -> Iterator[str]:
+    yield _START
+    yield 'completed((("completed")))'
+    yield 'failed((("failed")))'
+    back = "failed"
+    for number, step in enumerate(outline.steps):
+        notes = ["(query)"] * (step.kind == "query") + ["(if it applies)"] * step.conditional
+        yield f"s{number}({_quoted(step.name, *notes)})"
+        yield _edge(f"s{number}", back, "fails", dots=True)
+        if step.kind == "command" and step is not outline.steps[-1]:
+            undo = f"undo {step.name}" if step.undoable else f"an operator undoes {step.name}"
+            yield f"u{number}[{_quoted(undo)}] -.-> {back}"
+            back = f"u{number}"
+    path = ["start", *(f"s{number}" for number in range(len(outline.steps))), "completed"]
+    yield from (f"{source} ==> {target}" for source, target in pairwise(path))
+
+
+_START = 'start(("start"))'
+
+
+def _loop(node: str, labels: list[str]) -> list[str]:
+    return [_edge(node, node, *labels)] if labels else []
+
+
+def _label(branch: BranchOutline) -> str:
+    return f"{branch.label} if ..." if branch.guarded else branch.label
+
+
+def _edge(source: str, target: str, *lines: str, dots: bool = False) -> str:
+    return f"{source} {'-.->' if dots else '-->'}|{_quoted(*lines)}| {target}"
+
+
+def _quoted(*lines: str) -> str:
+    """Whatever Mermaid, Markdown or HTML could act on is written as a character code."""
+    escaped = (_SPECIAL.sub(lambda it: f"#{ord(it[0])};", line) for line in lines)
+    return f'"{"<br>".join(escaped)}"'
+
+
+_SPECIAL = re.compile(r"[^\w ,.():-]|_|^\W|(?<=\d)[.)]|:(?!\d)|(?<=www)\.")

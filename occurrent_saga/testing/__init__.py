@@ -1,0 +1,21 @@
+"""Testing sagas with no store, thread or sleep, and testing stores."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ..model.diagram import Diagram, diagram
+
+if TYPE_CHECKING:
+    from .contract import StoreContract
+
+__all__ = ["Diagram", "StoreContract", "diagram"]
+
+# These need the `testing` extra, so they are loaded when first asked for.
+_HOMES = {"StoreContract": ".contract"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)

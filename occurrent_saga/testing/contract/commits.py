@@ -1,0 +1,225 @@
+"""What is committed reads back, and what is refused leaves no trace."""
+
+from contextlib import suppress
+from threading import Thread
+from time import monotonic, sleep
+
+import pytest
+
+from ...model.errors import ConflictError
+from ...stores.interface import COMPLETED, PARKED, Batch, Edition, Query, Span, Store
+from .samples import (
+    ODD_TEXT,
+    SCOPE,
+    Opener,
+    entry,
+    event,
+    filled,
+    journal,
+    logged,
+    race,
+    row,
+    stored,
+    successor,
+)
+
+_OLD, _SEEN = row("old", revision=5), event("seen")
+_CONFLICTS = {
+    "an event that is stored": Batch(events=[_SEEN]),
+    "one event twice": Batch(events=[event("twin"), event("twin")]),
+    "a row that exists": Batch(created=[row("old", born=2)]),
+    "a stale change": Batch(changed=[_OLD]),
+    "a change that skips a revision": Batch(changed=[successor(_OLD, revision=7)]),
+    "a change to an earlier life": Batch(changed=[successor(_OLD, born=0)]),
+    "a change to no row": Batch(changed=[successor(row("absent"))]),
+    "a stale removal": Batch(removed=[_OLD]),
+    "the removal of an earlier life": Batch(removed=[successor(_OLD, born=0)]),
+    "the removal of no row": Batch(removed=[successor(row("absent"))]),
+    "work with no claim": Batch(worked=[successor(_OLD)]),
+}
+
+
+class Commits:
+    def test_a_new_store_is_empty(self, open_store: Opener) -> None:
+        store = open_store()
+        store.commit(Batch())
+        assert (store.load([("s", "a")]), store.load([]), store.journal([])) == ([], [], [])
+        assert store.seen([("shop", "e")]) == store.seen([]) == set()
+        assert not any([logged(store), store.groups(), store.editions(), store.count(Query())])
+        assert store.poll(store.join(), SCOPE, 100, 10) == ([], None, None)
+
+    @pytest.mark.parametrize("durable", [True, False])
+    def test_every_field_reads_back_after_reopening(
+        self, open_store: Opener, durable: bool
+    ) -> None:
+        text, far = '{"z":  1.10, "a": "\\u0000 \u00e9"}', 2**62 + 1
+        full = row("full", born=far, version=2, status=PARKED, step="pay", shape=text, due=far)
+        full = full._replace(
+            changed=-far, state=text, ready=-far, needs=3, review=True, ledger=text
+        )
+        bare = row("bare", state=None)
+        rich = event("rich", body=text, time=-far, correlation="c", causation="d", headers=text)
+        events = [rich, event("plain", source="", arrived=far)]
+        entries = [entry(full, 1, rich)._replace(doc=text), entry(full, 2, events[1])]
+        first = open_store()
+        first.commit(Batch(events, entries, [full, bare], durable=durable))
+        first.close()
+        store = open_store()
+        assert sorted(store.load([full[:2], ("s", "absent"), bare[:2]])) == [bare, full]
+        assert journal(store, full) == list(zip(entries, events, strict=True))
+        assert logged(store) == events
+
+    def test_a_change_replaces_the_row(self, open_store: Opener) -> None:
+        store = filled(open_store, old := row("a", due=5))
+        new = successor(old, version=1, status=COMPLETED, step="x", shape="[1]", changed=20)
+        new = new._replace(due=None, state="2", ready=7, needs=1, review=True, ledger="[]")
+        store.commit(Batch(changed=[new], entries=[entry(new, 1)]))
+        assert stored(open_store(), old) == new
+
+    @pytest.mark.parametrize("conflict", _CONFLICTS)
+    def test_a_conflict_refuses_the_whole_batch(self, open_store: Opener, conflict: str) -> None:
+        kept, doomed, new = row("kept"), row("doomed", version=1), row("new", version=1)
+        store, bad, fresh = open_store(), _CONFLICTS[conflict], event("fresh")
+        store.commit(Batch([_SEEN], [entry(doomed, 1)], [_OLD, kept, doomed]))
+
+        def batch(more: Batch) -> Batch:
+            return Batch(
+                events=[fresh, *more.events],
+                entries=[entry(new, 1, fresh)],
+                created=[new, *more.created],
+                changed=[successor(kept, ready=1), *more.changed],
+                worked=more.worked,
+                removed=[successor(doomed), *more.removed],
+                worker=store.join(),
+            )
+
+        with pytest.raises(ConflictError):
+            store.commit(batch(bad))
+        assert store.select(Query(), 10) == [doomed, kept, _OLD]
+        assert (logged(store), store.seen([fresh[:2]])) == ([_SEEN], set())
+        assert (journal(store, new), journal(store, doomed)) == ([], [(entry(doomed, 1), None)])
+        store.commit(batch(Batch()))
+        assert stored(store, new) == new
+
+    def test_a_removed_row_takes_its_journal_and_can_be_made_anew(self, open_store: Opener) -> None:
+        store, old, cause = open_store(), row("a", version=1, due=1, ready=1), event("e")
+        store.commit(Batch([cause], [entry(old, 1, cause)], [old]))
+        store.commit(Batch(removed=[successor(old)]))
+        assert (stored(store, old), journal(store, old), logged(store)) == (None, [], [cause])
+        assert store.poll(store.join(), SCOPE, 100, 10) == ([], None, None)
+        new = row("a", born=2, version=1)
+        store.commit(Batch(created=[new], entries=[entry(new, 1)]))
+        assert (journal(store, old), journal(store, new)) == ([], [(entry(new, 1), None)])
+
+    def test_an_event_is_known_by_its_source_and_id_together(self, open_store: Opener) -> None:
+        store, keys = open_store(), [("a", "bc"), ("ab", "c"), ("", "abc"), ("b", "bc")]
+        store.commit(Batch([event(id, source=source) for source, id in keys]))
+        assert store.seen([*keys, ("a", "c"), ("bc", "a")]) == set(keys)
+
+    def test_each_span_gets_its_own_entries_in_order(self, open_store: Opener) -> None:
+        store, cause = open_store(), event("e")
+        a, b = row("a", version=12), row("a", saga="t", version=1)
+        lines = [
+            (entry(a, n, cause), cause) if n % 2 else (entry(a, n), None) for n in range(1, 13)
+        ]
+        store.commit(Batch([cause], [*(it for it, _ in lines), entry(b, 1, cause)], [a, b]))
+        spans = [(b, 1, 1), (a, 8, 11), (row("absent"), 1, 5), (a, 12, 99), (a, 3, 2), (a, 8, 11)]
+        assert store.journal([Span(*of[:3], first, last) for of, first, last in spans]) == [
+            [(entry(b, 1, cause), cause)],
+            *(lines[7:11], [], lines[11:], [], lines[7:11]),
+        ]
+
+    def test_the_log_is_paged_in_the_order_of_commits(self, open_store: Opener) -> None:
+        store = open_store()
+        events = [event(f"e{9 - n}", arrived=-n, correlation="xy"[n % 2]) for n in range(7)]
+        store.commit(Batch(events[:4]))
+        store.commit(Batch(events[4:]))
+        whole = store.log(0, 100)
+        assert [each for _, each in whole] == events
+        assert [store.log(after, 3) for after in (0, whole[2][0])] == [whole[:3], whole[3:6]]
+        assert store.log(whole[-1][0], 3) == []
+        assert store.log(whole[0][0], 2, "x") == [whole[2], whole[4]]
+
+    def test_odd_text_stays_as_it_is_and_apart(self, open_store: Opener) -> None:
+        rows = [row(text, step=text, version=1, ready=n) for n, text in enumerate(ODD_TEXT)]
+        events = [event(text, source=text, correlation=text) for text in ODD_TEXT]
+        entries = [entry(of, 1, cause) for of, cause in zip(rows, events, strict=True)]
+        store = open_store()
+        store.commit(Batch(events, entries, rows))
+        assert sorted(store.load([each[:2] for each in rows])) == sorted(rows)
+        assert store.seen([each[:2] for each in events]) == {each[:2] for each in events}
+        for of, line, cause in zip(rows, entries, events, strict=True):
+            assert (stored(store, of), journal(store, of)) == (of, [(line, cause)])
+            assert [each for _, each in store.log(0, 100, cause.correlation)] == [cause]
+            assert store.select(Query(step=of.step), 100) == [of]
+
+    def test_a_large_batch_and_a_large_state_are_stored(self, open_store: Opener) -> None:
+        rows = [row(f"{n:04}") for n in range(3000)]
+        rows[0] = rows[0]._replace(state=f'"{"x" * 2**20}"')
+        store = filled(open_store, *rows)
+        assert sorted(store.load([each[:2] for each in rows])) == rows
+
+    def test_an_edition_is_registered_once(self, open_store: Opener) -> None:
+        editions = [Edition("s", 1, "{}"), Edition("s", 2, "[]"), Edition("t", 1, "{}")]
+        store = open_store()
+        for each in editions:
+            store.register(each)
+        with pytest.raises(ConflictError):
+            store.register(Edition("s", 2, "null"))
+        assert sorted(open_store().editions()) == editions
+
+    def test_work_that_another_process_commits_is_noticed(self, open_store: Opener) -> None:
+        store = open_store()
+        store.poll(store.join(), SCOPE, 0, 1)
+        before, deadline = store.changes(), monotonic() + 30
+        filled(open_store, row("a", ready=1))
+        while store.changes() == before and monotonic() < deadline:
+            sleep(0.01)  # The news may have to cross a network.
+        assert store.changes() != before
+
+    def test_one_of_racing_creators_wins(self, open_store: Opener) -> None:
+        def create(store: Store, racer: int) -> list[tuple[str, int]]:
+            won = []
+            for id in map(str, range(15)):
+                with suppress(ConflictError):
+                    store.commit(Batch([event(f"{id}-{racer}")], created=[row(id, born=racer)]))
+                    won.append((id, racer))
+            return won
+
+        winners, store = sorted(it for won in race(open_store, create) for it in won), open_store()
+        assert [each[1:3] for each in store.select(Query(), 100)] == winners
+        assert len(logged(store)) == len(winners) == 15
+
+    def test_racing_writers_lose_no_change(self, open_store: Opener) -> None:
+        def bump(store: Store, racer: int) -> None:
+            for _ in range(10):
+                while True:
+                    # Racers name the rows in opposite orders, as a deadlock would need.
+                    old = sorted(store.load([("s", "a"), ("s", "b")]), reverse=bool(racer % 2))
+                    new = [successor(each, version=each.version + 1) for each in old]
+                    with suppress(ConflictError):
+                        store.commit(Batch([], [entry(it, it.version) for it in new], [], new))
+                        break
+
+        store = filled(open_store, row("a"), row("b"))
+        race(open_store, bump)
+        for each in (row("a"), row("b")):
+            assert stored(store, each) == each._replace(revision=41, version=40)
+            assert [line.position for line, _ in journal(store, each)] == list(range(1, 41))
+
+    def test_paging_the_log_while_others_write_skips_nothing(self, open_store: Opener) -> None:
+        def write(store: Store, racer: int) -> None:
+            for n in range(15):
+                store.commit(Batch([event(f"{racer}-{n}-{k}") for k in range(1 + 9 * (racer % 2))]))
+
+        store, writers = open_store(), Thread(target=race, args=(open_store, write))
+        writers.start()
+        read = store.log(0, 1000)
+        while True:
+            finished = not writers.is_alive()
+            read += store.log(read[-1][0] if read else 0, 1000)
+            if finished:
+                break
+            writers.join(0.001)
+        assert read == store.log(0, 1000)
+        assert len(read) == 330

@@ -1,0 +1,143 @@
+"""Random runs of operations, on the store and on a model made of two dicts and a list."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ...model.errors import ConflictError
+from ...stores.interface import (
+    EARLY,
+    GONE,
+    VISIBLE,
+    Batch,
+    Entry,
+    Event,
+    Key,
+    Query,
+    Row,
+    Scope,
+    Store,
+)
+from .samples import Opener, entry, event, journal, logged, row, successor
+
+_KEYS = [("s", "a"), ("s", "b"), ("s", "c"), ("t", "a")]
+_ALL = Query(statuses=(*VISIBLE, EARLY, GONE))
+_NEVER = 2**60
+
+_times = st.integers(0, 3).map(lambda n: n * 10)
+_workers = st.integers(0, 1)
+_scopes = st.sampled_from([Scope({"s": 1, "t": 1}, True), Scope({"s": 0}), Scope({"s": 1, "t": 0})])
+_writes = st.tuples(
+    st.sampled_from(_KEYS),
+    st.sampled_from(["change", "work", "finish", "remove", "stale"]),
+    st.builds(
+        row,
+        st.just(""),
+        status=st.sampled_from(_ALL.statuses),
+        due=st.none() | _times,
+        ready=_times | st.none(),
+        needs=st.integers(0, 1),
+        review=st.booleans(),
+    ),
+)
+_commits = st.tuples(
+    st.just("commit"), _workers, st.lists(_writes, min_size=1, unique_by=lambda it: it[0])
+)
+_operations = st.one_of(
+    _commits,
+    st.tuples(st.just("poll"), _workers, _scopes, _times, st.integers(0, 3)),
+    st.tuples(st.just("release"), _workers, st.sets(st.sampled_from(_KEYS))),
+)
+
+
+class _Model:
+    """Each operation is done to the store and to the model, and must give the same in both."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.workers = store, [store.join(), store.join()]
+        self.rows: dict[Key, Row] = {}
+        self.journals: dict[Key, list[tuple[Entry, Event]]] = {}
+        self.log: list[Event] = []
+
+    def commit(self, number: int, writes: list[tuple[Key, str, Row]]) -> None:
+        cause, worker = event(str(len(self.log))), self.workers[number]
+        batch, refused = Batch([cause], worker=worker), False
+        for key, how, new in writes:
+            # No two rows share a time, so that every order is determined.
+            times = {"due": new.due, "ready": new.ready}
+            apart = {name: at - _KEYS.index(key) for name, at in times.items() if at is not None}
+            new = Row(*key, *new[2:])._replace(version=1, **apart)  # type: ignore[arg-type]
+            if old := self.rows.get(key):
+                revision = old.revision + (how != "stale")
+                owner = None if how == "finish" else old.owner
+                new = new._replace(revision=revision, version=old.version + 1, owner=owner)
+                working = how in ("work", "finish")
+                refused |= how == "stale" or (working and old.owner != worker)
+                rows = batch.removed if how == "remove" else batch.changed
+                (batch.worked if working else rows).append(new)
+            else:
+                batch.created.append(new)
+            if new not in batch.removed:
+                batch.entries.append(entry(new, new.version, cause))
+        with pytest.raises(ConflictError) if refused else nullcontext():
+            self.store.commit(batch)
+        if not refused:
+            self.log.append(cause)
+            self.rows |= {it[:2]: it for it in (*batch.created, *batch.changed, *batch.worked)}
+            for line in batch.entries:
+                self.journals.setdefault(line[:2], []).append((line, cause))
+            for each in batch.removed:
+                del self.rows[each[:2]], self.journals[each[:2]]
+
+    def poll(self, number: int, scope: Scope, now: int, limit: int) -> None:
+        served = [it for it in self.rows.values() if it.needs <= scope.editions.get(it.saga, -1)]
+        free = [it for it in served if not it.owner and (scope.reviews or not it.review)]
+        ready = sorted((it.ready, it) for it in free if it.ready is not None)
+        due = sorted((it.due, it.saga, it.id) for it in served if it.due is not None)
+        claimed = [it._replace(owner=self.workers[number]) for at, it in ready if at <= now][:limit]
+        left = [at for at, _ in ready[len(claimed) :]]
+        expected = claimed, min(left, default=None), due[0][0] if due else None
+        assert self.store.poll(self.workers[number], scope, now, limit) == expected
+        assert self.store.due(scope, now, 2) == [(*key, at) for at, *key in due if at <= now][:2]
+        self.rows |= {each[:2]: each for each in claimed}
+
+    def release(self, number: int, keep: set[Key]) -> None:
+        self.store.release(self.workers[number], keep)
+        for key, each in self.rows.items():
+            if each.owner == self.workers[number] and key not in keep:
+                self.rows[key] = each._replace(owner=None)
+
+    def compare(self) -> None:
+        store, rows = self.store, sorted(self.rows.values())
+        assert sorted(store.load(_KEYS)) == store.select(_ALL, 10) == rows
+        assert store.count(Query()) == sum(each.status in VISIBLE for each in rows)
+        assert sorted(store.groups()) == sorted({(r.status, r.saga, r.step, r.shape) for r in rows})
+        assert {each[:2]: journal(store, each) for each in rows} == self.journals
+        assert logged(store) == self.log
+
+    def empty(self) -> None:
+        for worker in self.workers:
+            self.store.leave(worker)
+        self.store.commit(Batch(removed=list(map(successor, self.store.load(_KEYS)))))
+        self.store.prune(_NEVER, _NEVER)
+
+
+class Comparison:
+    def test_any_run_of_operations_agrees_with_a_simple_model(self, open_store: Opener) -> None:
+        store = open_store()
+
+        @settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+        @given(_commits, st.lists(_operations, min_size=8, max_size=20))
+        def agree(first: Any, rest: list[Any]) -> None:
+            model = _Model(store)
+            try:
+                for name, *arguments in (first, *rest):
+                    getattr(model, name)(*arguments)
+                model.compare()
+            finally:
+                model.empty()
+
+        agree()

@@ -1,0 +1,142 @@
+"""Listing, counting, grouping and pruning."""
+
+import pytest
+
+from ...model.errors import ConflictError
+from ...stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Batch, Query, Row, Store
+from .samples import (
+    ODD_TEXT,
+    Opener,
+    entry,
+    event,
+    filled,
+    ids,
+    journal,
+    logged,
+    row,
+    stored,
+    successor,
+)
+
+
+def _with_history(open_store: Opener, *rows: Row) -> Store:
+    """Each row gets one journal entry, which names an event of the same id and age."""
+    store, events = open_store(), [event(each.id, arrived=each.changed) for each in rows]
+    entries = [entry(of, 1, cause) for of, cause in zip(rows, events, strict=True)]
+    store.commit(Batch(events, entries, list(rows)))
+    return store
+
+
+class Queries:
+    def test_each_part_of_a_query_narrows_it(self, open_store: Opener) -> None:
+        store = filled(
+            open_store,
+            row("a", step="pay", changed=1, due=5),
+            row("b", status=PARKED, step="pay", shape="[1]", changed=2, ready=5),
+            row("c", status=COMPLETED, changed=3, ready=6),
+            row("d", status=EARLY),
+            row("e", status=GONE),
+            row("f", saga="t", step="ship", due=6),
+        )
+        for query, expected in {
+            Query(): "abcf",
+            Query(statuses=(EARLY, GONE)): "de",
+            Query(saga="t"): "f",
+            Query(step="pay"): "ab",
+            Query(step=""): "c",
+            Query(shape="[1]"): "b",
+            Query(id_prefix="c"): "c",
+            Query(id_prefix=""): "abcf",
+            Query(changed_by=2): "ab",
+            Query(changed_by=0): "",
+            Query(due_by=5): "a",
+            Query(ready_by=5): "b",
+            Query(statuses=(ACTIVE,), saga="s", step="pay", changed_by=9, due_by=9): "a",
+        }.items():
+            assert ids(store.select(query, 10)) == list(expected), query
+            assert store.count(query) == len(expected), query
+
+    @pytest.mark.parametrize("saga", [None, "s"])
+    def test_pages_follow_the_order_of_code_points(
+        self, open_store: Opener, saga: str | None
+    ) -> None:
+        rows = [row(text, saga=name) for text in ODD_TEXT for name in ("s", "T", "t")]
+        store, query = filled(open_store, *rows), Query(saga=saga)
+        expected = sorted(each for each in rows if saga in (None, each.saga))
+        for start in range(0, len(expected) + 7, 7):
+            after = expected[:start][-1][:2] if start else None
+            assert store.select(query, 7, after) == expected[start : start + 7]
+
+    def test_a_prefix_is_plain_text(self, open_store: Opener) -> None:
+        store = filled(open_store, *map(row, ODD_TEXT))
+        for prefix in ODD_TEXT:
+            expected = sorted(text for text in ODD_TEXT if text.startswith(prefix))
+            assert ids(store.select(Query(id_prefix=prefix), 100)) == expected
+
+    def test_groups_are_those_that_some_row_has_now(self, open_store: Opener) -> None:
+        rows = [row("a"), row("b"), row("c", step="x"), row("d", step="x", shape="[1]")]
+        rows += [row("e", saga="t"), row("f", status=EARLY), row("g", status=GONE, shape="")]
+        store = filled(open_store, *rows)
+        assert sorted(store.groups()) == sorted({(r.status, r.saga, r.step, r.shape) for r in rows})
+        moved = successor(rows[2], version=1, status=PARKED)
+        removed = list(map(successor, [rows[0], *rows[3:]]))
+        store.commit(Batch(changed=[moved], entries=[entry(moved, 1)], removed=removed))
+        assert sorted(store.groups()) == [(ACTIVE, "s", "", "[]"), (PARKED, "s", "x", "[]")]
+
+    def test_pruning_empties_only_old_rows_with_nothing_left_to_do(
+        self, open_store: Opener
+    ) -> None:
+        old = row("old", version=1, status=COMPLETED)
+        kept = [
+            old._replace(id="active", status=ACTIVE),
+            old._replace(id="parked", status=PARKED),
+            old._replace(id="recent", changed=11),
+            old._replace(id="unsent", ready=1),
+        ]
+        store = _with_history(open_store, old, *kept)
+        assert store.prune(10, None) == 1
+        assert (stored(store, old), journal(store, old)) == (old._replace(state=None), [])
+        for each in kept:
+            cause = event(each.id, arrived=each.changed)
+            assert stored(store, each) == each
+            assert journal(store, each) == [(entry(each, 1, cause), cause)]
+        assert [each.id for each in logged(store)] == ids(kept)
+        assert store.prune(10, None) == 0
+
+    def test_pruning_deletes_early_and_gone_rows(self, open_store: Opener) -> None:
+        early, gone = row("early", version=1, status=EARLY), row("gone", version=1, status=GONE)
+        recent = early._replace(id="recent", changed=11)
+        store = _with_history(open_store, early, gone, recent)
+        assert store.prune(10, None) == 2
+        assert store.select(Query(statuses=(EARLY, GONE)), 10) == [recent]
+        assert journal(store, early) == journal(store, gone) == []
+
+    def test_what_is_pruned_is_still_known_until_it_is_forgotten(self, open_store: Opener) -> None:
+        older, old = (row(f"r{n}", version=1, status=COMPLETED, changed=n) for n in (5, 6))
+        store, keys = _with_history(open_store, older, old), [("shop", "r5"), ("shop", "r6")]
+        assert store.prune(10, None) == 2
+        assert store.seen(keys) == set(keys)
+        with pytest.raises(ConflictError):
+            store.commit(Batch([event("r5")]))
+        assert store.prune(10, 5) == 1
+        assert (ids(store.select(Query(), 10)), store.seen(keys)) == (["r6"], {keys[1]})
+        store.commit(Batch([event("r5")], created=[row("r5")]))
+        assert logged(store) == [event("r5")]
+
+    def test_an_event_outlives_pruning_while_any_journal_names_it(self, open_store: Opener) -> None:
+        done, live = row("done", version=1, status=COMPLETED), row("live", version=1)
+        shared, loose, recent = event("shared"), event("loose"), event("recent", arrived=11)
+        store, entries = open_store(), [entry(done, 1, shared), entry(live, 1, shared)]
+        store.commit(Batch([loose, shared, recent], entries, [done, live]))
+        positions = store.log(0, 10)
+        store.prune(10, 10)
+        assert journal(store, live) == [(entries[1], shared)]
+        assert store.log(0, 10) == positions[1:]
+
+    def test_log_positions_are_not_used_again_after_pruning(self, open_store: Opener) -> None:
+        store = open_store()
+        store.commit(Batch([event("a"), event("b")]))
+        last = store.log(0, 10)[-1][0]
+        store.prune(10, 10)
+        store.commit(Batch([event("c")]))
+        assert [each for _, each in store.log(last, 10)] == [event("c")]
