@@ -1,0 +1,15 @@
+"""Where an envelope's parts go in a CloudEvent, if the specification has no place for them."""
+
+CORRELATION, CAUSATION = "correlationid", "causationid"
+VERSION = "sagadataversion"
+"""The `@stored` version of the data, if it is not 1."""
+HEADERS = "sagaheaders"
+"""A JSON object of the headers whose names or values an extension cannot have."""
+
+CORE = frozenset({"specversion", "id", "source", "type", "time", "datacontenttype"})
+NOT_HEADERS = CORE | {"data", "data_base64", CORRELATION, CAUSATION, VERSION, HEADERS}
+
+NO_SOURCE = "urn:occurrent-saga:local"
+"""Stands for the empty source, which a CloudEvent cannot have."""
+BARE = "saga.Json"
+"""The type of an event that has no class, such as a dict."""

@@ -1,0 +1,103 @@
+"""From a command, or a logged event, to a CloudEvent that other programs can read."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+from cloudevents.core.v1.event import CloudEvent
+
+from ...model.errors import EncodingError, UnreadableError
+from ...model.handlers import Context
+from ...model.inputs import Envelope
+from ...model.storage import Codec
+from ...stores.codec import Serializer
+from .attributes import BARE, CAUSATION, CORRELATION, HEADERS, NO_SOURCE, NOT_HEADERS, VERSION
+from .reading import checked
+
+_EXTENSION = re.compile("[a-z0-9]+")
+
+
+def to_cloudevent(
+    command: object, context: Context, *, source: str | None = None, codec: Codec | None = None
+) -> CloudEvent:
+    """A command, with its idempotency key as the id. It is the same on every attempt.
+
+    `codec` is needed if the runner has one for the command's fields.
+    """
+    cls: type = type(command)
+    serializer = _serializer(cls, *(codec.conversions.items() if codec else ()))
+    # The headers come from the causing event, whose schema is not the command's.
+    headers = {name: it for name, it in context.headers.items() if name != "dataschema"}
+    envelope = Envelope(
+        _plainest(serializer, serializer.write(command, learn=True)[0]),
+        id=context.idempotency_key,
+        source=source or f"/sagas/{quote(context.saga, safe='')}",
+        headers={"subject": context.saga_id, **headers},
+        correlation_id=context.correlation_id or None,
+        causation_id=context.causation_id or None,
+    )
+    return checked(*parts_of(envelope))
+
+
+def parts_of(envelope: Envelope) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The attributes and data for an envelope whose event is stored JSON data."""
+    stored = envelope.event
+    tagged = type(stored) is dict and "$type" in stored
+    data = dict(stored) if tagged else {"$value": stored}
+    data.pop("$hide", None)
+    attributes = {
+        "specversion": "1.0",
+        "id": envelope.id,
+        "source": envelope.source or NO_SOURCE,
+        "type": data.pop("$type", BARE),
+        "time": envelope.time,
+        "datacontenttype": "application/json",
+        CORRELATION: envelope.correlation_id,
+        CAUSATION: envelope.causation_id,
+        VERSION: data.pop("$v", None),
+        **_extensions(envelope.headers or {}),
+    }
+    return {name: it for name, it in attributes.items() if it is not None}, data
+
+
+def _extensions(headers: Mapping[str, str]) -> dict[str, str]:
+    extensions, others = dict[str, str](), dict[str, str]()
+    for name, value in headers.items():
+        # Transports trim values, and the specification forbids control characters.
+        safe = value and value.isprintable() and value == value.strip()
+        fits = safe and name not in NOT_HEADERS and _EXTENSION.fullmatch(name)
+        (extensions if fits else others)[name] = value
+    if others:
+        extensions[HEADERS] = json.dumps(others, separators=(",", ":"))
+    return extensions
+
+
+@lru_cache(maxsize=1024)
+def _serializer(cls: type, *conversions: Any) -> Serializer:
+    return Serializer([cls], Codec(dict(conversions)))
+
+
+def _plainest(serializer: Serializer, text: str) -> Any:
+    """Stored JSON, without the tags of each field that reads back the same without them."""
+    data = orjson.loads(text)
+    for name, tagged in list(data.items()) if type(data) is dict else ():
+        if (plain := _untagged(tagged)) != tagged:
+            with suppress(UnreadableError, EncodingError):
+                if serializer.write(serializer.read({**data, name: plain}))[0] == text:
+                    data[name] = plain
+    return data
+
+
+def _untagged(data: Any) -> Any:
+    if type(data) is list:
+        return list(map(_untagged, data))
+    if type(data) is not dict:
+        return data
+    if "$value" in data:
+        return _untagged(data["$value"])
+    return {name: _untagged(it) for name, it in data.items() if name not in ("$type", "$hide")}

@@ -1,0 +1,315 @@
+import io
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
+from ipaddress import IPv4Address
+
+import pytest
+from attrs import field, frozen
+from cloudevents.core.bindings import http, kafka
+from cloudevents.core.formats.json import JSONFormat
+from cloudevents.core.v1.event import CloudEvent
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from examples.orders import OrderCommand, OrderPlaced, PaymentReserved, by_flow
+from occurrent_saga import (
+    Codec,
+    Context,
+    Envelope,
+    Issue,
+    Reader,
+    Runner,
+    UnreadableError,
+    stateless,
+    stored,
+)
+from occurrent_saga.integrations.cloudevents import (
+    ImportReport,
+    export_log,
+    from_cloudevent,
+    from_message,
+    import_log,
+    to_cloudevent,
+)
+from occurrent_saga.integrations.cloudevents.reading import MAX_MESSAGE
+
+NOON = datetime(2029, 6, 1, 12, tzinfo=UTC)
+
+
+class Size(Enum):
+    LARGE = "large"
+
+
+@frozen
+class Item:
+    name: str
+    size: Size = Size.LARGE
+
+
+@frozen
+class Gift(Item):
+    pass
+
+
+@stored("com.example.basket", version=2, upcasters={1: lambda it: {**it, "total": it["sum"]}})
+@frozen
+class Basket:
+    total: Decimal
+    items: tuple[Item, ...] = ()
+    extra: Item | None = None
+    note: str | Decimal = field(default="", repr=False)
+
+
+baskets = stateless("baskets").on(Basket, lambda _: None).build()
+
+
+def new_runner(**options):
+    return Runner([by_flow, baskets], handlers={OrderCommand: lambda *_: None}, **options)
+
+
+def line(n=1, **changes):
+    event = {
+        "specversion": "1.0",
+        "id": f"e-{n}",
+        "source": "/shop",
+        "type": "OrderPlaced",
+        "time": "2029-06-01T12:00:00Z",
+        "data": {"order_id": f"é-{n}", "amount": n},
+    }
+    merged = {name: it for name, it in (event | changes).items() if it is not ...}
+    return json.dumps(merged, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("mode", [http.to_structured_event, http.to_binary_event])
+def test_an_event_from_the_sdk_comes_in_with_its_extensions_as_headers(mode):
+    attributes = {"id": "1", "source": "/shop", "type": "OrderPlaced", "time": NOON}
+    extensions = {"tenant": "café 100%", "retries": 3, "correlationid": "c", "causationid": "d"}
+    message = mode(CloudEvent(attributes | extensions, {"order_id": "o", "amount": 5}))
+    headers = {name.title(): value for name, value in message.headers.items()}
+    assert from_message(new_runner(), message.body, headers) == Envelope(
+        OrderPlaced("o", 5),
+        id="1",
+        source="/shop",
+        time=NOON,
+        headers={"tenant": "café 100%", "retries": "3"},
+        correlation_id="c",
+        causation_id="d",
+    )
+
+
+def test_an_event_that_another_binding_read_is_taken():
+    sent = CloudEvent({"source": "/s", "type": "PaymentReserved"}, {"order_id": "o"})
+    event = kafka.from_kafka_event(kafka.to_binary_event(sent))
+    assert from_cloudevent(new_runner(), event).event == PaymentReserved("o")
+
+
+def test_plain_json_becomes_typed_values_and_is_upcast():
+    data = {"sum": 19.99, "items": [{"name": "hat", "size": "large"}], "unknown": 1}
+    envelope = from_message(new_runner(), line(type="com.example.basket", data=data))
+    assert envelope.event == Basket(Decimal("19.99"), (Item("hat"),))
+
+
+@pytest.mark.parametrize("time", [..., None])
+def test_a_missing_time_is_not_made_up(time):
+    assert from_message(new_runner(), line(time=time, subject=None)).time is None
+
+
+@pytest.mark.parametrize(
+    "time", ["2029-06-01t12:00:00z", "2029-06-01 14:00:00+02:00", "2029-06-01T12:00:00.000000001Z"]
+)
+def test_other_spellings_of_a_time_are_the_same_instant(time):
+    assert from_message(new_runner(), line(time=time)).time == NOON
+
+
+def test_data_may_come_as_base64():
+    body = line(type="PaymentReserved", data=..., data_base64="eyJvcmRlcl9pZCI6ICJvIn0=")
+    assert from_message(new_runner(), body).event == PaymentReserved("o")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (line(id=...), "has no id"),
+        (line(id=7), "'id' must be"),
+        (line(id="x" * 1001), "1,000 bytes"),
+        (line(specversion="0.3"), "must be '1.0'"),
+        (line(type="Unheard"), "no class is known as 'Unheard'"),
+        (line(type="saga.Json", data={}), "no event"),
+        (line(time="2029-06-01T12:00:00"), "no time zone"),
+        (line(time="01/06/2029"), "01/06/2029"),
+        (line(time=1875000000), "1875000000"),
+        (line(time="0001-01-01T00:00:00+01:00"), "out of range"),
+        (line(data={"order_id": "o", "amount": 1.5}), "amount"),
+        (line(data={"order_id": "o"}), "amount"),
+        (line(data=[1]), "not an object"),
+        (line(data="<order/>"), "not a JSON object"),
+        (line(big="x" * 70_000), "Headers take"),
+        (line(sagaheaders='{"a": 1}'), "must map a str to a str"),
+        (line()[:-5], "not a JSON object"),
+    ],
+    ids=lambda it: it[-20:],
+)
+def test_a_bad_event_is_refused_with_its_cause(body, cause):
+    with pytest.raises(UnreadableError, match=cause):
+        from_message(new_runner(), body)
+
+
+def test_a_binary_message_without_an_id_is_not_given_one():
+    headers = {"ce-specversion": "1.0", "ce-source": "/s", "ce-type": "PaymentReserved"}
+    with pytest.raises(UnreadableError, match="has no id"):
+        from_message(new_runner(), b'{"order_id": "o"}', headers)
+
+
+@pytest.mark.parametrize("mode", [http.to_structured_event, http.to_binary_event])
+def test_a_command_goes_out_under_its_idempotency_key(mode):
+    calls = []
+    runner = Runner([by_flow], handlers={OrderCommand: lambda *call: calls.append(call)})
+    headers = {"tenant": "a", "X-Trace": "b", "dataschema": "urn:placed"}
+    runner.publish(OrderPlaced("o", 5), id="e", headers=headers)
+    runner.run_pending()
+    ((command, context),) = calls
+    message = mode(to_cloudevent(command, context))
+    assert message == mode(to_cloudevent(command, context))
+    event = http.from_http_event(message)
+    del event.get_attributes()["time"]  # The SDK's own reader makes one up.
+    assert event.get_data() == {"order_id": "o", "amount": 5}
+    assert event.get_attributes() == {
+        "specversion": "1.0",
+        "id": context.idempotency_key,
+        "source": "/sagas/order-fulfillment",
+        "type": "ReservePayment",
+        "subject": "o",
+        "datacontenttype": "application/json",
+        "correlationid": "e",
+        "causationid": "e",
+        "tenant": "a",
+        "sagaheaders": '{"X-Trace":"b"}',
+    }
+
+
+def test_a_tag_goes_out_only_where_the_type_would_be_lost_without_it():
+    basket = Basket(Decimal("1.10"), (Item("hat"),), Gift("pin"), Decimal(2))
+    event = to_cloudevent(basket, Context("s", "1"))
+    assert event.get_data() == {
+        "total": "1.10",
+        "items": [{"name": "hat", "size": "large"}],
+        "extra": {"$type": "Gift", "name": "pin", "size": "large"},
+        "note": {"$type": "Decimal", "$value": "2"},
+    }
+    message = http.to_binary_event(event)
+    assert from_message(new_runner(), message.body, message.headers).event == basket
+
+
+def test_a_command_is_written_with_the_codec_and_source_given():
+    @frozen
+    class Block:
+        address: IPv4Address
+
+    codec = Codec().convert(IPv4Address, dump=str, load=IPv4Address)
+    context = Context("s", "1", issue=Issue(None, request_id="r"))
+    event = to_cloudevent(Block(IPv4Address("192.0.2.1")), context, source="/me", codec=codec)
+    assert (event.get_id(), event.get_source()) == ("r", "/me")
+    assert event.get_data() == {"address": "192.0.2.1"}
+
+
+ids = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=8)
+names = st.sampled_from(["id", "data", "subject", "sagaheaders", "correlationid", "A", "a"])
+events = st.sampled_from(
+    [
+        OrderPlaced("o\u2028\n", 2**70),
+        Basket(Decimal("0.10"), (Item("a"), Gift("b")), note=Decimal(1)),
+        {"plain": Decimal(1)},
+        {"$type": "not a tag"},
+        "text",
+    ]
+)
+envelopes = st.builds(
+    Envelope,
+    events,
+    id=st.none() | ids,
+    source=st.just("") | ids,
+    time=st.none() | st.datetimes(timezones=st.just(UTC)),
+    headers=st.dictionaries(names | st.text(max_size=4), st.text(max_size=4), max_size=4),
+    correlation_id=st.none() | ids,
+    causation_id=st.none() | ids,
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(envelopes, max_size=5))
+def test_export_and_import_lose_nothing(published):
+    first, second, file = new_runner(), new_runner(), io.BytesIO()
+    totals = first.publish_all(published)
+    assert export_log(Reader(first.store), file) == totals.stored
+    for exported in file.getvalue().splitlines():
+        JSONFormat().read(None, exported)
+    file.seek(0)
+    assert import_log(second, file) == ImportReport(totals.stored, 0, ())
+    assert list(second.events()) == list(first.events())
+
+
+def test_a_second_import_changes_nothing(new_store, clock, tmp_path):
+    first, path = new_runner(store=new_store()(), clock=clock), tmp_path / "log.jsonl"
+    first.publish_all([OrderPlaced("a", 1), OrderPlaced("b", 2), PaymentReserved("a")])
+    export_log(first, path)
+    second = new_runner(store=new_store()(), clock=clock)
+    assert import_log(second, path) == ImportReport(3, 0, ())
+    clock.advance(timedelta(minutes=1))
+    assert import_log(second, str(path)) == ImportReport(0, 3, ())
+    assert list(second.instances()) == list(first.instances())
+
+
+def test_text_files_work_both_ways_and_stay_open():
+    first, file = new_runner(), io.StringIO()
+    first.publish(OrderPlaced("é", 1))
+    export_log(first, file)
+    file.seek(0)
+    assert import_log(new_runner(), file).stored == 1
+    assert json.loads(file.getvalue())["data"] == {"order_id": "é", "amount": 1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n\n\t\n", "\n\ufeff"])
+def test_a_file_is_read_however_it_was_saved(encoding, end):
+    runner, file = new_runner(), io.BytesIO(end.join([line(1), line(2)]).encode(encoding))
+    assert import_log(runner, file) == ImportReport(2, 0, ())
+    assert [it.event.order_id for it in runner.events()] == ["é-1", "é-2"]
+    assert not file.closed
+
+
+def test_bad_lines_are_reported_by_number_and_the_others_are_stored():
+    lines = [line(1), "", "{", line(2, id=...), "x" * (MAX_MESSAGE + 9), line(3)]
+    content = "\n".join(lines).encode() + b"\n" + line(4).encode("cp1252")
+    report = import_log(new_runner(), io.BytesIO(content))
+    assert report.stored == 2
+    causes = {3: "one event on each line", 4: "no id", 5: "limit", 7: "UTF-8"}
+    assert [it.number for it in report.bad_lines] == list(causes)
+    assert all(causes[it.number] in it.reason for it in report.bad_lines)
+
+
+def test_a_file_cut_in_the_middle_of_a_character_is_reported():
+    content = f"{line(1)}\n{line(2)}".encode("utf-16")[:-1]
+    report = import_log(new_runner(), io.BytesIO(content))
+    assert (report.stored, [it.number for it in report.bad_lines]) == (1, [2])
+
+
+def test_an_import_commits_and_reports_progress_before_it_has_read_the_file():
+    file = io.BytesIO("\n".join(map(line, range(2500))).encode())
+    runner, seen = new_runner(), []
+
+    def progress(lines):
+        seen.append((lines, len(list(runner.events())), file.tell() == len(file.getvalue())))
+
+    import_log(runner, file, progress=progress)
+    assert seen == [(1000, 1000, False), (2000, 2000, False), (2500, 2500, True)]
+
+
+@pytest.mark.parametrize("extra", ["cloudevents"])
+def test_a_missing_extra_names_its_install_command(extra):
+    code = f"import sys; sys.modules[{extra!r}] = None; import occurrent_saga.integrations.{extra}"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert f"pip install 'occurrent-saga[{extra}]'" in error
