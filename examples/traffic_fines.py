@@ -6,9 +6,10 @@ of the Road Traffic Fine Management log (de Leoni and Mannhardt, 4TU.ResearchDat
 
 import csv
 from argparse import ArgumentParser
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -110,16 +111,18 @@ A2,Add penalty,2030-04-11
 """
 
 
-def read(text: str, date_format: str = "%Y-%m-%d", delimiter: str = ",") -> Log:
+def read(lines: list[str], date_format: str = "%Y-%m-%d") -> Log:
     """Each day's events. Raises ValueError, naming the line, for a row that it cannot read."""
-    reader = csv.reader(text.splitlines(keepends=True), delimiter=delimiter, strict=True)
-    rows = ([" ".join(cell.split()) for cell in row] for row in reader if "".join(row).strip())
-    headers = ([cell.lower() for cell in row] for row in rows)
-    header = next((row for row in headers if all(row.count(it) == 1 for it in COLUMNS)), None)
-    if header is None:
-        raise ValueError("No row names the columns case, activity and date. Check --delimiter.")
+    titles = next((it for it in lines if all(name in it.lower() for name in COLUMNS)), None)
+    if titles is None:
+        raise ValueError("No row names the columns case, activity and date. Add a header.")
+    reader = csv.reader(lines, delimiter=csv.Sniffer().sniff(titles, ",;\t|").delimiter)
+    rows = ([" ".join(cell.split()) for cell in row] for row in reader)
+    header = [cell.lower() for cell in next(islice(rows, lines.index(titles), None), [])]
+    if any(header.count(name) != 1 for name in COLUMNS):
+        raise ValueError(f"Line {reader.line_num} must name case, activity and date, once each.")
     log: Log = defaultdict(list)
-    for row in rows:
+    for row in filter(any, rows):
         cells = dict(zip(header, row, strict=False))
         case, activity, day = (cells.get(name, "") for name in COLUMNS)
         if not (case and activity and day):
@@ -164,16 +167,13 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("csv", nargs="?", type=Path, help="default: a tiny built-in log")
     parser.add_argument("--date-format", default="%Y-%m-%d", help="default: %(default)s")
-    parser.add_argument("--delimiter", default=",", help="default: %(default)s")
     parser.add_argument("--reopen-every", type=int, metavar="DAYS", help="restart the runner")
     options = parser.parse_args()
     if options.reopen_every is not None and options.reopen_every < 1:
         parser.error("--reopen-every must be 1 or more")
-    if len(options.delimiter) != 1:
-        parser.error("--delimiter must be one character")
     try:
         text = options.csv.read_text(encoding="utf-8-sig") if options.csv else SAMPLE
-        log = read(text, options.date_format, options.delimiter)
+        log = read(text.splitlines(keepends=True), options.date_format)
     except UnicodeError:
         parser.exit(1, f"{options.csv} is not UTF-8. Save it as CSV UTF-8.\n")
     except (OSError, ValueError, csv.Error) as error:
@@ -181,14 +181,14 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         found = replay(log, Path(folder, "fines.db"), options.reopen_every)
 
-    rows = [(event, day) for day, events in log.items() for event in events]
-    logged = {(e.case, day) for e, day in rows if type(e) is Noted and e.activity == "add penalty"}
+    noted = [(e, day) for day, events in log.items() for e in events if isinstance(e, Noted)]
+    logged = {(e.case, day) for e, day in noted if e.activity == "add penalty"}
     added = found[AddPenalty]
-    print(f"Events: {len(rows):,}")
+    print(f"Events: {sum(map(len, log.values())):,}")
+    for activity, count in sorted(Counter(e.activity for e, _ in noted).items()):
+        print(f"  taken by no saga: {count:,} of {activity!r}")
     print(f"Penalties added: {len(added):,}")
-    print(
-        f"  differing from the log's own {len(logged):,} in case or date: {len(added ^ logged):,}"
-    )
+    print(f"  differing from the log's {len(logged):,} in case or date: {len(added ^ logged):,}")
     print(f"Fines neither sent nor paid within 90 days: {len(found[FlagOverdue]):,}")
 
 
