@@ -186,7 +186,7 @@ def main() -> None:
     added = found[AddPenalty]
     print(f"Events: {sum(map(len, log.values())):,}")
     for activity, count in sorted(Counter(e.activity for e, _ in noted).items()):
-        print(f"  taken by no saga: {count:,} of {activity!r}")
+        print(f"  taken by no saga: {count:,} of {activity!a}")
     print(f"Penalties added: {len(added):,}")
     print(f"  differing from the log's {len(logged):,} in case or date: {len(added ^ logged):,}")
     print(f"Fines neither sent nor paid within 90 days: {len(found[FlagOverdue]):,}")
