@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Generic, Self, TypeAlias, cast
+from typing import Any, Generic, Self, TypeAlias, cast, get_args, get_origin, get_type_hints
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
@@ -24,7 +25,7 @@ from ..model.inputs import (
 )
 from ..model.outline import StepOutline
 from ..model.saga import Reconciler, Saga
-from ..model.types import classes
+from ..model.types import classes, members
 from . import run
 from .builder import UNDECLARED, Builder, T, step_name_problems, twice
 from .run import Phase, Rules, Run, RunStep, Step, StepSucceeded, StepUndone, UndoStep
@@ -70,7 +71,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
     ) -> "TransactionBuilder[U]":
         """Add a step that only reads: it can be repeated, and needs no undo."""
         call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit)
-        return self._add(Step(name, call, None, when, query=True), output)
+        return self._add(Step(name, call, None, when, query=True), output, fn)
 
     def step(
         self,
@@ -90,13 +91,14 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
         back = None
         if undo is not None:
             back = evolve(call, fn=_backward(name, undo), once=not undo_idempotent)
-        return self._add(Step(name, call, back, when, query=False), output)
+        return self._add(Step(name, call, back, when, query=False), output, fn)
 
     def reconcile(self, fn: Callable[[Uncertainty], Decision | Awaitable[Decision]]) -> Self:
         """Say how to find out what an uncertain call did. Only an operator can act on it."""
         return evolve(self, reconcilers=(*self._reconcilers, fn))
 
-    def _add(self, step: Step, output: object) -> "TransactionBuilder[Any]":
+    def _add(self, step: Step, output: object, fn: Callable[..., Any]) -> "TransactionBuilder[Any]":
+        output = _promised(fn) if output is UNDECLARED else output
         return evolve(self, steps=(*self._steps, step), entities=(*self._entities, output))
 
     def _named_types(self) -> Iterable[type]:
@@ -168,6 +170,15 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             result=run.result,
             id_prefix=prefix.lower(),
         )
+
+
+def _promised(fn: Callable[..., Any]) -> object:
+    """The `T` of a function that is annotated to return `Result[T, ...]`."""
+    with suppress(NameError, TypeError):
+        for form in members(get_type_hints(fn).get("return")):
+            if get_origin(form) in (Result, Success):
+                return get_args(form)[0] if classes(get_args(form)[0]) else UNDECLARED
+    return UNDECLARED
 
 
 def _forward(name: str, fn: Callable[[Any, Context], object]) -> Callable[[Any, Context], object]:

@@ -221,7 +221,7 @@ class Admin:
 
         try:
             more = self._desk.transact(lambda unit: work(unit, True))
-        except Refusal as refusal:
+        except (Refusal, UnreadableError) as refusal:
             return _refused(key, refusal)
         while more:
             more = self._desk.transact(lambda unit: work(unit, False))

@@ -21,6 +21,7 @@ from .clock import Clock
 from .engine import Disposition, Process
 from .messages import Message
 from .observe import Kind, Observation, Observer, announce
+from .working_copy import AT_ONCE
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,6 +41,8 @@ class Desk:
         self.inputs = 0
         """How many inputs have been committed here."""
         self.on_commit: Callable[[Row | None, Row], None] = lambda old, new: None
+        self.turn = -AT_ONCE
+        """The time, or just after it, at which work last became ready here. Keeps that in order."""
         self.closed = False
         self._pid = os.getpid()
         # Recently used instances, in two generations: when the young one is full, the old one goes.
@@ -193,17 +196,20 @@ class Unit:
 
     def commit(self) -> None:
         desk, batch, now = self._desk, self.batch, self.now
+        desk.turn = max(desk.turn, now)
         written: list[tuple[Key, Process, Row]] = []
         for key, process in self.processes.items():
             if process.notes:
                 self.notes += process.notes
                 process.notes = []
             if not process.dirty:
+                if process.ledger.ended and not process.ledger.unsent:
+                    desk.evict(key)
                 continue
             spent = process.is_spent()
             if spent and process.ledger.audited:
                 process.write("ended", now)
-            row = process.to_row(now)
+            row = process.to_row(now, desk.turn + len(written))
             written.append((key, process, row))
             if spent and not process.ledger.audited:
                 batch.removed += [row] if process.row else []
@@ -218,6 +224,7 @@ class Unit:
             batch.durable = batch.durable or bool(batch.events or batch.entries)
             desk.store.commit(batch)
         desk.inputs += self.inputs
+        desk.turn += len(written)
         for key, process, row in written:
             desk.on_commit(process.row, row)
             if process.ledger.ended and not process.ledger.unsent:

@@ -1,10 +1,12 @@
 """The engine's rules for an operator's requests. Each changes its instance, or raises `Refusal`."""
 
+from ..model.effects import Issue
 from ..model.errors import SagaError, StoreError
 from ..model.ids import digest
 from ..model.inputs import (
     NO_METADATA,
     CancelRequested,
+    CommandFailed,
     Envelope,
     FailedNoEffect,
     Metadata,
@@ -77,8 +79,13 @@ def cancel(process: Process, actor: str, now: int) -> None:
     definition = process.program.versions.get(ledger.version or process.program.latest.saga.version)
     if CancelRequested in (definition or process.program.latest).signals and not ledger.ended:
         message = _tried(process, CancelRequested(), "It is already being wound down.", now)
+        unbegun = _unbegun(process)
         audit(process, actor, "cancel", now)
         process.receive(message, now)
+        if unbegun:
+            process.pop_command()
+            failure = CommandFailed(unbegun.command, "cancelled", certain=True)
+            process.receive(_tried(process, failure, None, now), now)
         return
     detail = f"dropped {ledger.unsent} unsent commands and {ledger.waiting} waiting inputs"
     if not ledger.version and "routing" not in ledger.troubles:
@@ -87,6 +94,17 @@ def cancel(process: Process, actor: str, now: int) -> None:
     process.end()
     ledger.reset("troubles", "attention", "review_at")
     audit(process, actor, "cancel", now, detail)
+
+
+def _unbegun(process: Process) -> Issue | None:
+    """The one unsent command, if it is sure never to have been tried, and the saga can be told."""
+    ledger = process.ledger
+    if ledger.unsent != 1 or ledger.calling or ledger.attempts or ledger.troubles or ledger.waiting:
+        return None
+    definition, issue = process.definition(), process.issue(process.head())
+    handler = definition.saga.handler_for(issue.command)
+    # Only a call that is marked before it is made is known not to have been.
+    return issue if handler and handler.once and CommandFailed in definition.signals else None
 
 
 def resolve(

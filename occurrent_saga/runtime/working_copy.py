@@ -214,7 +214,7 @@ class WorkingCopy:
         ledger = self.ledger
         return ledger.ended and not ledger.unsent and self.program.latest.saga.transient
 
-    def to_row(self, now: int) -> Row:
+    def to_row(self, now: int, turn: int) -> Row:
         ledger, journal, old, edition = self.ledger, self.journal, self.row, self.program.edition
         if edition > ledger.edition and journal.fresh:
             ledger.edition = edition
@@ -223,9 +223,9 @@ class WorkingCopy:
         if ledger.timers and not ledger.troubles:
             due = min(timer[0] for timer in ledger.timers.values())
         if ledger.waiting and not ledger.troubles:
-            ready = now - AT_ONCE
+            ready = turn - AT_ONCE
         elif ledger.unsent and "command" not in ledger.troubles:
-            ready = now - AT_ONCE if ledger.retry_at is None else ledger.retry_at
+            ready = turn - AT_ONCE if ledger.retry_at is None else ledger.retry_at
         elif ledger.review_at is not None and not ledger.troubles:
             ready, review = ledger.review_at, True
         if old and not journal.fresh:

@@ -34,6 +34,8 @@ class Serializer:
         self.names = Names(self._codec.conversions)
         for form in (*self._codec.conversions, *types):
             self.names.declare(form)
+        for cls in self._codec.conversions:
+            self.names.learn(cls)
         self._dump, self._load = Hooks(self._codec, self.names).pair(Any)
         self._shortcuts: dict[type, Callable[[Any], bytes | None] | None] = {}
         self._fields = cache(lambda cls: [it.name for it in self.names.record(cls).fields])

@@ -1,0 +1,335 @@
+import subprocess
+import sys
+
+import pytest
+from attrs import evolve, field, frozen, make_class
+from returns.result import Success
+
+from examples import orders
+from occurrent_saga import (
+    END,
+    NEXT,
+    STAY,
+    Admin,
+    Codec,
+    DefinitionError,
+    Disposition,
+    ReleaseError,
+    Runner,
+    Status,
+    check_release,
+    event,
+    flow,
+    on,
+    saga,
+    stored,
+    timeout,
+    transaction,
+    when,
+)
+from tests.runtime.support import HOUR, MINUTE, Do, Opened, Told, drain, puppet
+
+
+def record(name, *, schema=None, **fields):
+    """A class as one release defines it. A field is its type, or its type and its default."""
+    specs = {
+        key: field(type=it[0], default=it[1]) if isinstance(it, tuple) else field(type=it)
+        for key, it in fields.items()
+    }
+    return stored(**(schema or {}))(make_class(name, specs, frozen=True, slots=True))
+
+
+def waiter(step="wait", *, say="done", version=1, deadline=True, branches=()):
+    late = [timeout(lambda _: [Do("k", "late")], after=HOUR, then=END)] * deadline
+    done = on(Told, lambda e, _: [Do(e.key, say)], then=END)
+    return (
+        flow("f", version=version)
+        .correlate_all(lambda e: e.key)
+        .starts_on(Opened)
+        .step(step, *branches, done, *late)
+    )
+
+
+def keeper(state, initial, change=lambda state: state):
+    return (
+        saga("keeper", state=state)
+        .correlate_all(lambda e: e.key)
+        .starts_on(Opened)
+        .evolve(Opened, lambda *_: initial)
+        .evolve(Told, lambda state, _: change(state))
+        .build()
+    )
+
+
+def steps(*names, version=1, called=None):
+    builder = transaction("t", entity=int, version=version)
+    for name in names:
+        builder = builder.step(
+            name, lambda n, context: called.append(context.idempotency_key) or Success(n + 1)
+        )
+    return builder.build()
+
+
+def test_the_fingerprint_does_not_depend_on_the_process():
+    code = "from examples.orders import by_flow; print(by_flow.outline.fingerprint)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == (
+        orders.by_flow.outline.fingerprint
+    )
+    assert (
+        waiter(say="a").build().outline.fingerprint == waiter(say="b").build().outline.fingerprint
+    )
+    assert waiter("other").build().outline.fingerprint != waiter().build().outline.fingerprint
+
+
+def test_old_instances_finish_on_their_version_and_new_ones_begin_on_the_highest(start, sent):
+    old, new = waiter(say="old").build(), waiter("other", say="new", version=2).build()
+    start(old).publish(Opened("a"))
+    runner = start(new, old)
+    runner.publish_all([Opened("b"), Told("a"), Told("b")])
+    runner.run_pending()
+    assert sent == ["old", "new"]
+    assert [(it.saga_version, it.fingerprint) for it in runner.instances()] == [
+        (1, old.outline.fingerprint),
+        (2, new.outline.fingerprint),
+    ]
+
+
+def test_a_changed_reaction_and_an_added_step_simply_work(start, sent):
+    start(waiter().build()).publish(Opened("k"))
+    added = waiter(say="changed", branches=[on(Opened, then=NEXT)]).step("more", on(Told, then=END))
+    runner = start(added.build())
+    runner.publish(Told("k"))
+    runner.run_pending()
+    assert sent == ["changed"]
+
+
+def test_a_changed_condition_counts_afresh(start):
+    def counting(what):
+        wanted = event(Told, 2, where=lambda e: e.send == (what,))
+        begun = flow("f").correlate_all(lambda e: e.key).starts_on(Opened)
+        return begun.step("s", when(wanted, then=END)).build()
+
+    start(counting("x")).publish_all([Opened("k"), Told("k", ("x",))])
+    runner = start(counting("y"))
+    runner.publish(Told("k", ("y",)))
+    assert runner.instance("f", "k").status is Status.ACTIVE
+
+
+V1, V2 = record("State", n=int), record("State", n=int, needed=str)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (waiter().build(), waiter("renamed").build(), "step 'wait', which is gone"),
+        (waiter().build(), waiter(deadline=False).build(), "timer 'step:wait' has no handler"),
+        (waiter().build(), waiter(version=2).build(), "version 1, which is not registered"),
+        (keeper(V1, V1(1)), keeper(V2, None), "State.needed cannot be read"),
+        (steps("a", "b"), steps("a", "new", "b"), "steps of version 1 differ"),
+    ],
+)
+@pytest.mark.parametrize("count", [2, 250])
+def test_code_that_would_strand_instances_is_refused(start, open_store, old, new, cause, count):
+    runner = start(old)
+    if old.name == "t":
+        runner.begin_all(old, range(count))
+    else:
+        runner.publish_all(Opened(str(n)) for n in range(count))
+    editions = runner.store.editions()
+    report = check_release([new], open_store())
+    assert (report.ok, report.checked, report.findings[0].count) == (False, count, count)
+    with pytest.raises(ReleaseError, match=f"Saga '{old.name}': {count} instances .*{cause}"):
+        start(new)
+    assert runner.store.editions() == editions
+    assert check_release([old], open_store()).ok
+
+
+def test_a_queued_command_must_keep_its_handler_even_after_the_end(start):
+    old = start(waiter().build())
+    old.publish_all([Opened("k"), Told("k")])
+    with pytest.raises(ReleaseError, match=r"1 instance .*'Do'"):
+        start(waiter().build(), handlers={})
+    old.run_pending()
+    start(waiter("anything", version=9).build(), handlers={})
+
+
+def test_two_classes_under_one_name_are_refused():
+    twins = [
+        saga(name).correlate_all(str).starts_on(record("Twin", key=str)).build() for name in "ab"
+    ]
+    with pytest.raises(DefinitionError, match="stored as 'Twin'"):
+        Runner(twins)
+
+
+def test_old_records_are_upcast_under_their_former_names_and_never_rewritten(start):
+    def flow_of(cls):
+        return (
+            flow("f")
+            .correlate_all(lambda e: e.key)
+            .starts_on(cls)
+            .step("s", on(Told, then=STAY))
+            .build()
+        )
+
+    paid = record("Paid", key=str, euros=int)
+    start(flow_of(paid)).publish(paid("k", 2))
+    chain = {
+        1: lambda d: {"key": d["key"], "cents": d["euros"] * 100},
+        2: lambda d: {**d, "unit": "EUR"},
+    }
+    schema = {"name": "billing.Settled", "former": ["Paid"], "version": 3, "upcasters": chain}
+    settled = record("Settled", schema=schema, key=str, cents=int, unit=str)
+    runner = start(flow_of(settled))
+    runner.publish(Told("k"))
+    assert runner.instance("f", "k").state.received[0] == settled("k", 200, "EUR")
+    assert '"euros":2' in runner.store.log(0, 1)[0][1].body
+
+
+def test_a_saga_can_bring_its_own_codec(start):
+    codec = Codec().convert(complex, dump=str, load=complex)
+    own = saga("own", state=complex).codec(codec).correlate_all(lambda e: e.key).starts_on(Opened)
+    own = own.evolve(Opened, lambda *_: 1 + 2j).build()
+    start(own).publish(Opened("k"))
+    assert start(own).instance("own", "k").state == 1 + 2j
+
+
+def carts():
+    old_item, new_item = (
+        record("Item", sku=str, n=int),
+        record("Item", sku=str, n=int, tax=(int, 0)),
+    )
+    old = record("Cart", items=tuple[old_item, ...], top=old_item)
+    new = record("Cart", items=tuple[new_item, ...], top=new_item, note=(str, ""))
+    return old, old_item, new, new_item
+
+
+@pytest.mark.parametrize("old_first", [True, False])
+def test_fields_that_old_code_does_not_know_survive_its_changes(start, old_first):
+    old, old_item, new, item = carts()
+
+    def change(cart):
+        *_, a, b = cart.items
+        return old((old_item("c", 1), a, evolve(b, n=b.n + 1)), evolve(cart.top, sku="z"))
+
+    if old_first:
+        start(keeper(old, None, change))
+    newer = start(keeper(new, new((item("a", 1, 5), item("b", 1, 6)), item("t", 1, 7), "gift")))
+    newer.publish(Opened("k"))
+    start(keeper(old, None, change)).publish_all([Told("k"), Told("k")])
+    assert newer.instance("keeper", "k").state == new(
+        (item("c", 1), item("a", 1, 5), item("b", 3, 6)), item("z", 1, 7), "gift"
+    )
+
+
+def test_old_code_leaves_a_change_that_it_cannot_carry_fields_through(start):
+    old, old_item, new, item = carts()
+    older = start(keeper(old, None, lambda cart: evolve(cart, items=(old_item("other", 1),))))
+    newer = start(
+        keeper(new, new((item("a", 1, 5),), item("t", 1)), lambda it: evolve(it, note="new"))
+    )
+    newer.publish(Opened("k"))
+    assert older.publish(Told("k"))["keeper"] is Disposition.WAITING
+    newer.run_pending()
+    assert newer.instance("keeper", "k").state.note == "new"
+
+
+def test_a_downcaster_lets_old_code_change_a_newer_schema_and_lose_nothing(start):
+    down = {2: lambda d: {"euros": d["cents"] // 100}}
+    up = {1: lambda d: {"cents": d["euros"] * 100, "unit": "EUR"}}
+    old = record("Sum", schema={"downcasters": down}, euros=int)
+    new = record("Sum", schema={"version": 2, "upcasters": up}, cents=int, unit=str)
+    newer = start(keeper(new, new(300, "USD")))
+    newer.publish(Opened("k"))
+    start(keeper(old, None, lambda it: old(it.euros + 1))).publish_all([Told("k"), Told("k")])
+    assert newer.instance("keeper", "k").state == new(500, "USD")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_old_code_cannot_run_it_leaves_in_order(start, sent, clock, version):
+    old = waiter().build()
+    new = (
+        flow("f", version=version)
+        .correlate_all(lambda e: e.key)
+        .starts_on(Opened)
+        .step(
+            "added",
+            on(Told, lambda e, _: [Do(e.key, *e.send)], then=STAY),
+            timeout(lambda _: [Do("k", "due")], after=MINUTE, then=NEXT),
+        )
+        .step("wait", on(Told, then=END))
+        .build()
+    )
+    start(old)
+    start(new).publish_all([Opened("a"), Opened("b")])
+    older = start(old)
+    older.publish_all([Told("a", ("1",)), Told("a", ("2",))])
+    clock.advance(HOUR)
+    assert (older.run_pending(), sent) == (None, [])
+    assert {instance.status for instance in older.instances()} == {Status.ACTIVE}
+    report = check_release([old], older.store)
+    assert report.ok and "2 instances must wait for a newer release" in str(report)
+    start(new).run_pending()
+    assert [
+        (it.saga_id, what)
+        for it, what in zip(sent.contexts, sent, strict=True)
+        if it.saga_id == "a"
+    ] == [
+        ("a", "1"),
+        ("a", "2"),
+        ("a", "due"),
+    ]
+    assert len(sent) == 4
+
+
+def test_a_migration_moves_steps_and_timers_with_a_dry_run_and_an_audit(start, sent, clock):
+    old, new = waiter().build(), waiter("renamed", version=2).build()
+    start(old).publish_all(Opened(key) for key in "abc")
+    runner, due = start(old, new), clock.now() + HOUR
+    clock.advance(MINUTE)
+
+    def migrate(spare, **options):
+        def move(it):
+            return it if it.saga_id == spare else it.rename_step("wait", "renamed")
+
+        return Admin(runner, actor="ops").migrate("f", move, from_version=1, **options).unwrap()
+
+    dry = migrate("b", dry_run=True)
+    assert (dry.migrated, list(dry.refused)) == (2, ["b"])
+    assert {(it.step, it.version) for it in runner.instances()} == {("wait", 1)}
+    assert "no step 'wait'" in migrate("b").refused["b"]
+    assert migrate(None).migrated == 1
+    runner = start(new)
+    assert runner.instance("f", "a").timers == {"step:renamed": due}
+    assert [audit.action for audit in runner.audits("f", "a")] == ["migrate"]
+    drain(runner, clock)
+    assert (sent, clock.now()) == (["late"] * 3, due)
+
+
+def test_a_migrated_transaction_keeps_the_key_of_its_queued_step(start, new_store):
+    unchanged, migrated = [], []
+    plain = start(steps("a", "b", called=unchanged), store=new_store()())
+    old, new = steps("a", "b", called=migrated), steps("a", "z", version=2, called=migrated)
+    for runner in (plain, start(old)):
+        runner.begin("t", 0, id="r")
+        runner.run_pending(limit=1)
+    plain.run_pending()
+    admin = Admin(start(old, new), actor="ops")
+    assert admin.migrate("t", lambda it: it.rename_step("b", "z"), from_version=1).unwrap().migrated
+    runner = start(new)
+    runner.run_pending()
+    assert (runner.result("t", "r"), migrated) == (Success(2), unchanged)
+
+
+@frozen
+class Unknown:
+    key: str
+
+
+def test_a_waiting_input_that_cannot_be_decoded_parks_and_can_be_skipped(start):
+    def taking(cls):
+        return puppet(poison={"bad"}).evolve(cls, lambda state, _: state).build()
+
+    start(taking(Unknown)).publish_all([Opened("k"), Told("k", ("bad",)), Unknown("k")])
+    admin = Admin(start(taking(record("Other", key=str))), actor="ops")
+    assert "'Unknown'" in admin.skip("puppet", "k").unwrap().reason
+    assert admin.skip("puppet", "k").unwrap().status is Status.ACTIVE

@@ -1,0 +1,182 @@
+import multiprocessing
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+
+from occurrent_saga import Handler, Runner, SagaError, SqliteStore, Status, StoreError
+from tests.runtime.kills import kill_and_check
+from tests.runtime.support import Count, Do, Opened, Sent, Told, eventually, puppet
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "sagas ?#%.db"
+
+
+def start(path, handler=None, **options):
+    handlers = {Do: Sent() if handler is None else handler}
+    return Runner([puppet().build()], handlers=handlers, store=SqliteStore(path, **options))
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        return db.execute(statement).fetchall()
+
+
+def in_child(target, *args):
+    child = multiprocessing.get_context("fork").Process(target=target, args=args)
+    child.start()
+    return child
+
+
+def test_a_publish_is_committed_with_full_sync_in_wal_mode(path):
+    with start(path) as runner:
+        runner.publish(Opened("k", send=("x",)))
+        runner.run_pending()
+        runner.publish(Told("k"))
+        assert runner.store._run("PRAGMA synchronous") == [(2,)]
+        assert sql(path, "PRAGMA journal_mode") == [("wal",)]
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "why"),
+    [
+        (lambda path: path.write_text("case,activity\n" * 100), "not a saga store"),
+        (lambda path: path.unlink() or sql(path, "CREATE TABLE mine (x)"), "not a saga store"),
+        (lambda path: sql(path, "PRAGMA user_version = 2"), "newer release"),
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "damaged"),
+    ],
+)
+def test_a_foreign_newer_or_damaged_file_is_refused_untouched(path, spoil, why):
+    start(path).close()
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=why):
+        SqliteStore(path)
+    assert path.read_bytes() == before
+
+
+def test_a_read_only_store_creates_and_changes_nothing(path):
+    with pytest.raises(StoreError, match="no store at"):
+        SqliteStore(path, read_only=True)
+    assert not path.exists()
+    start(path).close()
+    with start(path, read_only=True) as runner, pytest.raises(StoreError):
+        runner.publish(Opened("k"))
+
+
+def test_a_busy_file_is_waited_out_or_else_named(path):
+    with start(path) as patient, start(path, busy_timeout=timedelta(0)) as hasty:
+        other = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError, match="busy"):
+            hasty.publish(Opened("k"))
+        threading.Timer(0.1, other.close).start()
+        patient.publish(Opened("k"))
+        assert hasty.instance("puppet", "k").state == Count(1)
+
+
+def test_processes_that_create_and_share_one_file_lose_nothing(path):
+    def web():
+        with start(path) as runner:
+            for _ in range(30):
+                runner.publish(Opened("k", send=("x",)))
+
+    children, sent = [in_child(web) for _ in range(4)], Sent()
+    with start(path, sent).start() as runner:
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0] * 4
+        eventually(lambda: not runner.instance("puppet", "k").unsent)
+    assert len(sent) == len(set(sent.keys)) == 120
+
+
+def test_a_runner_from_before_a_fork_refuses_in_the_child_and_goes_on_in_the_parent(path):
+    def child():
+        with pytest.raises(SagaError, match="fork"):
+            runner.publish(Told("k"))
+        runner.close()
+        with start(path) as own:
+            own.publish(Told("k"))
+
+    with start(path) as runner:
+        runner.publish(Opened("k", send=("x",)))
+        runner.run_pending()
+        (forked := in_child(child)).join()
+        runner.publish(Told("k"))
+        assert (forked.exitcode, runner.instance("puppet", "k").state) == (0, Count(3))
+    assert sql(path, "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_killed_workers_calls_are_taken_up_at_once(path, once):
+    def doomed():
+        handler = Handler(lambda *_: os.kill(os.getpid(), signal.SIGKILL), once=once)
+        start(path, handler).run_pending()
+
+    sent = Sent()
+    with start(path, Handler(sent, once=once)) as runner:
+        runner.publish_all(Opened(key, send=(key,)) for key in "abc")
+        in_child(doomed).join()
+        runner.run_pending()
+        parked = [instance.id for instance in runner.instances(status=Status.PARKED)]
+    assert (parked, sent) == ((["a"], ["b", "c"]) if once else ([], ["a", "b", "c"]))
+
+
+def test_kills_at_random_moments_lose_nothing(tmp_path):
+    acknowledged, _ = kill_and_check(tmp_path, kills=10)
+    assert acknowledged
+
+
+def test_a_full_database_is_named_and_work_resumes_when_there_is_room(path):
+    sent, acknowledged = Sent(), 0
+    with start(path, sent) as runner:
+        runner.store._run("PRAGMA max_page_count = 40")
+        with pytest.raises(StoreError, match="disk is full"):
+            while True:
+                runner.publish(Opened(str(acknowledged), send=("x" * 2000,)))
+                acknowledged += 1
+        runner.store._run("PRAGMA max_page_count = 100000")
+        runner.publish(Opened(str(acknowledged), send=("x",)))
+        runner.run_pending()
+        assert {instance.state for instance in runner.instances()} == {Count(1)}
+    assert len(sent) == acknowledged + 1 > 2
+
+
+REFUSED_WRITES = """
+import resource, sys
+from occurrent_saga import Reply, StoreError
+from tests.stores.test_sqlite import Count, Opened, Sent, Told, eventually, start
+
+def room(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+sent = Sent(x=lambda *_: room(0) or Reply(Told("k")))
+with start(sys.argv[1], sent) as runner:
+    runner.publish(Opened("k", send=("x",)))
+    for attempt in (runner.run_pending, lambda: runner.publish(Told("k"))):
+        try:
+            attempt()
+        except StoreError as error:
+            print(error)
+    runner.start()
+    room(resource.RLIM_INFINITY)
+    eventually(lambda: runner.instance("puppet", "k").state == Count(2))
+    print(sent)
+"""
+
+
+def test_an_outcome_that_the_disk_refused_is_stored_later_and_not_repeated(path):
+    done = subprocess.run(
+        [sys.executable, "-c", REFUSED_WRITES, path], capture_output=True, text=True
+    )
+    assert done.stdout.count("disk may be full") == 2, done.stderr
+    assert done.stdout.endswith("['x']\n")
