@@ -8,6 +8,7 @@ from .dsl.received import Received
 from .dsl.run import Phase, Run, RunStep, StepSucceeded, StepUndone, UndoStep
 from .dsl.stateless import stateless
 from .dsl.transaction import UndoContext, transaction
+from .model.diagram import Diagram, diagram
 from .model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt, Transition
 from .model.errors import (
     ConflictError,
@@ -84,6 +85,7 @@ __all__ = [
     "Decision",
     "DefinitionError",
     "Delivery",
+    "Diagram",
     "Direction",
     "Disposition",
     "DuplicateRequest",
@@ -147,6 +149,7 @@ __all__ = [
     "all_of",
     "any_of",
     "check_release",
+    "diagram",
     "event",
     "flow",
     "goto",

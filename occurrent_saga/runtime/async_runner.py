@@ -14,6 +14,7 @@ from returns.result import Result
 from ..model.moments import to_moment
 from ..model.saga import Saga, SagaId
 from . import waits
+from .clock import Clock
 from .dispatcher import BATCH
 from .intake import enveloped
 from .runner import WAIT, Runner
@@ -82,6 +83,14 @@ class AsyncRunner:
     @property
     def sagas(self) -> tuple[Saga, ...]:
         return self._runner.sagas
+
+    @property
+    def clock(self) -> Clock:
+        return self._runner.clock
+
+    @property
+    def running(self) -> bool:
+        return self._runner.running
 
     def decode(self, type_name: str, data: Mapping[str, Any]) -> Any:
         """As `Runner.decode`."""
@@ -182,7 +191,7 @@ class AsyncRunner:
     timeline = _listed(Runner.timeline)
     events = _listed(Runner.events)
 
-    def holding_timers(self) -> AbstractContextManager[None]:
+    def holding_timers(self) -> AbstractContextManager[Callable[[datetime], None]]:
         """As `Runner.holding_timers`, in a plain `with`."""
         return self._runner.holding_timers()
 

@@ -5,13 +5,15 @@ commands leave in order, and an outcome is only stored while the claim still hol
 """
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import cached_property
 from itertools import takewhile
-from threading import Event, Lock
+from threading import Event
 
 from ..model.errors import StoreError
+from ..model.moments import FOREVER, require_zone, to_micros
 from ..stores.interface import Key, Row, Scope, Work
 from .calls import Call, Outcome, is_current, next_call, record
 from .desk import Desk, Unit
@@ -31,7 +33,7 @@ class Dispatcher:
         self.bells: set[Event] = set()
         """Rung when a commit here makes new work."""
         self.stirs = 0
-        self.timer_holds, self._holds_lock = 0, Lock()
+        self._holds: dict[int, list[int]] = {}
         self.unsaved: list[Outcome] = []
         """Outcomes that the store could not take yet."""
         self._wheel = TimerWheel[Key](desk.now())
@@ -46,10 +48,24 @@ class Dispatcher:
         programs = self.desk.catalog.programs
         return Scope({name: program.edition for name, program in programs.items()}, self.reviews)
 
-    def hold_timers(self, change: int) -> None:
-        with self._holds_lock:
-            self.timer_holds += change
-        self.stir()
+    @contextmanager
+    def holding_timers(self) -> Iterator[Callable[[datetime], None]]:
+        hold = [-FOREVER]
+
+        def allow(moment: datetime) -> None:
+            hold[0] = to_micros(require_zone(moment, "The moment up to which timers may fire"))
+            self.stir()
+
+        self._holds[id(hold)] = hold
+        try:
+            yield allow
+        finally:
+            del self._holds[id(hold)]
+            self.stir()
+
+    def horizon(self) -> int:
+        """The time up to which timers may fire."""
+        return min(list(self._holds.values()))[0] if self._holds else FOREVER
 
     def _on_commit(self, old: Row | None, new: Row) -> None:
         if new.due != (old.due if old else None):
@@ -145,7 +161,7 @@ class Dispatcher:
     def fire(self, outlook: Work, limit: int) -> int:
         """Fire up to `limit` timers, and give the number of instances that were looked at."""
         with self.desk.lock:
-            now, wheel = self.desk.now(), self._wheel
+            now, wheel = min(self.desk.now(), self.horizon()), self._wheel
             self._near = now + _NEAR
             if outlook.due is not None and outlook.due <= self._near:
                 earliest = wheel.earliest()
@@ -158,7 +174,7 @@ class Dispatcher:
             unit.load(keys, fresh=True)
             processes = [unit.processes[key] for key in keys]
             unit.read_ahead((it, 1, 1) for it in processes if it.will_look_back())
-            unit.inputs += sum(process.tick(unit.now) for process in processes)
+            unit.inputs += sum(process.tick(unit.now, now) for process in processes)
             return []
 
         if keys:

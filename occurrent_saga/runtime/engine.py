@@ -115,14 +115,14 @@ class Process(Outbox):
         if ledger.waiting <= 0:
             ledger.reset("inbox", "waiting")
 
-    def tick(self, now: int) -> bool:
-        """Fire the earliest timer, if it is due."""
+    def tick(self, now: int, until: int | None = None) -> bool:
+        """Fire the earliest timer, if it is due by `until`, or else by now."""
         ledger = self.ledger
         while self.resume(now):
             pass
         if ledger.troubles or ledger.waiting or not ledger.timers:
             return False
-        return ledger.next_timer()[1].due <= now and self._fire(now)
+        return ledger.next_timer()[1].due <= (now if until is None else until) and self._fire(now)
 
     def _consume(self, message: Message, now: int) -> Disposition | None:
         """None if it could not be applied, and must wait."""

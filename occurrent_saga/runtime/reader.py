@@ -10,7 +10,7 @@ import orjson
 
 from ..model.errors import UnreadableError
 from ..model.inputs import Envelope, Timeout
-from ..model.moments import MICROSECOND, to_micros, to_moment
+from ..model.moments import FOREVER, MICROSECOND, to_micros, to_moment
 from ..model.saga import Saga, SagaId
 from ..model.trail import Trail
 from ..stores.codec import Serializer
@@ -23,7 +23,6 @@ from .ledger import Ledger
 from .messages import checked_id, metadata_of
 from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
 
-FOREVER = 2**62
 _PAGE = 500
 _EAGER_EVENTS = 1000
 

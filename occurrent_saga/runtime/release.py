@@ -16,6 +16,7 @@ from attrs import asdict, evolve, frozen
 
 from ..model.errors import ConflictError, ReleaseError, StoreError
 from ..model.ids import digest
+from ..model.moments import FOREVER
 from ..model.outline import Outline
 from ..model.saga import Saga
 from ..model.storage import Codec
@@ -24,7 +25,7 @@ from .catalog import Catalog, Handlers, Program
 from .engine import Process
 from .ledger import Shape
 from .observe import log
-from .reader import FOREVER, scan
+from .reader import scan
 
 _SAMPLE = 200
 _VERSION, _RANK = 2**30, 2**8

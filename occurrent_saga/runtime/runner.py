@@ -1,7 +1,7 @@
 """The runner: the one object that an application talks to."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from threading import Thread, current_thread
 from time import sleep
@@ -170,14 +170,17 @@ class Runner(Reader):
                 raise TimeoutError("Handlers are still running. Their outcomes will be stored.")
             self._background = None
 
-    @contextmanager
-    def holding_timers(self) -> Iterator[None]:
-        """Keep this runner from firing timers, such as while a backlog of events drains."""
-        self._dispatcher.hold_timers(+1)
-        try:
-            yield
-        finally:
-            self._dispatcher.hold_timers(-1)
+    @property
+    def running(self) -> bool:
+        """Whether it has been started, and not stopped."""
+        return self._background is not None
+
+    def holding_timers(self) -> AbstractContextManager[Callable[[datetime], None]]:
+        """Keep this runner from firing timers, such as while a backlog of events drains.
+
+        Gives `allow(moment)`, which frees the timers that are due by that moment.
+        """
+        return self._dispatcher.holding_timers()
 
     def wait(
         self,

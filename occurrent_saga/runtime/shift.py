@@ -135,7 +135,7 @@ class Shift:
             busy |= bool(self._outlook.rows)
         busy |= bool(queued)
         self._make_calls()
-        if self._fires_timers() and self._budget > 0 and not self._stopping:
+        if self._next_due() is not None and self._budget > 0 and not self._stopping:
             self._settle()
             fired = dispatcher.fire(self._outlook, int(min(BATCH, self._budget)))
             self._budget -= fired
@@ -198,13 +198,15 @@ class Shift:
     def _is_ready(self) -> bool:
         return self._outlook.ready is not None and self._outlook.ready <= self._desk.now()
 
-    def _fires_timers(self) -> bool:
-        return self._timers and not self._dispatcher.timer_holds
+    def _next_due(self) -> int | None:
+        due = self._outlook.due
+        return (
+            due if self._timers and due is not None and due <= self._dispatcher.horizon() else None
+        )
 
     def _wake(self) -> int | None:
         ready = self._outlook.ready if len(self._flights) < self._size else None
-        due = self._outlook.due if self._fires_timers() else None
-        times = [time for time in (ready, due) if time is not None]
+        times = [time for time in (ready, self._next_due()) if time is not None]
         return max(min(times), self._desk.now()) if times else None
 
     def _backlog(self) -> int:

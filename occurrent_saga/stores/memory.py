@@ -73,6 +73,7 @@ class MemoryStore:
         self._owners: dict[Key, str] = {}
         self._ready, self._due = _Agenda(), _Agenda()
         self._editions: dict[tuple[str, int], Edition] = {}
+        self._workers: set[str] = set()
         self._changes = 0
 
     def commit(self, batch: Batch) -> None:
@@ -147,13 +148,15 @@ class MemoryStore:
             return list(islice(wanted, limit))
 
     def join(self) -> str:
-        return uuid4().hex
+        self._workers.add(worker := uuid4().hex)
+        return worker
 
     def leave(self, worker: str) -> None:
+        self._workers.discard(worker)
         self.release(worker, ())
 
     def holds(self, worker: str) -> bool:
-        return True
+        return worker in self._workers
 
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
         def claimable(key: Key) -> bool:

@@ -84,13 +84,15 @@ def test_an_event_dated_in_the_future_fires_no_timer_early(runner, sent, clock):
 
 
 def test_timers_can_be_held_while_a_backlog_drains(runner, sent, clock):
-    runner.publish(Opened("k", send=("x",), arm=(("A", MINUTE),)))
+    runner.publish(Opened("k", send=("x",), arm=(("A", MINUTE), ("B", HOUR))))
     clock.advance(HOUR)
     assert runner.run_pending(timers=False) is None
-    with runner.holding_timers():
+    with runner.holding_timers() as allow:
         assert (runner.run_pending(), sent) == (None, ["x"])
+        allow(clock.now() - 59 * MINUTE)
+        assert (runner.run_pending(), sent) == (None, ["x", "A"])
     runner.run_pending()
-    assert sent == ["x", "A"]
+    assert sent == ["x", "A", "B"]
 
 
 def test_more_timers_than_the_wheel_holds_all_fire_in_order(runner, sent, clock):
