@@ -92,9 +92,9 @@ class AsyncRunner:
     def running(self) -> bool:
         return self._runner.running
 
-    def decode(self, type_name: str, data: Mapping[str, Any]) -> Any:
+    def decode(self, type_name: str, data: Mapping[str, Any], *, saga: Saga | None = None) -> Any:
         """As `Runner.decode`."""
-        return self._runner.decode(type_name, data)
+        return self._runner.decode(type_name, data, saga=saga)
 
     def encode(self, value: object) -> Any:
         """As `Runner.encode`."""
@@ -102,7 +102,7 @@ class AsyncRunner:
 
     async def _call(self, fn: Callable[[], T]) -> T:
         self._runner._desk.check_open()
-        self._runner._crew.loop = loop = asyncio.get_running_loop()
+        self._runner._desk.loop = loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, fn)
 
     async def publish(

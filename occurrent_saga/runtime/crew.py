@@ -28,8 +28,6 @@ class Crew:
         self._pool = ThreadPoolExecutor(concurrency, "saga-handler")
         self._lock = Lock()
         self._own_loop: tuple[asyncio.AbstractEventLoop, Thread] | None = None
-        self.loop: asyncio.AbstractEventLoop | None = None
-        """The user's event loop, on which async handlers run if there is one."""
 
     def time_limit(self, call: Call) -> timedelta | None:
         return self._time_limit if call.handler.time_limit is None else call.handler.time_limit
@@ -65,12 +63,12 @@ class Crew:
         async def awaited() -> Any:
             return await awaitable
 
-        loop = self._loop() if apart or self.loop is None else self.loop
+        loop = self._loop() if apart or self._desk.loop is None else self._desk.loop
         return asyncio.run_coroutine_threadsafe(awaited(), loop)
 
     def _blocks_loop(self) -> bool:
         """Whether waiting in this thread would stop the user's loop, so that it cannot be used."""
-        return self.loop is not None and asyncio._get_running_loop() is self.loop
+        return self._desk.loop is not None and asyncio._get_running_loop() is self._desk.loop
 
     def _loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:

@@ -5,6 +5,7 @@ writer came first it is refused whole, and decided again on what is stored now.
 """
 
 import os
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import count
 from random import random
@@ -15,7 +16,7 @@ from typing import TypeAlias, TypeVar
 from ..model.errors import ConflictError, SagaError
 from ..model.moments import to_micros, to_moment
 from ..model.storage import stored_name
-from ..stores.interface import Batch, Key, Row, Store
+from ..stores.interface import Batch, Key, RewoundError, Row, Store
 from .catalog import Catalog, Route
 from .clock import Clock
 from .engine import Disposition, Process
@@ -43,6 +44,8 @@ class Desk:
         self.on_commit: Callable[[Row | None, Row], None] = lambda old, new: None
         self.turn = -AT_ONCE
         """The time, or just after it, at which work last became ready here. Keeps that in order."""
+        self.loop: AbstractEventLoop | None = None
+        """The user's event loop, on which async handlers run if there is one."""
         self.closed = False
         self._pid = os.getpid()
         # Recently used instances, in two generations: when the young one is full, the old one goes.
@@ -74,6 +77,8 @@ class Desk:
                 except BaseException as error:
                     for process in unit.processes.values():
                         process.stale = True
+                    if isinstance(error, RewoundError):
+                        self._young, self._old = {}, {}
                     if not isinstance(error, ConflictError) or attempt + 1 == tries:
                         raise
             sleep(random() * min(attempt, 20) / 1000)
@@ -99,7 +104,7 @@ class Desk:
         """The working copy of a row that was just read."""
         key = row[:2]
         old = self.cached(key)
-        if old and old.row and not old.stale and old.row[2:4] == row[2:4]:
+        if old and old.row and not old.stale and old.row[:-1] == row[:-1]:
             old.owner = row.owner
             return old
         process = self.process(key, row, 0)

@@ -1,5 +1,6 @@
 """Taking in events and new runs: checked one by one, and committed in batches."""
 
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import count
@@ -26,8 +27,11 @@ R = TypeVar("R")
 
 @runtime_checkable
 class Joinable(Protocol):
-    def within(self, transaction: Any) -> Store:
-        """This store, with its commits made part of a transaction that the user has open."""
+    def within(self, transaction: Any, loop: AbstractEventLoop | None) -> Store:
+        """This store, with its commits made part of a transaction that the user has open.
+
+        `loop` is the event loop of an `AsyncRunner`'s caller.
+        """
 
 
 class Intake:
@@ -44,7 +48,9 @@ class Intake:
         if not isinstance(desk.store, Joinable):
             raise StoreError(f"{type(desk.store).__name__} cannot join your transaction.")
         # A desk of its own, so that nothing is remembered of a commit that may yet be rolled back.
-        return Intake(Desk(desk.catalog, desk.store.within(transaction), desk.clock, desk.observer))
+        return Intake(
+            Desk(desk.catalog, desk.store.within(transaction, desk.loop), desk.clock, desk.observer)
+        )
 
     def seal(self, given: object) -> Message:
         envelope = given if type(given) is Envelope else Envelope(given)

@@ -14,7 +14,7 @@ from ..model.moments import FOREVER, MICROSECOND, to_micros, to_moment
 from ..model.saga import Saga, SagaId
 from ..model.trail import Trail
 from ..stores.codec import Serializer
-from ..stores.interface import VISIBLE, Key, Query, Row, Store
+from ..stores.interface import ACTIVE, COMPLETED, VISIBLE, Key, Query, Row, Store
 from .catalog import Catalog, Definition, Program
 from .clock import Clock, SystemClock
 from .engine import Process
@@ -24,6 +24,7 @@ from .messages import checked_id, metadata_of
 from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
 
 _PAGE = 500
+_SENDING = (ACTIVE, COMPLETED)
 _EAGER_EVENTS = 1000
 
 
@@ -59,24 +60,31 @@ class Reader:
         step: str | None = None,
         stalled_for: timedelta | None = None,
         id_prefix: str | None = None,
+        overdue: bool = False,
+        backlog: bool = False,
         after: Key | None = None,
         limit: int | None = None,
     ) -> Iterator[Instance]:
         """Instances in order of saga and id, from the one that follows `after`, fetched as read.
 
         `stalled_for` keeps those unchanged for that long, and not completed unless that is asked.
+        `overdue` and `backlog` keep those that `stats` counts as such.
         """
         statuses: tuple[str, ...] = VISIBLE if status is None else (Status(status).value,)
-        changed_by = None
+        now, changed_by = to_micros(self.clock.now()), None
+        if backlog and status is None:
+            statuses = _SENDING
         if stalled_for is not None:
-            changed_by = to_micros(self.clock.now()) - stalled_for // MICROSECOND
-            statuses = statuses[:2]
+            changed_by = now - stalled_for // MICROSECOND
+            statuses = statuses if status else tuple(it for it in statuses if it != COMPLETED)
         query = Query(
             statuses=statuses,
             saga=saga.name if isinstance(saga, Saga) else saga,
             step=step,
             id_prefix=id_prefix,
             changed_by=changed_by,
+            due_by=now if overdue else None,
+            ready_by=FOREVER if backlog else None,
         )
         rows = scan(self.store, query, after, min(limit or _PAGE, _PAGE))
         return (self._instance(row, eager=False) for row in islice(rows, limit))
@@ -146,11 +154,10 @@ class Reader:
             if at in VISIBLE
         )
         sagas = dict.fromkeys(tally.saga for tally in tallies)
-        sending = (Status.ACTIVE.value, Status.COMPLETED.value)
         return Stats(
             tallies,
             {saga: count(Query(saga=saga, due_by=now)) for saga in sagas},
-            {saga: count(Query(statuses=sending, saga=saga, ready_by=FOREVER)) for saga in sagas},
+            {saga: count(Query(statuses=_SENDING, saga=saga, ready_by=FOREVER)) for saga in sagas},
         )
 
     def _read_event(self, data: Any) -> Any:

@@ -78,9 +78,11 @@ class Runner(Reader):
         programs = self._desk.catalog.programs.values()
         return tuple(it.saga for program in programs for it in program.versions.values())
 
-    def decode(self, type_name: str, data: Mapping[str, Any]) -> Any:
-        """The event of a type that a saga here takes, from its fields as JSON data."""
-        return self._desk.catalog.events.read({**data, "$type": type_name})
+    def decode(self, type_name: str, data: Mapping[str, Any], *, saga: Saga | None = None) -> Any:
+        """An event from its fields as JSON data; or, given a `saga`, one of its own values."""
+        catalog = self._desk.catalog
+        own = saga and catalog.program(saga.name).versions[saga.version].serializer
+        return (own or catalog.events).read({**data, "$type": type_name})
 
     def encode(self, value: object) -> Any:
         """An event or a command as the JSON data that it is stored as."""

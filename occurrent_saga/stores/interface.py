@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from attrs import define, field, frozen
 
+from ..model.errors import ConflictError
+
 Key: TypeAlias = tuple[str, str]
 """A saga's name and an instance's id, or an event's source and id."""
 
@@ -21,6 +23,10 @@ EARLY = "early"
 GONE = "gone"
 """Not an instance any more: the row only holds an audit trail."""
 VISIBLE = (ACTIVE, PARKED, COMPLETED)
+
+
+class RewoundError(ConflictError):
+    """The store may have lost its last commits, so nothing read from it before can be trusted."""
 
 
 class Event(NamedTuple):
