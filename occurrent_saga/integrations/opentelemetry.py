@@ -1,0 +1,170 @@
+"""Spans and metrics, made from what a runner tells its observer.
+
+Nothing about a trace is kept in memory. A span's parent is in the stored headers of its input,
+which timers, commands and replies inherit, or else is derived from the instance's name and id.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+
+from ..model.extras import needs_extra
+from ..model.handlers import Context
+from ..model.ids import digest
+from ..model.moments import to_micros
+from ..runtime.async_runner import AsyncRunner
+from ..runtime.observe import Observation
+from ..runtime.reader import Reader
+from ..runtime.views import Status
+
+with needs_extra("opentelemetry"):
+    from opentelemetry import context as ambient
+    from opentelemetry import metrics, propagate, trace
+
+__all__ = ["Telemetry", "trace_headers"]
+
+_SCOPE = "occurrent_saga"
+_CALLS = ("dispatched", "failed", "refused")
+_INPUTS = ("started", "applied", "timer_fired", "held", "waiting", "ignored")
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
+_GAUGES = {
+    "saga.instances": "Instances that are active, or parked for an operator.",
+    "saga.backlog": "Instances with commands to send.",
+    "saga.overdue": "Instances with a timer past its time.",
+}
+
+
+def trace_headers() -> dict[str, str]:
+    """Headers for `publish` or `begin` that put all that follows in the current trace."""
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return headers
+
+
+class Telemetry:
+    """An observer. The providers default to the global ones.
+
+    `sample` is the share of instances whose own trace is recorded. An input that comes with a
+    trace follows that trace's decision.
+    """
+
+    def __init__(
+        self,
+        *,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+        sample: float = 1.0,
+    ) -> None:
+        if not 0 <= sample <= 1:
+            raise ValueError("sample must be from 0 to 1.")
+        self._sample = sample
+        self._tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
+        self._meter = meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
+        count = meter.create_counter
+        self._events = count("saga.events", "{event}", "Events published, or seen again.")
+        self._inputs = count("saga.inputs", "{input}", "Events and timers given to instances.")
+        self._calls = count("saga.calls", "{call}", "Calls of handlers.")
+        self._changes = count("saga.changes", "{change}", "Completions, parkings and audits.")
+        time = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_SECONDS)
+        self._lateness = time("saga.timer.lateness", "s", "From a timer's due time to its firing.")
+        self._duration = time("saga.call.duration", "s", "From a call to storing its outcome.")
+
+    def __call__(self, seen: Observation) -> None:
+        labels = {"saga.kind": seen.kind, "saga.subject": seen.name}
+        if seen.saga is None or seen.saga_id is None:
+            return self._events.add(1, labels)
+        labels["saga.name"] = seen.saga
+        if seen.error:
+            labels["error.type"] = seen.error
+        if seen.kind in _CALLS:
+            self._calls.add(1, labels)
+        else:
+            (self._inputs if seen.kind in _INPUTS else self._changes).add(1, labels)
+        if seen.started:
+            self._duration.record(_between(seen.started, seen.at), labels)
+        if seen.kind == "timer_fired" and seen.metadata.time:
+            self._lateness.record(_between(seen.metadata.time, seen.at), labels)
+        self._span(seen, seen.saga, seen.saga_id, labels)
+
+    def _span(self, seen: Observation, saga: str, saga_id: str, labels: Mapping[str, str]) -> None:
+        own, about = self._own_trace(saga, saga_id), seen.metadata
+        parent = _parent(about.headers, own)
+        details = {
+            "saga.id": saga_id,
+            "saga.input.id": about.id,
+            "saga.correlation_id": about.correlation_id,
+            "saga.attempt": seen.attempt,
+        }
+        began = seen.started or seen.at
+        span = self._tracer.start_span(
+            f"{saga} {seen.kind} {seen.name}",
+            parent,
+            attributes={**labels, **{name: it for name, it in details.items() if it}},
+            links=()
+            if trace.get_current_span(parent) is own
+            else [trace.Link(own.get_span_context())],
+            start_time=to_micros(began) * 1000,
+        )
+        if seen.error:
+            span.set_status(trace.StatusCode.ERROR, seen.error)
+        span.end(to_micros(max(began, seen.at)) * 1000)
+
+    def _own_trace(self, saga: str, saga_id: str) -> trace.Span:
+        """The same in every process, as is the decision to sample it."""
+        id = int(digest("trace", saga, saga_id), 16)
+        flags = trace.TraceFlags(id % 2**64 < self._sample * 2**64)
+        return trace.NonRecordingSpan(trace.SpanContext(id, id >> 64, True, flags))
+
+    @contextmanager
+    def within(self, context: Context) -> Iterator[None]:
+        """Put the spans that a handler makes in its command's trace."""
+        own = self._own_trace(context.saga, context.saga_id)
+        token = ambient.attach(_parent(context.headers, own))
+        try:
+            yield
+        finally:
+            ambient.detach(token)
+
+    def watch(self, reader: Reader | AsyncRunner) -> None:
+        """Count the store's instances each time that metrics are collected."""
+        unread: dict[str, list[metrics.Observation]] = {}
+
+        def read(name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+            if name not in unread:  # One count serves all the gauges.
+                unread.update(_levels(reader.sync if isinstance(reader, AsyncRunner) else reader))
+            return unread.pop(name)
+
+        for name, about in _GAUGES.items():
+            self._meter.create_observable_gauge(name, [partial(read, name)], "{instance}", about)
+
+
+def _levels(reader: Reader) -> dict[str, list[metrics.Observation]]:
+    stats, level = reader.stats(), metrics.Observation
+    # A zero is reported too, so that an alert ends when the last parked instance is resumed.
+    counts = {(saga, it): 0 for saga in stats.backlog for it in (Status.ACTIVE, Status.PARKED)}
+    for tally in stats.tallies:
+        if tally.status is not Status.COMPLETED:
+            counts[tally.saga, tally.status] += tally.count
+    return {
+        "saga.instances": [
+            level(count, {"saga.name": saga, "saga.status": status.value})
+            for (saga, status), count in counts.items()
+        ],
+        "saga.backlog": [level(it, {"saga.name": saga}) for saga, it in stats.backlog.items()],
+        "saga.overdue": [level(it, {"saga.name": saga}) for saga, it in stats.overdue.items()],
+    }
+
+
+def _parent(headers: Mapping[str, str], otherwise: trace.Span) -> ambient.Context:
+    # From an empty context: the span that is current in this thread may be about anything.
+    carried = propagate.extract(
+        {name.lower(): it for name, it in headers.items()}, ambient.Context()
+    )
+    if trace.get_current_span(carried).get_span_context().is_valid:
+        return carried
+    return trace.set_span_in_context(otherwise, carried)
+
+
+def _between(start: datetime, end: datetime) -> float:
+    return max((end - start).total_seconds(), 0)
