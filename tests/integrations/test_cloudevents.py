@@ -1,7 +1,5 @@
 import io
 import json
-import subprocess
-import sys
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -306,10 +304,3 @@ def test_an_import_commits_and_reports_progress_before_it_has_read_the_file():
 
     import_log(runner, file, progress=progress)
     assert seen == [(1000, 1000, False), (2000, 2000, False), (2500, 2500, True)]
-
-
-@pytest.mark.parametrize("extra", ["cloudevents"])
-def test_a_missing_extra_names_its_install_command(extra):
-    code = f"import sys; sys.modules[{extra!r}] = None; import occurrent_saga.integrations.{extra}"
-    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert f"pip install 'occurrent-saga[{extra}]'" in error

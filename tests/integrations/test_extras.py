@@ -1,0 +1,11 @@
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize("extra", ["cloudevents", "faststream", "opentelemetry"])
+def test_a_missing_extra_names_its_install_command(extra):
+    code = f"import sys; sys.modules[{extra!r}] = None; import occurrent_saga.integrations.{extra}"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert f"pip install 'occurrent-saga[{extra}]'" in error
