@@ -22,6 +22,12 @@ class Bus:
         self.url, self.name = url, f"t{uuid4().hex}"
         self.events, self.commands = f"{self.name}.events", f"{self.name}.commands"
 
+    async def emptied(self):
+        async def is_empty():
+            return await self.count(self.events) == 0
+
+        await eventually(is_empty)
+
 
 class Nats(Bus):
     def new_broker(self, url=None):

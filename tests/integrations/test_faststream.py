@@ -78,8 +78,8 @@ class FlakyStore(MemoryStore):
 
 
 class Shop(AsyncRunner):
-    def __init__(self, **options):
-        self.sent = []
+    def __init__(self, sent=None, **options):
+        self.sent = [] if sent is None else sent
         handlers = {OrderCommand: lambda command, _: self.sent.append(command)}
         super().__init__([by_flow], handlers=handlers, **options)
 
@@ -123,7 +123,7 @@ async def test_a_plain_message_comes_in_with_its_id_time_and_headers(bus, clock)
     assert (event.event, event.id, event.source) == (OrderPlaced("o", 5), "m-1", bus.events)
     assert event.headers == {"X-Tenant": "a"}
     assert before <= event.time <= after
-    assert await bus.count(bus.events) == 0
+    await bus.emptied()
 
 
 @on()
@@ -168,7 +168,7 @@ async def test_an_unreadable_message_is_kept_with_its_reason_and_blocks_nothing(
         kept, headers, _ = await bus.take(bus.dead)
         assert (kept, headers["dead-letter-route"]) == (body, bus.events)
         assert reason in headers["dead-letter-reason"]
-    assert await bus.count(bus.events) == 0
+    await bus.emptied()
     assert bus.dead in caplog.text
     assert "secret" not in caplog.text
 
@@ -184,7 +184,7 @@ async def test_an_unreadable_message_of_the_largest_size_is_kept_in_parts(bus):
     assert [headers["dead-letter-part"] for _, headers, _ in parts] == ["1/2", "2/2"]
 
 
-@on()
+@on(*BUSES)
 async def test_a_backlog_keeps_its_order_and_shares_commits(bus):
     await put_all(bus, map(paid, range(300)))
     store = FlakyStore()
@@ -223,11 +223,10 @@ async def test_after_downtime_the_backlog_drains_before_overdue_timers_fire(bus,
     clock.advance(HOUR)
     async with (
         Shop(store=store, clock=clock) as one,
-        Shop(store=store, clock=clock) as two,
+        Shop(one.sent, store=store, clock=clock) as two,
         feed(one, bus.source(batch=2)),
         feed(two, bus.source(batch=2)),
     ):
-        two.sent = one.sent = one.sent + two.sent
         assert await one.ended(61) == {ShipOrder: 60, CancelOrder: 1}
 
 
@@ -245,7 +244,7 @@ async def test_a_store_outage_loses_nothing_and_cancels_no_order_paid_in_time(bu
     assert await bus.count(bus.dead) == 0
 
 
-@on()
+@on(*BUSES)
 async def test_timers_wait_while_the_broker_is_out_of_reach(bus, clock):
     cable = Cable(bus.url)
     async with (

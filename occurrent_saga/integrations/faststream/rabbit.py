@@ -129,7 +129,7 @@ class _Link:
         )
         queue = await self._channel.declare_queue(self._queue, passive=True, timeout=PATIENCE)
         if not lock.declaration_result.consumer_count:
-            await lock.consume(lambda _: asyncio.sleep(0), exclusive=True, timeout=PATIENCE)
+            await lock.consume(_pass_over, exclusive=True, timeout=PATIENCE)
             await queue.consume(self._arrived.put, timeout=PATIENCE)
             self._reading = True
         return self._reading
@@ -169,6 +169,10 @@ class _Link:
         if not queue.declaration_result.consumer_count:
             raise SagaError(f"RabbitMQ has stopped delivering from {self._queue!r}.")
         return queue.declaration_result.message_count or 0
+
+
+async def _pass_over(message: AbstractIncomingMessage) -> None:
+    """Nothing is sent to the queue that is only a lock."""
 
 
 def _dead_letters(queue: str) -> str:
