@@ -9,7 +9,9 @@ from hypothesis import HealthCheck, settings
 from occurrent_saga import ManualClock, MemoryStore, SqliteStore
 
 ROOT = Path(__file__).parent.parent
-STORES = ["memory", "sqlite"]
+STORES = ["memory", "sqlite", "postgres"]
+
+pytest_plugins = ["tests.servers.brokers", "tests.servers.postgres"]
 
 # Programs that tests start must find this checkout's package and examples.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -42,12 +44,20 @@ def clock():
 def new_store(request, tmp_path):
     """Makes an empty store of each kind, and gives a function that opens it, again and again."""
     opened = []
+    dsn = request.getfixturevalue("postgres_dsn") if request.param == "postgres" else None
+
+    def connect(name):
+        if dsn is None:
+            return SqliteStore(tmp_path / name)
+        from occurrent_saga.stores.postgres import PostgresStore
+
+        return PostgresStore(dsn, schema=name)
 
     def new():
         name, memory = f"s{uuid4().hex}", MemoryStore()
 
         def reopen():
-            opened.append(memory if request.param == "memory" else SqliteStore(tmp_path / name))
+            opened.append(memory if request.param == "memory" else connect(name))
             return opened[-1]
 
         return reopen

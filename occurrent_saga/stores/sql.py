@@ -29,7 +29,7 @@ _PRUNE_AT_ONCE = 2000
 class SqlStore:
     """Statements take `?` parameters. A subclass runs them, and writes commits and claims."""
 
-    LIVE_WORKERS: ClassVar[str] = "SELECT id FROM workers"
+    ABANDONED: ClassVar[str] = "owner NOT IN (SELECT id FROM workers)"
 
     def _run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
         """Run one statement and give its rows."""
@@ -43,26 +43,40 @@ class SqlStore:
         """A subquery, with its parameters, that yields `rows` with their number `n` from 0."""
         raise NotImplementedError
 
+    def _join(self, table: str, alias: str, on: str, kind: str = "CROSS") -> str:
+        """A join that looks up the rows on its left one by one, whatever the planner believes."""
+        return f"{kind} JOIN {table} {alias} ON {on}"
+
+    def _look_up(self, sql: str, params: Sequence[Any]) -> list[Any]:
+        """Run a frequent query, whose best plan does not depend on its parameters."""
+        return self._run(sql, params)
+
+    def _log_end(self) -> int:
+        """A position up to which no further event can appear."""
+        return sys.maxsize
+
     def load(self, keys: Sequence[Key]) -> list[Row]:
         table, params = self._table(keys, saga=str, id=str)
-        sql = f"SELECT {ROW} FROM {table} k CROSS JOIN instances i"
-        return list(
-            map(Row._make, self._run(f"{sql} WHERE i.saga = k.saga AND i.id = k.id", params))
-        )
+        rows = self._join("instances", "i", "i.saga = k.saga AND i.id = k.id")
+        return list(map(Row._make, self._look_up(f"SELECT {ROW} FROM {table} k {rows}", params)))
 
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         table, params = self._table(ids, source=str, id=str)
-        sql = f"SELECT e.source, e.id FROM {table} k CROSS JOIN events e"
-        return set(self._run(f"{sql} WHERE e.source = k.source AND e.id = k.id", params))
+        events = self._join("events", "e", "e.source = k.source AND e.id = k.id")
+        return set(self._look_up(f"SELECT e.source, e.id FROM {table} k {events}", params))
 
     def journal(self, spans: Sequence[Span]) -> list[list[tuple[Entry, Event | None]]]:
         table, params = self._table(spans, saga=str, id=str, born=int, first=int, last=int)
-        found: list[list[tuple[Entry, Event | None]]] = [[] for _ in spans]
-        for row in self._run(
-            f"SELECT k.n, j.position, j.doc, {EVENT} FROM {table} k CROSS JOIN journal j"
-            " LEFT JOIN events e ON e.source = j.source AND e.id = j.event_id"
-            " WHERE j.born = k.born AND j.saga = k.saga AND j.id = k.id"
+        entries_in_span = self._join(
+            "journal",
+            "j",
+            "j.born = k.born AND j.saga = k.saga AND j.id = k.id"
             " AND j.position BETWEEN k.first AND k.last",
+        )
+        events = self._join("events", "e", "e.source = j.source AND e.id = j.event_id", "LEFT")
+        found: list[list[tuple[Entry, Event | None]]] = [[] for _ in spans]
+        for row in self._look_up(
+            f"SELECT k.n, j.position, j.doc, {EVENT} FROM {table} k {entries_in_span} {events}",
             params,
         ):
             saga, id, born, *_ = spans[row[0]]
@@ -77,9 +91,9 @@ class SqlStore:
     ) -> list[tuple[int, Event]]:
         only, params = ("", []) if correlation is None else ("AND correlation = ?", [correlation])
         rows = self._run(
-            f"SELECT position, {EVENT} FROM events e WHERE position > ? AND body <> '' {only}"
-            " ORDER BY position LIMIT ?",
-            [after, *params, limit],
+            f"SELECT position, {EVENT} FROM events e WHERE position > ? AND position <= ?"
+            f" AND body <> '' {only} ORDER BY position LIMIT ?",
+            [after, self._log_end(), *params, limit],
         )
         return [(row[0], Event._make(row[1:])) for row in rows]
 
@@ -89,7 +103,7 @@ class SqlStore:
 
     def _claimable(self, scope: Scope) -> tuple[str, list[Any]]:
         served, params = self._in_scope(scope)
-        free = f"(owner IS NULL OR owner NOT IN ({self.LIVE_WORKERS}))"
+        free = f"(owner IS NULL OR {self.ABANDONED})"
         reviews = "" if scope.reviews else " AND NOT review"
         return f"ready IS NOT NULL AND {served}{reviews} AND {free}", params
 
@@ -103,7 +117,7 @@ class SqlStore:
 
     def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
         served, params = self._in_scope(scope)
-        return self._run(
+        return self._look_up(
             f"SELECT saga, id, due FROM instances WHERE due <= ? AND {served} ORDER BY due LIMIT ?",
             [until, *params, limit],
         )
@@ -120,7 +134,8 @@ class SqlStore:
             "ready <= ?": query.ready_by,
         }
         given = {test: [value] for test, value in tests.items() if value is not None}
-        given[f"status IN ({', '.join('?' for _ in query.statuses)})"] = list(query.statuses)
+        marks = ", ".join("?" for _ in query.statuses) or "NULL"
+        given[f"status IN ({marks})"] = list(query.statuses)
         if after and after[0] == query.saga:
             given["id > ?"] = [after[1]]
         elif after:

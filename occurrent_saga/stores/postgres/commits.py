@@ -1,0 +1,148 @@
+"""A batch as one statement, and committing it once however often its connection drops."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from threading import get_ident
+from typing import Any, TypeAlias, get_type_hints
+from uuid import uuid4
+
+import orjson
+
+from ...model.errors import ConflictError
+from ..interface import Batch, Entry, Event, Row
+from .server import REWOUND, STALE, Connection, Server
+
+Columns: TypeAlias = tuple[tuple[str, Any], ...]
+"""Names, each with its Python type."""
+
+_TYPES = {int: "bigint", int | None: "bigint", bool: "boolean"}
+_ROW, _EVENT, _ENTRY = (tuple(get_type_hints(it).items()) for it in (Row, Event, Entry))
+
+
+@cache
+def unpacked(columns: Columns) -> str:
+    """A subquery that turns a parameter made by `packed` into rows, each with its number `n`."""
+    picks = (
+        f"(r->>{at})::{_TYPES.get(kind, 'text')} AS {name}"
+        for at, (name, kind) in enumerate(columns)
+    )
+    return (
+        f"(SELECT n - 1 AS n, {', '.join(picks)}"
+        " FROM jsonb_array_elements(?::jsonb) WITH ORDINALITY AS given(r, n))"
+    )
+
+
+def packed(rows: Sequence[Sequence[Any]]) -> str:
+    return orjson.dumps(rows, tuple).decode()
+
+
+def _insert(table: str, columns: Columns) -> str:
+    names = ", ".join(name for name, _ in columns)
+    return f"INSERT INTO {table} ({names}) SELECT {names} FROM {unpacked(columns)} k"
+
+
+# Going by address leaves the planner no choice but to look up each key, in the order given.
+_FOLLOWED = (
+    "k, LATERAL (SELECT ctid FROM instances WHERE saga = k.saga AND id = k.id OFFSET 0) found"
+    " WHERE i.ctid = found.ctid AND i.born = k.born AND i.revision = k.revision - 1"
+)
+_UPDATE = (
+    f"UPDATE instances i SET {', '.join(f'{it} = k.{it}' for it in Row._fields[3:-1])},"
+    " owner = CASE WHEN k.worker IS NULL THEN i.owner ELSE k.owner END"
+    f" FROM {unpacked((*_ROW, ('worker', str)))} {_FOLLOWED}"
+    " AND (k.worker IS NULL OR i.owner = k.worker)"
+)
+_PARTS = {
+    "updated": _UPDATE,
+    "removed": f"DELETE FROM instances i USING {unpacked(_ROW[:4])} {_FOLLOWED}",
+    "created": _insert("instances", _ROW),
+    "logged": _insert("events", _EVENT),
+    "entered": _insert("journal", _ENTRY),
+}
+_FORGET = (
+    "forgotten AS (DELETE FROM journal WHERE ctid = ANY(ARRAY(SELECT found.ctid FROM removed k,"
+    " LATERAL (SELECT ctid FROM journal WHERE born = k.born AND saga = k.saga AND id = k.id"
+    " OFFSET 0) found)))"
+)
+_RECEIPT = (
+    "receipt AS (INSERT INTO receipts VALUES (?, ?, now())"
+    " ON CONFLICT (writer) DO UPDATE SET serial = excluded.serial, at = excluded.at)"
+)
+NOT_DURABLE = "set_config('synchronous_commit', 'off', true)"
+
+
+@cache
+def _statement(parts: tuple[str, ...], wakes: bool, own: bool, durable: bool) -> str:
+    """The tests run the parts in turn. With sorted keys, all writers lock rows in one order."""
+    returning = {"removed": "i.saga, i.id, i.born"}
+    writes = [f"{it} AS ({_PARTS[it]} RETURNING {returning.get(it, 1)})" for it in parts]
+    tests = [f"WHEN (SELECT count(*) FROM {it}) <> ? THEN refuse('{STALE}')" for it in parts]
+    if "removed" in parts:
+        writes.append(_FORGET)
+    if own:
+        writes.append(_RECEIPT)
+        uptime = "(SELECT id FROM uptime WHERE one) IS DISTINCT FROM ?"
+        tests.insert(0, f"WHEN {uptime} THEN refuse('{REWOUND}')")
+    return (
+        f"WITH {', '.join(writes)} SELECT CASE {' '.join(tests)} END"
+        f"{', pg_notify(?, NULL)' if wakes else ''}{'' if durable else f', {NOT_DURABLE}'}"
+    )
+
+
+def statement(
+    batch: Batch, channel: str, receipt: tuple[str, int, str] | None = None
+) -> tuple[str, list[Any]]:
+    """`receipt` is a writer, its serial number and an uptime. It is for a commit of our own."""
+    updated: list[tuple[Any, ...]] = [(*row, None) for row in batch.changed]
+    updated += [(*row, batch.worker or "") for row in batch.worked]
+    every: tuple[Sequence[Sequence[Any]], ...] = (
+        sorted(updated),
+        sorted(row[:4] for row in batch.removed),
+        sorted(batch.created),
+        batch.events,
+        batch.entries,
+    )
+    parts = {name: rows for name, rows in zip(_PARTS, every, strict=True) if rows}
+    wakes = any(
+        (row.ready is not None and row.owner is None) or row.due is not None
+        for rows in (batch.created, batch.changed, batch.worked)
+        for row in rows
+    )
+    sql = _statement(tuple(parts), wakes, bool(receipt), batch.durable or not receipt)
+    params = [*map(packed, parts.values()), *(receipt or ()), *map(len, parts.values())]
+    return sql, [*params, channel] if wakes else params
+
+
+class Writer:
+    """Commits on the store's own connections."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self.run = server, server.run
+        self._id, self._serials = uuid4().hex, count()
+        self._uptime = ""
+
+    def prepare(self) -> None:
+        """Learn the server's uptime, and clear away the receipts that nobody will ask for."""
+        ((self._uptime,),) = self.run(
+            "WITH old AS (DELETE FROM receipts WHERE at < now() - interval '7 days')"
+            " INSERT INTO uptime DEFAULT VALUES ON CONFLICT (one) DO UPDATE SET one = true"
+            " RETURNING id"
+        )
+
+    def commit(self, batch: Batch) -> None:
+        server, receipt = self._server, (f"{self._id}-{get_ident()}", next(self._serials))
+        sql, params = statement(batch, server.store_id, (*receipt, self._uptime))
+
+        def work(connection: Connection, cut_off: bool) -> None:
+            stored = "SELECT 1 FROM receipts WHERE writer = ? AND serial = ?"
+            if not (cut_off and server.execute(connection, stored, receipt)):
+                server.execute(connection, sql, params, often=True)
+
+        try:
+            server.attempt(work)
+        except ConflictError as error:
+            if getattr(error.__cause__, "sqlstate", None) != REWOUND:
+                raise
+            self.prepare()
+            raise ConflictError(f"{server} has crashed or failed over since it was read.") from None

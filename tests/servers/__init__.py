@@ -1,0 +1,1 @@
+"""Real servers for the tests, started on loopback from Debian's packages."""
