@@ -110,7 +110,7 @@ class SqlStore:
     def release(self, worker: str, keep: Collection[Key]) -> None:
         table, params = self._table(list(keep), saga=str, id=str)
         self._run(
-            "UPDATE instances SET owner = NULL WHERE ready IS NOT NULL AND owner = ?"
+            "UPDATE instances SET owner = NULL WHERE owner = ?"
             f" AND (saga, id) NOT IN (SELECT saga, id FROM {table} k)",
             [worker, *params],
         )

@@ -10,7 +10,7 @@ from uuid import uuid4
 import orjson
 
 from ...model.errors import ConflictError
-from ..interface import Batch, Entry, Event, Row
+from ..interface import Batch, Entry, Event, RewoundError, Row
 from .server import REWOUND, STALE, Connection, Server
 
 Columns: TypeAlias = tuple[tuple[str, Any], ...]
@@ -145,4 +145,4 @@ class Writer:
             if getattr(error.__cause__, "sqlstate", None) != REWOUND:
                 raise
             self.prepare()
-            raise ConflictError(f"{server} has crashed or failed over since it was read.") from None
+            raise RewoundError(f"{server} has crashed or failed over since it was read.") from None
