@@ -6,12 +6,12 @@ from enum import Enum
 from typing import Any, Generic, TypeAlias
 
 from attrs import frozen
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from ..model.effects import C_co, Issue
 from ..model.saga import C
 from ..model.types import classes
-from .builder import T
+from .builder import T, function_problems
 from .conditions import (
     AnyOf,
     Condition,
@@ -21,7 +21,7 @@ from .conditions import (
     leaves,
     require_condition,
 )
-from .received import Received
+from .received import Received, related
 
 E_co = TypeVar("E_co", covariant=True, default=Any)
 Commands: TypeAlias = Sequence[C | Issue[C]]
@@ -89,7 +89,7 @@ Branch: TypeAlias = On[E_co, C_co] | When[C_co] | Deadline[C_co]
 
 
 def on(
-    cls: type[T],
+    cls: TypeForm[T],
     reaction: Callable[[T, Received], Commands[C]] | None = None,
     *,
     then: Continuation,
@@ -130,8 +130,11 @@ def branch_problems(branches: Sequence[Branch], steps: Sequence[str]) -> Iterato
         elif isinstance(branch.then, Goto) and branch.then.step not in steps:
             known = ", ".join(map(repr, steps))
             yield f"has a goto to {branch.then.step!r}, which is no step. Use one of {known}."
-        if branch.reaction is not None and not callable(branch.reaction):
-            yield f"gives {branch} a {type(branch.reaction).__name__}. Give it a function."
+        arguments = ("event", "received") if isinstance(branch, On) else ("received",)
+        if branch.reaction is not None:
+            yield from function_problems(branch, branch.reaction, *arguments)
+        if isinstance(branch, On) and branch.only_if is not None:
+            yield from function_problems(f"the only_if= of {branch}", branch.only_if, *arguments)
         if isinstance(branch, Deadline):
             yield from _deadline_problems(branch)
             continue
@@ -140,33 +143,42 @@ def branch_problems(branches: Sequence[Branch], steps: Sequence[str]) -> Iterato
         if not faults:
             if hiding := _hiding(branch, earlier):
                 yield f"has {branch} hidden by the earlier {hiding}. Reorder them, or remove one."
-            if isinstance(branch, When) or branch.only_if is None:
-                earlier.append(branch)
+            earlier.append(branch)
 
 
 def _deadline_problems(branch: Deadline) -> Iterator[str]:
     if (branch.after is None) == (branch.at is None):
         yield "has a timeout that needs exactly one of after= and at=. Give one."
-    elif branch.at is not None and not callable(branch.at):
-        yield "has a timeout whose at= is no function. Give at=lambda received: ..."
-    elif branch.at is None and not (isinstance(branch.after, timedelta) and branch.after.days >= 0):
+    elif branch.at is not None:
+        yield from function_problems("the at= of its timeout", branch.at, "received")
+    elif not (isinstance(branch.after, timedelta) and branch.after.days >= 0):
         yield f"has a timeout after {branch.after!r}. Give a timedelta of zero or more."
 
 
 def _hiding(branch: On | When, earlier: list[On | When]) -> str:
     """The unguarded earlier branches that always win over this one, or "" if it can fire."""
-    counted = leaves(branch.condition)
-    # One that leaves the step wins whenever it holds. One that stays only takes its own events.
-    leaving = [it for it in earlier if it.then is not STAY]
+    # One that leaves the step wins whenever it holds. One that stays only takes its own events,
+    # and a later `on` never sees those, though they count towards a condition.
+    leaving: list[On | When] = []
+    sure: list[On | When] = []
+    stayed_on: tuple[type, ...] = ()
+    for it in earlier:
+        types = tuple(cls for leaf in leaves(it.condition) for cls in leaf.types)
+        if it.then is STAY:
+            stayed_on += types
+        if isinstance(it, When) or it.only_if is None:
+            sure.append(it)
+            missed = isinstance(it, On) and any(related(cls, stayed_on) for cls in types)
+            if it.then is not STAY and not missed:
+                leaving.append(it)
     rivals = [it for it in leaving if implies(branch.condition, it.condition)]
     if rivals:
         return str(rivals[0])
     if leaving and implies(branch.condition, AnyOf(tuple(it.condition for it in leaving))):
         return " and ".join(map(str, leaving))
     takers = [
-        next(
-            (it for it in earlier if implies(Counted(leaf.types, 1, leaf.where), it.condition)), ""
-        )
-        for leaf in counted
+        next((it for it in sure if implies(Counted((cls,), 1, leaf.where), it.condition)), "")
+        for leaf in leaves(branch.condition)
+        for cls in leaf.types
     ]
     return " and ".join(dict.fromkeys(map(str, takers))) if all(takers) else ""

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from datetime import timedelta
-from types import GeneratorType
+from inspect import iscoroutinefunction, signature
+from types import CoroutineType, GeneratorType
 from typing import Any, Generic, Self
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from ..model.effects import CancelTimeout, Issue, StartTimeout, StartTimeoutAt
 from ..model.errors import DefinitionError, ReactionError
@@ -17,7 +18,7 @@ from ..model.moments import require_duration
 from ..model.outline import BranchOutline, Outline
 from ..model.saga import C, Correlator, E, S, Saga, SagaId
 from ..model.storage import Codec, stored_name
-from ..model.types import ByType, classes
+from ..model.types import ByType, classes, subclasses
 
 T = TypeVar("T", default=Any)
 
@@ -25,7 +26,9 @@ UNDECLARED: Any = Any
 """The default of `events=` and its like. Typed as Any, it leaves the type variable unsolved."""
 
 TIMER_EFFECTS = (StartTimeout, StartTimeoutAt, CancelTimeout)
-_NEVER_COMMANDS = (type(None), type, list, GeneratorType, Issue, *TIMER_EFFECTS)
+LISTS = (list, tuple)
+"""Compare these exactly: a named tuple is one command, not several."""
+_NEVER_COMMANDS = (type(None), type, list, GeneratorType, CoroutineType, Issue, *TIMER_EFFECTS)
 _LONGEST_NAME = 200
 
 
@@ -102,7 +105,7 @@ class Builder(Generic[E, S, C]):
         command = issue.command
         if self._commands and isinstance(command, self._commands):
             return issue
-        if isinstance(command, _NEVER_COMMANDS):
+        if isinstance(command, _NEVER_COMMANDS) or type(command) is tuple:
             raise self._misreaction(input, step, command, "as a command. Give a command object.")
         if self._commands:
             remedy = "as a command, which is not among its commands=. Declare it there."
@@ -114,9 +117,8 @@ class Builder(Generic[E, S, C]):
     ) -> ReactionError:
         where = f" in step {step!r}" if step else ""
         cause = f"timer {input.name!r}" if isinstance(input, Timeout) else type(input).__name__
-        what = "None" if gave is None else f"a {type(gave).__name__}"
         return ReactionError(
-            f"Saga {self._name!r}{where}: the reaction to {cause} gave {what} {remedy}"
+            f"Saga {self._name!r}{where}: the reaction to {cause} gave {kind_of(gave)} {remedy}"
         )
 
 
@@ -128,6 +130,10 @@ class EventBuilder(Builder[E, S, C]):
         """Take only the events that pass this test, and every other one given."""
         return evolve(self, filters=(*self._filters, accepts))
 
+    def _problems(self) -> Iterator[str]:
+        for accepts in self._filters:
+            yield from function_problems("only_if", accepts, "event", "metadata")
+
     def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
         return super()._saga(starts, outline, filters=self._filters, **parts)
 
@@ -137,7 +143,7 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
     _correlators: tuple[tuple[type, Correlator], ...] = ()
     _hold_early: timedelta | None = None
 
-    def correlate(self, cls: type[T], key: Callable[[T], SagaId | None]) -> Self:
+    def correlate(self, cls: TypeForm[T], key: Callable[[T], SagaId | None]) -> Self:
         """Say which instance events of one type are for. Wins over `correlate_all`."""
         return evolve(self, correlators=(*self._correlators, *each_class(cls, key)))
 
@@ -156,17 +162,24 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
     def _correlation_problems(self, starts: list[type]) -> Iterator[str]:
         if not starts:
             yield "has no start type. Add .starts_on(...)."
-        yield from twice(f"starts_on({cls.__name__})" for cls in starts)
-        yield from twice(
-            "correlate_all" if cls is object else f"correlate({cls.__name__})"
-            for cls, _ in self._correlators
-        )
-        correlators = ByType(self._correlators)
+        yield from twice(starts, lambda cls: f"starts_on({cls.__name__})")
+        yield from twice((cls for cls, _ in self._correlators), _correlate_call)
+        for cls, key in self._correlators:
+            yield from function_problems(_correlate_call(cls), key, "event")
+        correlators, named = ByType(self._correlators), set(self._named_types())
+
+        def covered(cls: type) -> bool:
+            """A base class that only `events=` names is covered once each kind of it is."""
+            if correlators[cls] is not None or issubclass(cls, Signal):
+                return True
+            kinds = [] if cls in named else subclasses(cls)
+            return bool(kinds) and all(map(covered, kinds))
+
         for cls in self._taken():
             name = cls.__name__
             if issubclass(cls, Timeout):
                 yield "takes Timeout as an event. Use the builder's own way to react to a timer."
-            elif correlators[cls] is None and not issubclass(cls, Signal):
+            elif not covered(cls):
                 yield f"has no correlation for {name}. Add .correlate({name}, ...)."
 
     def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
@@ -184,10 +197,36 @@ def is_name(name: object) -> bool:
     return isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()
 
 
-def twice(registrations: Iterable[Hashable]) -> Iterator[str]:
+def kind_of(value: object) -> str:
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def function_problems(place: object, fn: Any, *arguments: str) -> Iterator[str]:
+    """Found now, these would otherwise park an instance, perhaps weeks after a release."""
+    wanted = f"a function of ({', '.join(arguments)})"
+    if not callable(fn):
+        yield f"gives {place} {kind_of(fn)}. Give it {wanted}."
+    elif iscoroutinefunction(fn):
+        yield f"gives {place} an async function. Give it a plain one, and do I/O in a handler."
+    else:
+        try:
+            signature(fn, follow_wrapped=False).bind(*arguments)
+        except TypeError:
+            yield f"gives {place} a function with other arguments. Give it {wanted}."
+        except ValueError:
+            pass  # Some built-in functions do not say what they take.
+
+
+def _correlate_call(cls: type) -> str:
+    return "correlate_all" if cls is object else f"correlate({cls.__name__})"
+
+
+def twice(registrations: Iterable[Hashable], shown: Callable[[Any], str] = str) -> Iterator[str]:
     for registration, count in Counter(registrations).items():
         if count > 1:
-            yield f"registers {registration} twice. Remove one, or merge them."
+            yield f"registers {shown(registration)} twice. Remove one, or merge them."
 
 
 def step_name_problems(names: list[str]) -> Iterator[str]:

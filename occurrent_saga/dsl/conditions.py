@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, assert_never
 
 from attrs import frozen
+from typing_extensions import TypeForm
 
 from ..model.storage import stored_name
 from ..model.trail import Trail
 from ..model.types import classes
+from .builder import function_problems
 
 T = TypeVar("T")
 
@@ -55,7 +57,9 @@ class AnyOf:
 Condition: TypeAlias = Counted | AllOf | AnyOf
 
 
-def event(cls: type[T], count: int = 1, *, where: Callable[[T], bool] | None = None) -> Condition:
+def event(
+    cls: TypeForm[T], count: int = 1, *, where: Callable[[T], bool] | None = None
+) -> Condition:
     """Holds once `count` events of this type, that pass `where`, have arrived in the step."""
     return Counted(classes(cls), count, where)
 
@@ -112,6 +116,8 @@ def condition_problems(condition: Condition) -> Iterator[str]:
     if isinstance(condition, Counted):
         if type(condition.count) is not int or condition.count < 1:
             yield f"waits for {condition}. Give a count of 1 or more."
+        if condition.where is not None:
+            yield from function_problems(f"the where= of {condition}", condition.where, "event")
         return
     if not condition.children:
         yield "has an empty all_of or any_of. Give it a condition."

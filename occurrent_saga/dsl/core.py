@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeAlias, overload
 
 import attrs
-from attrs import frozen
+from attrs import field, frozen
 from typing_extensions import TypeForm
 
 from ..model.effects import Effect, Issue, Transition
@@ -13,7 +13,16 @@ from ..model.outline import BranchOutline
 from ..model.saga import C, E, S, Saga
 from ..model.storage import stored_name
 from ..model.types import ByType, classes
-from .builder import TIMER_EFFECTS, UNDECLARED, CorrelatingBuilder, T, is_name, twice
+from .builder import (
+    LISTS,
+    TIMER_EFFECTS,
+    UNDECLARED,
+    CorrelatingBuilder,
+    T,
+    function_problems,
+    is_name,
+    twice,
+)
 
 Effects: TypeAlias = Sequence[Effect[C]]
 
@@ -24,8 +33,15 @@ class _Rule:
 
     method: str
     trigger: type | str | None
-    fn: Callable[..., Any]
-    with_metadata: bool = False
+    fn: Callable[..., Any] = field(eq=False)
+    with_metadata: bool = field(eq=False)
+
+    @property
+    def arguments(self) -> list[str]:
+        if self.method == "is_terminal":
+            return ["state"]
+        input = "timeout" if self.method.endswith("_on_timeout") else "event"
+        return ["state", input, "metadata"] if self.with_metadata else ["state", input]
 
     def __str__(self) -> str:
         if self.trigger is None:
@@ -44,7 +60,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
     _starts: tuple[type, ...] = ()
     _rules: tuple[_Rule, ...] = ()
 
-    def starts_on(self, *types: type[E]) -> Self:
+    def starts_on(self, *types: TypeForm[E]) -> Self:
         """Name the events that begin an instance."""
         added = (cls for form in types for cls in classes(form))
         return attrs.evolve(self, starts=(*self._starts, *added))
@@ -60,26 +76,26 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
         return self._add("on_start", [None], fn, with_metadata)
 
     @overload
-    def evolve(self, cls: type[T], fn: Callable[[S, T], S]) -> Self: ...
+    def evolve(self, cls: TypeForm[T], fn: Callable[[S, T], S]) -> Self: ...
     @overload
     def evolve(
-        self, cls: type[T], fn: Callable[[S, T, Metadata], S], *, with_metadata: Literal[True]
+        self, cls: TypeForm[T], fn: Callable[[S, T, Metadata], S], *, with_metadata: Literal[True]
     ) -> Self: ...
-    def evolve(self, cls: type, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
+    def evolve(self, cls: Any, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
         """Give the state that follows an event."""
         return self._add("evolve", classes(cls), fn, with_metadata)
 
     @overload
-    def react(self, cls: type[T], fn: Callable[[S, T], Effects[C]]) -> Self: ...
+    def react(self, cls: TypeForm[T], fn: Callable[[S, T], Effects[C]]) -> Self: ...
     @overload
     def react(
         self,
-        cls: type[T],
+        cls: TypeForm[T],
         fn: Callable[[S, T, Metadata], Effects[C]],
         *,
         with_metadata: Literal[True],
     ) -> Self: ...
-    def react(self, cls: type, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
+    def react(self, cls: Any, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
         """Give the effects of an event, from the state that `evolve` just made."""
         return self._add("react", classes(cls), fn, with_metadata)
 
@@ -129,16 +145,16 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
         return [*self._starts, *(r.trigger for r in self._rules if isinstance(r.trigger, type))]
 
     def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
         yield from self._correlation_problems(list(self._starts))
-        yield from twice(map(str, self._rules))
+        yield from twice(self._rules)
         for rule in self._rules:
-            if not callable(rule.fn):
-                yield f"gives {rule} a {type(rule.fn).__name__}. Give it a function."
+            yield from function_problems(rule, rule.fn, *rule.arguments)
             if rule.method.endswith("_on_timeout") and not is_name(rule.trigger):
                 yield f"has an unusable timer name in {rule}. Give a short, printable string."
 
-    def _checked(self, effects: object, input: object) -> tuple[Effect[C], ...]:
-        if not isinstance(effects, list | tuple):
+    def _checked(self, effects: Any, input: object) -> tuple[Effect[C], ...]:
+        if type(effects) not in LISTS:
             remedy = 'and not a list. Return a list of effects; [] means "nothing".'
             raise self._misreaction(input, None, effects, remedy)
         for effect in effects:

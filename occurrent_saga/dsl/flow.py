@@ -19,7 +19,15 @@ from ..model.storage import stored, stored_name
 from ..model.trail import Trail
 from ..model.types import ByType
 from .branches import END, STAY, Branch, Commands, Deadline, Goto, On, When, branch_problems
-from .builder import UNDECLARED, CorrelatingBuilder, T, each_class, step_name_problems
+from .builder import (
+    LISTS,
+    UNDECLARED,
+    CorrelatingBuilder,
+    T,
+    each_class,
+    function_problems,
+    step_name_problems,
+)
 from .conditions import holds, leaves
 from .received import Received
 
@@ -46,7 +54,9 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
     _steps: tuple[tuple[str, tuple[Branch, ...]], ...] = ()
     _anytime: tuple[On, ...] = ()
 
-    def starts_on(self, cls: type[T], reaction: Callable[[T], Commands[C]] | None = None) -> Self:
+    def starts_on(
+        self, cls: TypeForm[T], reaction: Callable[[T], Commands[C]] | None = None
+    ) -> Self:
         """Name an event that begins an instance, in the first step."""
         return evolve(self, starts=(*self._starts, *each_class(cls, reaction)))
 
@@ -76,11 +86,14 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
 
     def _problems(self) -> Iterator[str]:
         names = [name for name, _ in self._steps]
+        yield from super()._problems()
         yield from self._correlation_problems([cls for cls, _ in self._starts])
         yield from step_name_problems(names)
         for cls, reaction in self._starts:
-            if isinstance(reaction, type) or not (reaction is None or callable(reaction)):
+            if isinstance(reaction, type):
                 yield f"gives starts_on({cls.__name__}) no function. Call it once for each type."
+            elif reaction is not None:
+                yield from function_problems(f"starts_on({cls.__name__})", reaction, "event")
         yield from (f"anytime {it}" for it in branch_problems(self._anytime, names))
         for name, branches in self._steps:
             if not branches and not self._anytime:
@@ -113,8 +126,8 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         )
         return _Route(branch, outline)
 
-    def _commands_of(self, commands: object, input: object, step: str | None) -> list[Effect]:
-        if not isinstance(commands, list | tuple):
+    def _commands_of(self, commands: Any, input: object, step: str | None) -> list[Effect]:
+        if type(commands) not in LISTS:
             remedy = 'and not a list. Return a list of commands; [] means "nothing".'
             raise self._misreaction(input, step, commands, remedy)
         return [self._issue(command, input, step) for command in commands]

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar, overload
 
+from typing_extensions import TypeForm
+
 from ..model.errors import ReactionError
 from ..model.inputs import NO_METADATA, Metadata
 from ..model.trail import Trail
@@ -29,41 +31,42 @@ class Received(Sequence[Any]):
         self._trail, self._start, self._stop, self._taken = trail, start, stop, taken
         self.metadata = metadata
 
-    def initiating(self, cls: type[T]) -> T:
+    def initiating(self, cls: TypeForm[T]) -> T:
         """The event that began the instance."""
-        event = self._trail.first()
-        if not isinstance(event, cls):
+        event: T = self._trail.first()
+        if type(event) is not cls and not isinstance(event, classes(cls)):
             raise ReactionError(
                 f"This instance began with {type(event).__name__}, not {_shown(cls)}. "
                 "Ask for that type, or for a base class of all the start events."
             )
         return event
 
-    def first(self, cls: type[T]) -> T | None:
+    def first(self, cls: TypeForm[T]) -> T | None:
         found, count = self._find(cls)
         return self._trail.events()[found[0]] if count else None
 
-    def last(self, cls: type[T]) -> T | None:
+    def last(self, cls: TypeForm[T]) -> T | None:
         found, count = self._find(cls)
         return self._trail.events()[found[count - 1]] if count else None
 
-    def all(self, cls: type[T]) -> tuple[T, ...]:
+    def all(self, cls: TypeForm[T]) -> tuple[T, ...]:
         found, count = self._find(cls)
         return tuple(map(self._trail.events().__getitem__, found[:count]))
 
-    def count(self, value: type) -> int:
+    def count(self, value: TypeForm[object]) -> int:
         return self._find(value)[1]
 
-    def any(self, cls: type) -> bool:
+    def any(self, cls: TypeForm[object]) -> bool:
         return self.count(cls) > 0
 
-    def none(self, cls: type) -> bool:
+    def none(self, cls: TypeForm[object]) -> bool:
         return self.count(cls) == 0
 
-    def _find(self, cls: type) -> tuple[list[int], int]:
+    def _find(self, cls: Any) -> tuple[list[int], int]:
         if cls not in self._taken:
-            for asked in classes(cls):
-                if not any(issubclass(asked, t) or issubclass(t, asked) for t in self._taken):
+            cls = classes(cls)
+            for asked in cls:
+                if not related(asked, self._taken):
                     name = asked.__name__
                     raise ReactionError(
                         f"This saga does not take {name}, so it never receives one. "
@@ -94,9 +97,20 @@ class Received(Sequence[Any]):
     def __hash__(self) -> int:
         return len(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds its own events, and nothing of a store's."""
+        trail = Trail(self._trail.events()[: self._stop])
+        metadata = self.metadata._replace(headers=dict(self.metadata.headers))
+        return Received, (trail, self._start, self._stop, self._taken, metadata)
+
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, islice(self, 10)))
         return f"Received([{shown}{f', and {len(self) - 10} more' if len(self) > 10 else ''}])"
+
+
+def related(cls: type, others: tuple[type, ...]) -> bool:
+    """Whether an event of `cls` can also be one of `others`."""
+    return issubclass(cls, others) or any(issubclass(other, cls) for other in others)
 
 
 def _shown(form: object) -> str:

@@ -1,7 +1,7 @@
 """The stateless builder: one event gives commands, and nothing is remembered."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
 
 from attrs import evolve, frozen
 from typing_extensions import TypeForm
@@ -12,16 +12,16 @@ from ..model.outline import BranchOutline
 from ..model.saga import C, E, Saga
 from ..model.storage import stored_name
 from ..model.types import ByType
-from .builder import UNDECLARED, EventBuilder, T, each_class, twice
+from .builder import LISTS, UNDECLARED, EventBuilder, T, each_class, function_problems, twice
+
+Answer: TypeAlias = C | Issue[C] | Sequence[C | Issue[C]] | Iterator[C | Issue[C]] | None
 
 
 @frozen(kw_only=True)
 class StatelessBuilder(EventBuilder[E, None, C]):
     _reactions: tuple[tuple[type, Callable[[Any], Any]], ...] = ()
 
-    def on(
-        self, cls: type[T], reaction: Callable[[T], C | Issue[C] | Iterable[C | Issue[C]] | None]
-    ) -> Self:
+    def on(self, cls: TypeForm[T], reaction: Callable[[T], Answer[C]]) -> Self:
         """Answer an event with None, one command, or a list, tuple or generator of them."""
         return evolve(self, reactions=(*self._reactions, *each_class(cls, reaction)))
 
@@ -29,12 +29,12 @@ class StatelessBuilder(EventBuilder[E, None, C]):
         return (cls for cls, _ in self._reactions)
 
     def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
         if not self._reactions:
             yield "reacts to nothing. Add .on(...)."
-        yield from twice(f"on({cls.__name__})" for cls in self._named_types())
+        yield from twice(self._named_types(), lambda cls: f"on({cls.__name__})")
         for cls, reaction in self._reactions:
-            if not callable(reaction):
-                yield f"gives on({cls.__name__}) a {type(reaction).__name__}. Give it a function."
+            yield from function_problems(f"on({cls.__name__})", reaction, "event")
 
     def _assemble(self) -> Saga[E, None, C]:
         reactions = ByType(self._reactions)
@@ -49,13 +49,17 @@ class StatelessBuilder(EventBuilder[E, None, C]):
             if isinstance(given, set | frozenset):
                 remedy = "of commands, which has no order. Return a list."
                 raise self._misreaction(event, None, given, remedy)
-            if type(given) not in (list, tuple) and not isinstance(given, Iterator):
+            if type(given) not in LISTS and not isinstance(given, Iterator):
                 given = () if given is None else (given,)
             effects = tuple(self._issue(command, event) for command in given or ())
             return Transition(None, effects, branches[type(event)])
 
-        return self._saga(
-            self._named_types(),
+        # An event that only `events=` names must not wait for a start that can never come.
+        starts, builder = tuple(self._named_types()), self
+        if not all(issubclass(cls, starts) for cls in self._events):
+            builder = evolve(self, filters=(lambda e, _: isinstance(e, starts), *self._filters))
+        return builder._saga(
+            starts,
             {"kind": "stateless", "branches": tuple(branches.registered.values())},
             initial=None,
             on_start=on_start,
