@@ -1,6 +1,7 @@
 """What users declare about how their types are stored."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from attrs import field, frozen
@@ -44,6 +45,7 @@ def stored(
             )
         schema = Schema(name or cls.__name__, names, version, up, down)
         type.__setattr__(cls, "__stored__", schema)
+        _name_of.cache_clear()
         return cls
 
     return declare
@@ -54,9 +56,8 @@ def schema_of(cls: type) -> Schema:
     return vars(cls).get("__stored__") or Schema(cls.__name__)
 
 
-def stored_name(cls: type) -> str:
-    schema: Schema | None = vars(cls).get("__stored__")
-    return schema.name if schema else cls.__name__
+_name_of = lru_cache(maxsize=4096)(lambda cls: schema_of(cls).name)
+stored_name: Callable[[type], str] = _name_of
 
 
 @frozen

@@ -29,8 +29,6 @@ from .messages import Message, seal
 from .operations import Refusal, resolve
 from .working_copy import describe, printable
 
-_REVIEW = -1
-
 
 @define
 class Call:
@@ -39,14 +37,12 @@ class Call:
     handler: Handler
     command: Any
     context: Context
-    token: tuple[int, int, int]
+    token: tuple[int, ...]
     """Says which attempt at which command this is, so that a late outcome counts for nothing."""
     worker: str = ""
     started: datetime | None = None
-
-    @property
-    def is_review(self) -> bool:
-        return self.token[0] == _REVIEW
+    is_review: bool = False
+    """It asks a reconciler, and its token is the version of the instance."""
 
 
 class Ending(Enum):
@@ -83,7 +79,8 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
             process.fault("command", "a queued command", error, now)
             return None
         context = Context(*key, attempt, head.cause, head.number, issue)
-        call = Call(key, definition, handler, issue.command, context, (*head[:2], attempt))
+        token = head.position, head.number, attempt
+        call = Call(key, definition, handler, issue.command, context, token)
         if not ledger.calling:
             return call
         lost = "The process stopped during the call, before its outcome was stored."
@@ -106,16 +103,17 @@ def review_call(process: Process) -> Call | None:
         return None
     key, handler = (process.program.name, process.id), Handler(lambda doubt, _: ask(doubt))
     process.forget_state()  # The reconciler is given part of it.
-    return Call(key, definition, handler, doubt, Context(*key), (_REVIEW, version, 0))
+    return Call(key, definition, handler, doubt, Context(*key), (version,), is_review=True)
 
 
 def is_current(process: Process, call: Call) -> bool:
     ledger = process.ledger
     if call.is_review:
-        return call.token[1] == process.journal.length
+        return call.token[0] == process.journal.length
     if not ledger.unsent or "command" in ledger.troubles:
         return False
-    return call.token == (*process.head()[:2], ledger.attempts + 1)
+    head = process.head()
+    return call.token == (head.position, head.number, ledger.attempts + 1)
 
 
 def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:

@@ -29,6 +29,8 @@ R = TypeVar("R")
 Deliveries: TypeAlias = list[tuple[Route, Disposition]] | None
 """What became of an event, or None if it is a duplicate."""
 
+Written: TypeAlias = list[tuple[Key, Process, Row]]
+
 _GENERATION_BYTES = 12 * 2**20
 _BYTES_PER_WRITE = 600
 
@@ -41,7 +43,8 @@ class Desk:
         self.lock = RLock()
         self.inputs = 0
         """How many inputs have been committed here."""
-        self.on_commit: Callable[[Row | None, Row], None] = lambda old, new: None
+        self.on_commit: Callable[[Written], None] = lambda _: None
+        """Told of each commit, while the working copies still have their old rows."""
         self.turn = -AT_ONCE
         """The time, or just after it, at which work last became ready here. Keeps that in order."""
         self.loop: AbstractEventLoop | None = None
@@ -202,16 +205,16 @@ class Unit:
     def commit(self) -> None:
         desk, batch, now = self._desk, self.batch, self.now
         desk.turn = max(desk.turn, now)
-        written: list[tuple[Key, Process, Row]] = []
+        written: Written = []
         for key, process in self.processes.items():
             if process.notes:
                 self.notes += process.notes
-                process.notes = []
+                process.notes = None
             if not process.dirty:
                 if process.ledger.ended and not process.ledger.unsent:
                     desk.evict(key)
                 continue
-            spent = process.is_spent()
+            spent = process.ledger.ended and process.is_spent()
             if spent and process.ledger.audited:
                 process.write("ended", now)
             row = process.to_row(now, desk.turn + len(written))
@@ -230,10 +233,10 @@ class Unit:
             desk.store.commit(batch)
         desk.inputs += self.inputs
         desk.turn += len(written)
+        desk.on_commit(written)
         for key, process, row in written:
-            desk.on_commit(process.row, row)
             if process.ledger.ended and not process.ledger.unsent:
                 desk.evict(key)
             else:
-                desk.keep(key, process, process.weight())
+                desk.keep(key, process, process.journal.weight)
             process.committed(row)

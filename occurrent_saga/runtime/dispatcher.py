@@ -14,9 +14,9 @@ from threading import Event
 
 from ..model.errors import StoreError
 from ..model.moments import FOREVER, require_zone, to_micros
-from ..stores.interface import Key, Row, Scope, Work
+from ..stores.interface import Key, Scope, Work
 from .calls import Call, Outcome, is_current, next_call, record
-from .desk import Desk, Unit
+from .desk import Desk, Unit, Written
 from .engine import Process
 from .wheel import TimerWheel
 
@@ -67,15 +67,19 @@ class Dispatcher:
         """The time up to which timers may fire."""
         return min(list(self._holds.values()))[0] if self._holds else FOREVER
 
-    def _on_commit(self, old: Row | None, new: Row) -> None:
-        if new.due != (old.due if old else None):
-            if new.due is not None and new.due <= self._near and len(self._wheel) < _WHEEL_SIZE:
-                self._wheel.arm(new[:2], new.due)
-            else:
-                self._wheel.cancel(new[:2])
-        elif new.ready is None or (new.owner and new.owner == self._worker):
-            return
-        self.stir()
+    def _on_commit(self, written: Written) -> None:
+        wheel, stirred = self._wheel, False
+        for key, process, row in written:
+            if row.due != (process.row.due if process.row else None):
+                stirred = True
+                if row.due is not None and row.due <= self._near and len(wheel) < _WHEEL_SIZE:
+                    wheel.arm(key, row.due)
+                else:
+                    wheel.cancel(key)
+            elif row.ready is not None and not (row.owner and row.owner == self._worker):
+                stirred = True
+        if stirred:
+            self.stir()
 
     def stir(self) -> None:
         self.stirs += 1

@@ -8,10 +8,9 @@
 
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
-import orjson
 from orjson import Fragment
 
 from ..model.effects import CancelTimeout, Effect, Issue
@@ -122,18 +121,18 @@ class Process(Outbox):
             pass
         if ledger.troubles or ledger.waiting or not ledger.timers:
             return False
-        return ledger.next_timer()[1].due <= (now if until is None else until) and self._fire(now)
+        return ledger.next_due() <= (now if until is None else until) and self._fire(now)
 
     def _consume(self, message: Message, now: int) -> Disposition | None:
         """None if it could not be applied, and must wait."""
         ledger, event = self.ledger, message.event
         if ledger.timers:
             time = event.arrived if event.time is None else min(event.time, event.arrived)
-            for fired in count():
-                if all(timer[0] > time for timer in ledger.timers.values()):
-                    break
+            fired = 0
+            while ledger.next_due() <= time:
                 if not self._fire(now, fired):
                     return None
+                fired += 1
         if ledger.ended:
             return Disposition.IGNORED
         try:
@@ -206,7 +205,9 @@ class Process(Outbox):
         """Take on a state and its effects. All that can fail comes before the first change."""
         saga, ledger, write = definition.saga, self.ledger, definition.serializer.write
         saved = saga.detach(state) if saga.detach else state
-        text = self._with_leftovers(write(saved)[0], successor=True)
+        text = write(saved)[0]
+        if leftovers := self.leftovers:
+            text = leftovers.restore(text, successor=True)
         ended, step, attention = saga.is_terminal(state), saga.step_of(state), saga.attention(state)
         timers, event = dict(ledger.timers), cause.event
         timers.pop(doc.get("timer", ""), None)
@@ -214,7 +215,9 @@ class Process(Outbox):
         for effect in effects:
             if isinstance(effect, Issue):
                 body, command = write(effect.command, learn=True)
-                docs.append(issue_doc(effect, self._with_leftovers(body, successor=False)))
+                if leftovers:
+                    body = leftovers.restore(body, successor=False)
+                docs.append(issue_doc(effect, body))
                 unchanged = command is effect.command and len(docs[-1]) == 1
                 issues.append(effect if unchanged else issue_of(docs[-1], command))
             elif isinstance(effect, CancelTimeout):
@@ -239,13 +242,6 @@ class Process(Outbox):
             self.end()
         if attention or ledger.attention:
             self._attend(definition, state, attention, now)
-
-    def _with_leftovers(self, text: str, *, successor: bool) -> str:
-        if not self.leftovers:
-            return text
-        data = orjson.loads(text)
-        self.leftovers.restore(data, successor=successor)
-        return orjson.dumps(data).decode()
 
     def _attend(self, definition: Definition, state: Any, attention: str | None, now: int) -> None:
         ledger, saga = self.ledger, definition.saga

@@ -19,10 +19,13 @@ from ..stores.codec import MAX_BYTES
 from ..stores.interface import Store
 from .desk import Deliveries, Desk, Unit
 from .dispatcher import BATCH
+from .engine import Disposition
 from .messages import Message, checked_id, seal
 from .views import Delivery, Receipt, Totals
 
 R = TypeVar("R")
+
+_NEVER_EVENTS = (Signal, Timeout, type, type(None))
 
 
 @runtime_checkable
@@ -53,15 +56,15 @@ class Intake:
         )
 
     def seal(self, given: object) -> Message:
-        envelope = given if type(given) is Envelope else Envelope(given)
-        if isinstance(envelope.event, (Signal, Timeout, type, type(None))):
-            name = getattr(envelope.event, "__name__", type(envelope.event).__name__)
+        event = given.event if type(given) is Envelope else given
+        if isinstance(event, _NEVER_EVENTS):
+            name = getattr(event, "__name__", type(event).__name__)
             raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
-        return seal(self._desk.catalog.events, envelope, next(self._ids), self._desk.clock.now())
+        return seal(self._desk.catalog.events, given, next(self._ids), self._desk.clock.now())
 
     def publish(self, given: object) -> Receipt:
         message = self.seal(given)
-        return _receipt(message, self._desk.transact(lambda unit: unit.publish([message]))[0])
+        return self._receipt(message, self._desk.transact(lambda unit: unit.publish([message]))[0])
 
     def publish_each(self, given: Sequence[object]) -> list[Receipt | Exception]:
         """Publish for many callers in one commit. One's bad event is no concern of the others."""
@@ -82,9 +85,16 @@ class Intake:
             fault = error
         done.reverse()
         return [
-            it if isinstance(it, Exception) else _receipt(it, done.pop()) if done else fault
+            it if isinstance(it, Exception) else self._receipt(it, done.pop()) if done else fault
             for it in sealed
         ]
+
+    def _receipt(self, message: Message, deliveries: Deliveries) -> Receipt:
+        about, duplicate = message.metadata, deliveries is None
+        if deliveries is None:
+            deliveries = [(it, Disposition.DUPLICATE) for it in self._desk.catalog.routes(message)]
+        made = tuple([Delivery(to.program.name, to.saga_id, what) for to, what in deliveries])
+        return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
 
     def publish_all(self, events: Iterable[object]) -> Totals:
         stored = duplicates = 0
@@ -169,9 +179,3 @@ def enveloped(
         correlation_id=correlation_id,
         causation_id=causation_id,
     )
-
-
-def _receipt(message: Message, deliveries: Deliveries) -> Receipt:
-    made = tuple(Delivery(to.program.name, to.saga_id, what) for to, what in deliveries or ())
-    about = message.metadata
-    return Receipt(about.id, about.source, about.correlation_id, deliveries is None, made)

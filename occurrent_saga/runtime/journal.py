@@ -11,6 +11,7 @@ import orjson
 from orjson import Fragment
 
 from ..model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt
+from ..model.inputs import Metadata
 from ..model.moments import MICROSECOND, to_micros, to_moment
 from ..stores.interface import Entry, Event, Span
 from .messages import checked_headers, checked_id
@@ -28,13 +29,24 @@ class Line(NamedTuple):
     logged: bool
 
 
+class Outgoing(NamedTuple):
+    position: int
+    number: int
+    """Among the commands of its journal entry."""
+    issue: Issue | dict[str, Any]
+    """Still as stored, if it was read back from the journal."""
+    cause: Metadata
+
+
 class Journal:
-    __slots__ = ("_read", "born", "fresh", "id", "length", "page", "saga")
+    __slots__ = ("_read", "born", "fresh", "id", "length", "page", "saga", "weight")
 
     def __init__(self, saga: str, id: str, born: int, length: int, read: Read) -> None:
         self.saga, self.id, self.born, self.length, self._read = saga, id, born, length, read
-        self.fresh: Page = []
+        self.fresh: Page | tuple[()] = ()
         """Appended, and not yet committed."""
+        self.weight = 0
+        """Roughly the bytes of those entries and their events."""
         self.page: Page | tuple[()] = ()
         """Committed entries that were fetched ahead of need."""
 
@@ -47,7 +59,9 @@ class Journal:
         self.length += 1
         text = orjson.dumps(doc).decode()
         entry = Entry(self.saga, self.id, self.born, self.length, source, id, text)
-        self.fresh.append((entry, event if logged else None))
+        self.fresh = fresh = self.fresh or []
+        fresh.append((entry, event if logged else None))
+        self.weight += len(text) + (len(event.body) if event else 0)
         return self.length
 
     def span(self, first: int, count: int) -> Span:

@@ -2,9 +2,15 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import orjson
+
+from ..model.moments import FOREVER
+from ..stores.interface import Row
+
+_DUE = itemgetter(0)
 
 
 class Timer(NamedTuple):
@@ -18,14 +24,19 @@ class Timer(NamedTuple):
 
 
 class Ledger:
-    """Only fields that have been set are stored. Containers are replaced, and never changed."""
+    """The slots are stored in the row's `shape`. Other fields are stored only once they are set.
 
-    version: int = 0
+    Containers are replaced, and never changed.
+    """
+
+    __slots__ = ("__dict__", "commands", "edition", "fingerprint", "kind", "version")
+
+    version: int
     """Of the definition that it began on, as is `fingerprint`. 0 until it has started."""
-    fingerprint: str = ""
-    edition: int = 0
+    fingerprint: str
+    edition: int
     """The newest release that has written it."""
-    kind: str = ""
+    kind: str
     """The stored name of its state's class."""
     foreign: bool = False
     """Its state holds fields that the last writer did not know."""
@@ -44,7 +55,7 @@ class Ledger:
     """How many commands are yet to leave, from number `sent` of journal position `outbox`."""
     outbox: int = 0
     sent: int = 0
-    commands: tuple[str, ...] = ()
+    commands: tuple[str, ...]
     """The stored names of all those commands, and perhaps of some that have left."""
     attempts: int = 0
     retry_at: int | None = None
@@ -59,18 +70,23 @@ class Ledger:
     reviews: int = 0
     audited: bool = False
 
-    def __init__(self, text: str | None = None) -> None:
-        if text:
-            vars(self).update(orjson.loads(text))
+    def __init__(self, row: Row | None = None) -> None:
+        shape = Shape.parse(row.shape) if row else _UNSTARTED
+        self.version, self.fingerprint, self.edition, self.kind, _, self.commands = shape
+        if row:
+            self.__dict__ = orjson.loads(row.ledger)
 
     def reset(self, *names: str) -> None:
-        fields = vars(self)
+        fields = self.__dict__
         for name in names:
             if name in fields:
                 del fields[name]
 
     def text(self) -> str:
-        return orjson.dumps(vars(self), list).decode()
+        return orjson.dumps(self.__dict__, list).decode()
+
+    def next_due(self) -> int:
+        return min(map(_DUE, self.timers.values())) if self.timers else FOREVER
 
     def next_timer(self) -> tuple[str, Timer]:
         name = min(self.timers, key=lambda name: self.timers[name][0])
@@ -83,7 +99,7 @@ class Ledger:
             self.edition,
             self.kind,
             tuple(self.timers),
-            tuple(self.commands),
+            self.commands,
         )
 
 
@@ -94,12 +110,16 @@ class Shape(NamedTuple):
     fingerprint: str
     edition: int
     kind: str
-    timers: list[str]
-    commands: list[str]
+    timers: tuple[str, ...]
+    commands: tuple[str, ...]
 
-    @classmethod
-    def parse(cls, text: str) -> "Shape":
-        return cls(*orjson.loads(text))
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def parse(text: str) -> "Shape":
+        return Shape._make(tuple(it) if type(it) is list else it for it in orjson.loads(text))
+
+
+_UNSTARTED = Shape(0, "", 0, "", (), ())
 
 
 @lru_cache(maxsize=1024)

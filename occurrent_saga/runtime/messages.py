@@ -33,9 +33,13 @@ class Message:
 
 
 def seal(
-    serializer: Serializer, envelope: Envelope, id: str, now: datetime, *, logged: bool = True
+    serializer: Serializer, envelope: object, id: str, now: datetime, *, logged: bool = True
 ) -> Message:
-    """Check and encode what a user gave. `id` stands in if the envelope has none."""
+    """Check and encode an input, bare or in an envelope. `id` stands in if it has none."""
+    if type(envelope) is not Envelope:
+        body, value = serializer.write(envelope, learn=logged)
+        event = Event("", id, body, None, to_micros(now), None, None, None)
+        return Message(value, event, Metadata(id, "", now, NO_HEADERS, id), logged)
     if envelope.id is not None:
         id = checked_id(envelope.id, "An event's id")
     source, cause = envelope.source, envelope.causation_id

@@ -76,8 +76,7 @@ def cancel(process: Process, actor: str, now: int) -> None:
     ledger = process.ledger
     if ledger.ended and not ledger.unsent:
         raise Refusal("It has already completed.")
-    definition = process.program.versions.get(ledger.version or process.program.latest.saga.version)
-    if CancelRequested in (definition or process.program.latest).signals and not ledger.ended:
+    if ledger.version and not ledger.ended and CancelRequested in process.definition().signals:
         message = _tried(process, CancelRequested(), "It is already being wound down.", now)
         unbegun = _unbegun(process)
         audit(process, actor, "cancel", now)

@@ -1,43 +1,25 @@
 """An instance's unsent commands, which leave one at a time and in order."""
 
-from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
 
 from ..model.effects import Issue
 from ..model.inputs import Metadata
 from ..model.storage import stored_name
-from .journal import issue_of
+from .journal import Outgoing, issue_of
 from .messages import metadata_of
 from .working_copy import WorkingCopy
 
 _IN_MEMORY = 1000
 
 
-class Outgoing(NamedTuple):
-    position: int
-    number: int
-    """Among the commands of its journal entry."""
-    issue: Issue | dict[str, Any]
-    """Still as stored, if it was read back from the journal."""
-    cause: Metadata
-
-
 class Outbox(WorkingCopy):
-    __slots__ = ("_head",)
-
-    _head: deque[Outgoing] | None
-    """The first of the unsent commands, as far as they are in memory."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._head = None
+    __slots__ = ()
 
     def enqueue(self, position: int, issues: list[Issue], cause: Metadata) -> None:
         ledger = self.ledger
         if not ledger.unsent:
-            ledger.outbox, self._head = position, deque()
+            ledger.outbox, self._head = position, []
         head = self._head
         if head is not None and len(head) == ledger.unsent < _IN_MEMORY:
             for number, issue in enumerate(issues):
@@ -60,7 +42,7 @@ class Outbox(WorkingCopy):
 
     def head(self) -> Outgoing:
         if not self._head:
-            self._head = deque(islice(self.unsent(), min(self.ledger.unsent, _IN_MEMORY)))
+            self._head = list(islice(self.unsent(), min(self.ledger.unsent, _IN_MEMORY)))
         return self._head[0]
 
     def is_cold(self) -> bool:
@@ -73,11 +55,12 @@ class Outbox(WorkingCopy):
         return issue_of(doc, self.definition().serializer.read(doc["issue"]))
 
     def pop_command(self) -> None:
-        ledger, head = self.ledger, self.head()
+        ledger = self.ledger
         if ledger.unsent == 1:
             return self.drop_commands()
+        head = self.head()
         assert self._head
-        self._head.popleft()
+        del self._head[0]
         ledger.outbox, ledger.sent, ledger.unsent = (
             head.position,
             head.number + 1,
@@ -87,8 +70,8 @@ class Outbox(WorkingCopy):
         self.dirty = True
 
     def drop_commands(self) -> None:
-        self.ledger.reset("outbox", "sent", "unsent", "commands", "attempts", "retry_at", "calling")
-        self._head, self.dirty = None, True
+        self.ledger.reset("outbox", "sent", "unsent", "attempts", "retry_at", "calling")
+        self.ledger.commands, self._head, self.dirty = (), None, True
 
     def reread_commands(self) -> None:
         """A handler may have changed the object that it was given."""

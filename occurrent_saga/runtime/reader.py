@@ -19,7 +19,7 @@ from .catalog import Catalog, Definition, Program
 from .clock import Clock, SystemClock
 from .engine import Process
 from .journal import Journal, Line, effect_of
-from .ledger import Ledger
+from .ledger import Ledger, Shape
 from .messages import checked_id, metadata_of
 from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
 
@@ -171,7 +171,7 @@ class Reader:
 
     def _definition(self, row: Row) -> Definition | None:
         program = self._program(row)
-        return program.versions.get(Ledger(row.ledger).version) if program else None
+        return program.versions.get(Shape.parse(row.shape).version) if program else None
 
     def _state(self, row: Row, eager: bool) -> Any:
         if row.state is not None and (program := self._program(row)):
@@ -184,7 +184,7 @@ class Reader:
         return orjson.loads(row.state or "null")
 
     def _instance(self, row: Row, eager: bool) -> Instance:
-        ledger = Ledger(row.ledger)
+        ledger = Ledger(row)
         troubles = tuple(_trouble(side, it) for side, it in ledger.troubles.items())
         reasons = [*(f"{it.subject}: {it.error}" for it in troubles), ledger.attention]
         return Instance(

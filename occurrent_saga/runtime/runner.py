@@ -154,7 +154,7 @@ class Runner(Reader):
         """Do the work in a background thread, with a pool of handlers, until `stop` or `close`."""
         shift = self._shift(pooled=True)
         with self._desk.lock:
-            if self._background is None:
+            if not self.running:
                 thread = Thread(target=shift.run_forever, name="saga-runner", daemon=True)
                 self._background = shift, thread
                 thread.start()
@@ -175,7 +175,7 @@ class Runner(Reader):
     @property
     def running(self) -> bool:
         """Whether it has been started, and not stopped."""
-        return self._background is not None
+        return self._background is not None and self._background[1].is_alive()
 
     def holding_timers(self) -> AbstractContextManager[Callable[[datetime], None]]:
         """Keep this runner from firing timers, such as while a backlog of events drains.

@@ -25,7 +25,7 @@ GLANCE = 0.025
 _LONGEST_SLEEP = 1.0
 CHAIN = 10_000
 """Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
-_PER_BACKLOG = 20
+_PER_BACKLOG = 100
 
 
 class Shift:
@@ -58,16 +58,18 @@ class Shift:
 
     def run_pending(self) -> int | None:
         """Work until nothing is ready, and give the time at which something will be."""
-        desk = self._desk
-        allowance, extended = desk.inputs + CHAIN, False
+        desk, limited = self._desk, self._budget < float("inf")
+        began, allowance = desk.inputs, 0 if limited else None
         with self._working():
-            while not self._stopping and self._budget > 0 and desk.inputs < allowance:
+            while not self._stopping and self._budget > 0:
                 if not self._turn():
                     if not self._flights:
                         return self._wake()
                     self._sleep()
-                if desk.inputs >= allowance and not extended:
-                    allowance, extended = desk.inputs + _PER_BACKLOG * self._backlog(), True
+                if allowance is None:
+                    allowance = CHAIN + _PER_BACKLOG * (desk.inputs - began + self._backlog())
+                if not limited and desk.inputs - began >= allowance:
+                    break
         self._outlook = self._dispatcher.claim(0)[1]
         return self._wake()
 
@@ -210,8 +212,10 @@ class Shift:
         return max(min(times), self._desk.now()) if times else None
 
     def _backlog(self) -> int:
-        store, now = self._desk.store, self._desk.now()
-        return store.count(Query(ready_by=now)) + store.count(Query(due_by=now))
+        """How many instances have work now. The store is only asked if it has hinted at some."""
+        store, now, due = self._desk.store, self._desk.now(), self._next_due()
+        ready = store.count(Query(ready_by=now)) if self._is_ready() else len(self._outlook.rows)
+        return ready + (store.count(Query(due_by=now)) if due is not None and due <= now else 0)
 
     def _sleep(self, changes: int | None = None) -> None:
         """Until the bell rings, something falls due, or another process has committed."""

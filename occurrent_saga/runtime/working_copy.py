@@ -14,7 +14,7 @@ from ..model.trail import Trail
 from ..stores.codec import Leftovers
 from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Row
 from .catalog import Definition, Program
-from .journal import Journal, Line, Read
+from .journal import Journal, Line, Outgoing, Read
 from .ledger import Ledger
 from .messages import Message, metadata_of
 from .observe import LOGGED, Kind, Observation
@@ -29,6 +29,7 @@ class WorkingCopy:
     __slots__ = (
         "_earlier",
         "_failed_read",
+        "_head",
         "_state",
         "_trail",
         "dirty",
@@ -58,14 +59,16 @@ class WorkingCopy:
     ) -> None:
         self.program, self.id, self.row, self.observed = program, id, row, observed
         self.dirty = self.stale = False
-        self.notes: list[Observation] = []
+        self.notes: list[Observation] | None = None
         self.leftovers: Leftovers | None = None
         self._state = UNREAD
+        self._head: list[Outgoing] | None = None
+        """The first of the unsent commands, as far as they are in memory."""
         self._trail: Trail | None = None
         self._earlier: tuple[Trail, Row] | None = None
         self._failed_read: Exception | None = None
         if row:
-            self.ledger = Ledger(row.ledger)
+            self.ledger = Ledger(row)
             self.journal = Journal(row.saga, id, row.born, row.version, read)
             self.text, self.step, self.needs, self.owner = row.state, row.step, row.needs, row.owner
         else:
@@ -104,7 +107,7 @@ class WorkingCopy:
             return state
         if self._earlier:
             trail, row = self._earlier
-            trail.rewrite(Ledger(row.ledger).heard, list(self._inputs(row.version + 1)))
+            trail.rewrite(Ledger(row).heard, list(self._inputs(row.version + 1)))
             trail.fetch = self._first_inputs
         else:
             trail = Trail([], ledger.heard, self._first_inputs)
@@ -176,6 +179,7 @@ class WorkingCopy:
     ) -> None:
         if self.observed or kind in LOGGED:
             at = to_moment(now)
+            self.notes = self.notes or []
             self.notes.append(
                 Observation(kind, at, self.program.name, self.id, name, metadata, **more)
             )
@@ -221,40 +225,25 @@ class WorkingCopy:
         due = ready = None
         review = False
         if ledger.timers and not ledger.troubles:
-            due = min(timer[0] for timer in ledger.timers.values())
+            due = ledger.next_due()
         if ledger.waiting and not ledger.troubles:
             ready = turn - AT_ONCE
         elif ledger.unsent and "command" not in ledger.troubles:
             ready = turn - AT_ONCE if ledger.retry_at is None else ledger.retry_at
         elif ledger.review_at is not None and not ledger.troubles:
             ready, review = ledger.review_at, True
+        needs = self.needs if self.needs > edition else 0
+        work = ready, needs, review, ledger.text(), self.owner
         if old and not journal.fresh:
-            summary = old[4:11]
-        else:
-            summary = journal.length, self.status(), self.step, ledger.shape(), now, due, self.text
-        return Row(
-            journal.saga,
-            self.id,
-            journal.born,
-            old.revision + 1 if old else 1,
-            *summary,
-            ready,
-            self.needs if self.needs > edition else 0,
-            review,
-            ledger.text(),
-            self.owner,
-        )
-
-    def weight(self) -> int:
-        """Roughly the bytes that the uncommitted entries keep in memory."""
-        weight = 0
-        for entry, event in self.journal.fresh:
-            weight += len(entry.doc) + (len(event.body) if event else 0)
-        return weight
+            return Row._make((*old[:3], old.revision + 1, *old[4:11], *work))
+        key = journal.saga, self.id, journal.born, old.revision + 1 if old else 1
+        summary = journal.length, self.status(), self.step, ledger.shape(), now, due, self.text
+        return Row._make(key + summary + work)
 
     def committed(self, row: Row) -> None:
         self.row, self.dirty = row, False
-        self.journal.fresh, self.journal.page = [], ()
+        journal = self.journal
+        journal.fresh, journal.page, journal.weight = (), (), 0
 
 
 def describe(error: BaseException) -> dict[str, str]:

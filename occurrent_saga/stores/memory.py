@@ -1,7 +1,8 @@
 """A store in this process's memory. It holds the same text as the others, and behaves the same."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from heapq import heapify, heappop, heappush, nsmallest
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from heapq import heapify, heappop, heappush
 from itertools import count, islice
 from threading import Lock
 from uuid import uuid4
@@ -68,7 +69,9 @@ class MemoryStore:
         self._lock = Lock()
         self._events: dict[Key, Event] = {}
         self._log: list[Key | None] = []
+        self._correlated: dict[str, list[int]] = {}
         self._rows: dict[Key, Row] = {}
+        self._sorted: list[Key] = []
         self._journals: dict[Key, list[Entry]] = {}
         self._owners: dict[Key, str] = {}
         self._ready, self._due = _Agenda(), _Agenda()
@@ -84,7 +87,10 @@ class MemoryStore:
             if not self._follows(batch):
                 raise ConflictError("Another writer changed an instance of this batch.")
             self._events.update(events)
-            self._log += events
+            for key, event in events.items():
+                self._log.append(key)
+                if event.correlation:
+                    self._correlated.setdefault(event.correlation, []).append(len(self._log))
             for row in batch.worked:
                 if row.owner is None:
                     del self._owners[row[:2]]
@@ -112,6 +118,7 @@ class MemoryStore:
         )
 
     def _remove(self, key: Key) -> None:
+        self._sorted = []
         for table in (self._rows, self._journals, self._owners, self._ready.times, self._due.times):
             table.pop(key, None)
 
@@ -142,10 +149,12 @@ class MemoryStore:
         self, after: int, limit: int, correlation: str | None = None
     ) -> list[tuple[int, Event]]:
         with self._lock:
-            keys = ((at + 1, self._log[at]) for at in range(after, len(self._log)))
+            positions: Sequence[int] = range(1, len(self._log) + 1)
+            if correlation is not None:
+                positions = self._correlated.get(correlation, [])
+            keys = ((at, self._log[at - 1]) for at in positions[bisect_right(positions, after) :])
             events = ((position, self._events[key]) for position, key in keys if key)
-            wanted = (it for it in events if correlation in (None, it[1].correlation))
-            return list(islice(wanted, limit))
+            return list(islice(events, limit))
 
     def join(self) -> str:
         self._workers.add(worker := uuid4().hex)
@@ -189,14 +198,14 @@ class MemoryStore:
     def changes(self) -> int:
         return self._changes
 
-    def _matching(self, query: Query) -> Iterator[Key]:
+    def _matching(self, query: Query, keys: Iterable[Key]) -> Iterator[Key]:
         def by(time: int | None, bound: int | None) -> bool:
             return bound is None or (time is not None and time <= bound)
 
         return (
             key
-            for key, row in self._rows.items()
-            if row.status in query.statuses
+            for key in keys
+            if (row := self._rows[key]).status in query.statuses
             and query.saga in (None, row.saga)
             and query.step in (None, row.step)
             and query.shape in (None, row.shape)
@@ -208,12 +217,17 @@ class MemoryStore:
 
     def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
         with self._lock:
-            keys = (key for key in self._matching(query) if after is None or key > after)
-            return list(map(self._row, nsmallest(limit, keys)))
+            if len(self._sorted) < len(self._rows):
+                # Dicts keep the order of insertion, so the keys not yet sorted are the last ones.
+                self._sorted += islice(reversed(self._rows), len(self._rows) - len(self._sorted))
+                self._sorted.sort()
+            places = range(bisect_right(self._sorted, after) if after else 0, len(self._sorted))
+            keys = self._matching(query, map(self._sorted.__getitem__, places))
+            return list(map(self._row, islice(keys, limit)))
 
     def count(self, query: Query) -> int:
         with self._lock:
-            return sum(1 for _ in self._matching(query))
+            return sum(1 for _ in self._matching(query, self._rows))
 
     def groups(self) -> list[Group]:
         with self._lock:
@@ -254,6 +268,11 @@ class MemoryStore:
             self._log = [
                 key if key in self._events and self._events[key].body else None for key in self._log
             ]
+            self._correlated = {
+                correlation: positions
+                for correlation, positions in self._correlated.items()
+                if any(self._log[at - 1] for at in positions)
+            }
             return pruned
 
     def close(self) -> None:

@@ -43,6 +43,21 @@ def test_sagas_that_trigger_each_other_for_ever_do_not_wedge_the_loop(
     assert "other" in sent
 
 
+def test_a_long_backlog_is_not_taken_for_an_endless_chain(runner, sent, clock, monkeypatch):
+    monkeypatch.setattr(shift, "CHAIN", 5)
+    sent.script["A"] = sent.script["x"] = lambda command, _: Reply(Told(command.key, send=("y",)))
+    runner.publish_all(Opened(str(n), send=("x",), arm=(("A", HOUR),)) for n in range(150))
+    assert (runner.run_pending(), len(sent)) == (clock.now() + HOUR, 300)
+    clock.advance(HOUR)
+    assert (runner.run_pending(), len(sent)) == (None, 600)
+
+
+def test_waiting_on_a_duplicate_waits_for_the_originals_commands(runner):
+    runner.publish(Opened("k", send=("x",)), id="1")
+    with pytest.raises(TimeoutError):
+        runner.wait(runner.publish(Opened("k", send=("x",)), id="1"), timeout=0)
+
+
 def test_a_timer_that_rearms_at_once_wedges_neither_loop_nor_publish(start, clock, monkeypatch):
     monkeypatch.setattr(shift, "CHAIN", 50)
     monkeypatch.setattr("occurrent_saga.runtime.engine.TIMERS_IN_A_ROW", 50)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import orjson
+
 from ...model.errors import UnreadableError
 from ...model.storage import Schema
 
@@ -76,8 +78,9 @@ class Leftovers:
     def _keep(self, path: Path, known: Data, unknown: Data) -> None:
         self._kept.setdefault(known["$type"], []).append(_Kept(path, known, unknown))
 
-    def restore(self, data: Any, *, successor: bool) -> None:
-        """Put leftovers back into `data`. Only the `successor` of a state is matched by path."""
+    def restore(self, text: str, *, successor: bool) -> str:
+        """A value's text with its leftovers. Only the `successor` of a state is matched by path."""
+        data = orjson.loads(text)
         records = [it for it in _records(data, ()) if it[1]["$type"] in self._kept]
         found = [self._match(path if successor else None, record) for path, record in records]
         matched = {id(each) for each in found}
@@ -92,6 +95,7 @@ class Leftovers:
             if kept:
                 record.update(kept.unknown)
                 self._keep(None, known, kept.unknown)
+        return orjson.dumps(data).decode()
 
     def _match(self, path: Path, record: Data) -> _Kept | None:
         candidates = self._kept[record["$type"]]
