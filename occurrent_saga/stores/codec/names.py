@@ -4,16 +4,26 @@ Only classes that the program has declared, and their loaded subclasses, are eve
 text never causes an import.
 """
 
+import sys
+from collections import abc
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
-from typing_extensions import is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
 
 from ...model.errors import DefinitionError
 from ...model.storage import schema_of, stored_name
 from ...model.types import members, subclasses
 from .records import Record, describe, is_record
+from .scalars import SCALARS
+
+_USUAL = {cls.__name__: cls for cls in (*SCALARS, abc.Mapping, abc.Sequence, abc.Collection)}
+"""What linters move under `if TYPE_CHECKING`, where no annotation can be resolved from."""
+
+
+class _Unresolved(DefinitionError):
+    """An annotation names something that is not known, or not yet."""
 
 
 class Names:
@@ -22,20 +32,40 @@ class Names:
         self._converted = set(converted)
         self._declared: set[type] = set()
         self._records: dict[type, Record] = {}
+        self._unresolved: set[type] = set()
 
     def declare(self, form: Any) -> None:
         """Make every class in a type annotation, and in those classes' fields, known."""
+        self._declare(form, ())
+        # Classes defined in a function can name each other only once they are declared.
+        for cls in list(self._unresolved):
+            self._declare_fields(cls)
+
+    def _declare(self, form: Any, within: tuple[Any, ...]) -> None:
+        if form in within:
+            return  # An alias that names itself.
         for member in members(form):
-            cls = get_origin(member) or member
+            cls, inner = get_origin(member) or member, get_args(member)
             if cls is Literal:
-                for value in get_args(member):
-                    self.declare(type(value))
-                continue
-            for inner in (*get_args(member), getattr(member, "__supertype__", None)):
-                if inner not in (None, ...):
-                    self.declare(inner)
+                inner = tuple(map(type, inner))
+            bounds = (getattr(member, name, None) for name in ("__supertype__", "__bound__"))
+            for each in (*inner, *filter(None, bounds)):
+                self._declare(each, (*within, form))
             if isinstance(cls, type) and cls is not Any and cls not in self._declared:
                 self._declare_class(cls)
+
+    def _declare_fields(self, cls: type) -> None:
+        try:
+            typed = is_typeddict(cls)
+            forms = (
+                self.hints(cls).values() if typed else [it.form for it in self.record(cls).fields]
+            )
+        except _Unresolved:
+            self._unresolved.add(cls)
+            return
+        self._unresolved.discard(cls)
+        for form in forms:
+            self._declare(form, ())
 
     def _declare_class(self, cls: type) -> None:
         builtin = cls.__module__ in ("builtins", "collections", "collections.abc")
@@ -43,8 +73,7 @@ class Names:
             return
         self._declared.add(cls)
         if is_typeddict(cls):
-            for form in get_type_hints(cls).values():
-                self.declare(form)
+            self._declare_fields(cls)
         elif cls is not object:
             for each in (cls, *_descendants(cls)):
                 if self.is_named(each):
@@ -63,26 +92,41 @@ class Names:
                 )
         self.classes.update(dict.fromkeys((schema.name, *schema.former), cls))
         if is_record(cls) and cls not in self._converted:
-            for field in self.record(cls).fields:
-                self.declare(field.form)
+            self._declare_fields(cls)
 
     def record(self, cls: type) -> Record:
         if cls not in self._records:
-            known = {each.__name__: each for each in (*self._declared, *self.classes.values())}
-            try:
-                self._records[cls] = describe(cls, known)
-            except NameError as error:
-                raise DefinitionError(
-                    f"The annotations of {cls.__name__} cannot be resolved: {error}. "
-                    "Import that name where the class is defined."
-                ) from error
+            self._records[cls] = describe(cls, self.hints)
         return self._records[cls]
+
+    def hints(self, cls: type) -> dict[str, Any]:
+        """A class's annotations. Declared classes stand in for names that its module lacks."""
+        known = _USUAL | {each.__name__: each for each in (*self._declared, *self.classes.values())}
+        homes = {base.__module__ for base in cls.__mro__} - {"builtins", "typing"}
+        modules = list(map(sys.modules.get, homes))
+        local = {
+            name: it for name, it in known.items() if not any(hasattr(m, name) for m in modules)
+        }
+        for base in reversed(cls.__mro__[:-1]):
+            inner = f"{base.__qualname__}."
+            local |= {
+                name: it
+                for name, it in vars(base).items()
+                if isinstance(it, type) and it.__qualname__ == inner + name
+            }
+        try:
+            return get_type_hints(cls, localns={**local, cls.__name__: cls})
+        except NameError as error:
+            raise _Unresolved(
+                f"The annotations of {cls.__name__} cannot be resolved: {error}. "
+                "Define or import that name at the top of the class's module."
+            ) from error
 
     def require(self, cls: type) -> None:
         """Learn a class that is about to be written, if a later process will find it too."""
         name = stored_name(cls)
         if self.classes.get(name) is not cls:
-            if not issubclass(cls, tuple(self._declared - {object})):
+            if self._declared.isdisjoint(cls.__mro__[:-1]):
                 raise ValueError(
                     f"{name} is not declared, so it could not be read back; name it in the "
                     "field's annotation, or in state=, entity=, events= or commands="
@@ -123,16 +167,17 @@ class Names:
         return [schema_of(cls).version, fields]
 
 
-def _spelled(form: Any) -> Any:
+def _spelled(form: Any, within: tuple[Any, ...] = ()) -> str:
     """An annotation in words that no module path or Python version changes."""
     spellings: list[str] = []
-    for member in members(form):
+    for member in () if form in within else members(form):
         origin = get_origin(member) or member
         if origin is Literal:
             spellings += map(repr, get_args(member))
         else:
             name = stored_name(origin) if isinstance(origin, type) else "?"
-            spellings.append(name + "".join(f"[{_spelled(arg)}]" for arg in get_args(member)))
+            inner = (f"[{_spelled(arg, (*within, form))}]" for arg in get_args(member))
+            spellings.append(name + "".join(inner))
     return "|".join(sorted(spellings))
 
 

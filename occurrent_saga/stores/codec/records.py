@@ -1,10 +1,11 @@
 """One view of attrs classes, dataclasses, named tuples and pydantic models."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, get_type_hints
+from enum import Enum
+from functools import cached_property, lru_cache
+from inspect import signature
+from typing import Any, get_args
 
 import attrs
 from attrs import frozen
@@ -16,6 +17,8 @@ class Field:
     form: Any
     required: bool
     hidden: bool
+    alias: str | None = None
+    """What another program may call it."""
 
 
 @frozen
@@ -25,6 +28,27 @@ class Record:
     """Builds the value from its fields, and does not convert them a second time."""
     plain: bool = False
     """Frozen, compared by value, and built with no code of the user's."""
+
+    def stray(self, value: Any) -> str | None:
+        """The name of something that the value holds, and that its fields would not bring back."""
+        held = _held(value)
+        if len(held) == len(self.fields) and all(it.name in held for it in self.fields):
+            return None
+        fields = {it.name: getattr(value, it.name) for it in self.fields}
+        others = [
+            name
+            for name in held
+            if name not in fields
+            and name not in ("__orig_class__", "_attrs_cached_hash")
+            and not isinstance(getattr(type(value), name, None), cached_property)
+        ]
+        rebuilt = _held(self.make(fields)) if others else {}
+        return next((it for it in others if it not in rebuilt or rebuilt[it] != held[it]), None)
+
+
+def _held(value: Any) -> dict[str, Any]:
+    extra, private = (getattr(value, f"__pydantic_{it}__", None) for it in ("extra", "private"))
+    return {**vars(value), **(extra or {}), **(private or {})}
 
 
 @lru_cache(maxsize=4096)
@@ -37,20 +61,13 @@ def is_record(cls: object) -> bool:
     )
 
 
-def describe(cls: Any, known: dict[str, type]) -> Record:
-    """`known` resolves annotations that name classes defined inside a function."""
-
-    def hints() -> dict[str, Any]:
-        module = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
-        local = {name: each for name, each in known.items() if name not in module}
-        return get_type_hints(cls, localns={**local, cls.__name__: cls})
-
+def describe(cls: Any, hints: Callable[[Any], dict[str, Any]]) -> Record:
     if attrs.has(cls):
-        return _attrs(cls, hints())
+        return _attrs(cls, hints(cls))
     if dataclasses.is_dataclass(cls):
-        return _dataclass(cls, hints())
+        return _dataclass(cls, hints(cls))
     if issubclass(cls, tuple):
-        return _named_tuple(cls, hints())
+        return _named_tuple(cls, hints(cls))
     return _pydantic(cls)
 
 
@@ -63,17 +80,14 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
     converts = any(it.converter for it in declared)
     build = _builder(cls, {it.name: it.alias for it in declared if it.init})
 
-    def restore(values: dict[str, Any]) -> Any:
-        value = object.__new__(cls)
-        for it in declared:
-            object.__setattr__(value, it.name, values.get(it.name))
-        for it in declared:
-            if it.name not in values:
-                object.__setattr__(value, it.name, _default(it, value))
-        if attrs.inspect(cls).hashability.name == "HASHABLE_CACHED":
-            object.__setattr__(value, "_attrs_cached_hash", None)
-        return value
-
+    by_name = attrs.fields_dict(cls)
+    cached = attrs.inspect(cls).hashability.name == "HASHABLE_CACHED"
+    restore = _restorer(
+        cls,
+        fields,
+        lambda name, value: _attrs_default(by_name[name], value),
+        {"_attrs_cached_hash": None} if cached else {},
+    )
     plain = (
         cls.__setattr__ is _Frozen.__setattr__
         and not hasattr(cls, "__attrs_post_init__")
@@ -88,7 +102,7 @@ class _Frozen:
     pass
 
 
-def _default(attribute: Any, value: Any) -> Any:
+def _attrs_default(attribute: Any, value: Any) -> Any:
     default = attribute.default
     if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
         default = default.factory(value) if default.takes_self else default.factory()
@@ -100,12 +114,34 @@ def _default(attribute: Any, value: Any) -> Any:
 
 def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
     declared, missing = dataclasses.fields(cls), dataclasses.MISSING
+    if hasattr(cls, "__pydantic_fields__"):
+        infos, fields = cls.__pydantic_fields__, _pydantic_fields(cls, cls.__pydantic_config__)
+        return Record(
+            fields,
+            _restorer(
+                cls,
+                fields,
+                lambda name, value: infos[name].get_default(
+                    call_default_factory=True, validated_data=vars(value)
+                ),
+            ),
+        )
     fields = tuple(
         Field(it.name, hints[it.name], it.default is it.default_factory is missing, not it.repr)
         for it in declared
     )
-    plain = cls.__dataclass_params__.frozen and not hasattr(cls, "__post_init__")
-    return Record(fields, _builder(cls, {it.name: it.name for it in declared if it.init}), plain)
+    arguments = {it.name: it.name for it in declared if it.init}
+    if signature(cls).parameters.keys() == arguments.keys():
+        plain = cls.__dataclass_params__.frozen and not hasattr(cls, "__post_init__")
+        return Record(fields, _builder(cls, arguments), plain)
+
+    def default(name: str, _: object) -> Any:
+        it = cls.__dataclass_fields__[name]
+        return it.default if it.default_factory is missing else it.default_factory()
+
+    return Record(
+        fields, _restorer(cls, fields, default)
+    )  # It has an InitVar, or its own __init__.
 
 
 def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
@@ -117,11 +153,45 @@ def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
 
 
 def _pydantic(cls: Any) -> Record:
-    fields = tuple(
-        Field(name, it.annotation, it.is_required(), not it.repr)
-        for name, it in cls.model_fields.items()
-    )
+    cls.model_rebuild(raise_errors=False)
+    fields = _pydantic_fields(cls, cls.model_config)
     return Record(fields, lambda values: cls.model_construct(**values))
+
+
+def _pydantic_fields(cls: Any, config: dict[str, Any]) -> tuple[Field, ...]:
+    def form(annotation: Any) -> Any:
+        """Under use_enum_values, a field holds a member's value, or the member if by default."""
+        loose = config.get("use_enum_values") and _names_enum(annotation)
+        return annotation | Any if loose else annotation
+
+    return tuple(
+        Field(name, form(it.annotation), it.is_required(), not it.repr, it.alias)
+        for name, it in cls.__pydantic_fields__.items()
+    )
+
+
+def _names_enum(form: Any) -> bool:
+    return isinstance(form, type(Enum)) or any(map(_names_enum, get_args(form)))
+
+
+def _restorer(
+    cls: type,
+    fields: tuple[Field, ...],
+    default: Callable[[str, Any], Any],
+    extras: dict[str, Any] | None = None,
+) -> Callable[[dict[str, Any]], Any]:
+    """Builds with no call of `__init__`, where that would not take the fields as they are."""
+
+    def restore(values: dict[str, Any]) -> Any:
+        value: Any = object.__new__(cls)
+        for name, it in (values | (extras or {})).items():
+            object.__setattr__(value, name, it)
+        for field in fields:
+            if field.name not in values:
+                object.__setattr__(value, field.name, default(field.name, value))
+        return value
+
+    return restore
 
 
 def _builder(cls: type, arguments: dict[str, str]) -> Callable[[dict[str, Any]], Any]:

@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 from ...model.moments import MICROSECOND
 
 
-def _dump_datetime(value: datetime) -> str:
+def _dump_zoned(value: datetime | time) -> str:
     zone = value.tzinfo
     if isinstance(zone, ZoneInfo) and zone.key:
         return f"{value.isoformat()}[{zone.key}]"
@@ -34,9 +34,21 @@ def _load_datetime(text: str) -> datetime:
     return value.astimezone(zone)  # The zone's rules have changed; the instant has not.
 
 
+def _load_time(text: str) -> time:
+    moment, _, key = text.removesuffix("]").partition("[")
+    value = time.fromisoformat(moment)
+    return value.replace(tzinfo=ZoneInfo(key)) if key else value
+
+
 def _dump_timedelta(value: timedelta) -> str:
     seconds, micros = divmod(abs(value // MICROSECOND), 10**6)
     return f"{'-' if value.days < 0 else ''}{seconds}.{micros:06}".rstrip("0").rstrip(".")
+
+
+def _dump_decimal(value: Decimal) -> str:
+    if value.is_nan():
+        raise ValueError("it is NaN, which equals nothing; use None")
+    return str(value)
 
 
 def _load_decimal(data: str | int | float) -> Decimal:
@@ -44,12 +56,12 @@ def _load_decimal(data: str | int | float) -> Decimal:
 
 
 SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    Decimal: (str, _load_decimal),
+    Decimal: (_dump_decimal, _load_decimal),
     Fraction: (str, Fraction),
     UUID: (str, UUID),
-    datetime: (_dump_datetime, _load_datetime),
+    datetime: (_dump_zoned, _load_datetime),
     date: (date.isoformat, date.fromisoformat),
-    time: (time.isoformat, time.fromisoformat),
+    time: (_dump_zoned, _load_time),
     timedelta: (_dump_timedelta, lambda data: int(Fraction(str(data)) * 10**6) * MICROSECOND),
     bytes: (lambda value: b64encode(value).decode(), lambda data: b64decode(data, validate=True)),
 }

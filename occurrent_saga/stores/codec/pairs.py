@@ -1,0 +1,160 @@
+"""The parts that hooks are made of. A pair is two functions: to JSON data, and back."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Sized
+from math import isfinite, isnan
+from threading import local
+from typing import Any
+
+from ...model.storage import stored_name
+
+Hook = Callable[[Any], Any]
+Pair = tuple[Hook, Hook]
+
+MAX_ITEMS = 1_000_000
+
+
+class Misfit(Exception):
+    """Why a value does not fit, and the path to it."""
+
+    def __init__(self, why: str, path: str = "") -> None:
+        self.why, self.path = why, path
+
+    @staticmethod
+    def of(error: Exception, within: str = "") -> "Misfit":
+        if isinstance(error, Misfit):
+            return Misfit(error.why, within + error.path)
+        if isinstance(error, RecursionError):
+            return Misfit("it is nested too deeply, or holds itself", within)
+        return Misfit(str(error).rstrip(".") or type(error).__name__, within)
+
+
+class Budget(local):
+    """Counts the items of the value being written, to refuse a huge one before it is walked."""
+
+    left = MAX_ITEMS
+
+    def spend(self, items: Sized) -> None:
+        self.left -= len(items)
+        if self.left < 0:
+            raise Misfit(f"its collections hold more than {MAX_ITEMS:,} items in all")
+
+
+def misfit(value: object, wanted: str) -> Misfit:
+    found = "None" if value is None else f"a {type(value).__name__}"
+    return Misfit(f"it is {found}, not {wanted}")
+
+
+def tag_of(cls: type) -> str:
+    # Many programs have a Counter of their own.
+    return "collections.Counter" if cls is Counter else stored_name(cls)
+
+
+def json_scalar(cls: type) -> Pair:
+    def dump(value: Any) -> Any:
+        if type(value) is int and cls in (int, float):
+            return value if -(2**63) <= value < 2**64 else {"$type": "int", "$value": str(value)}
+        if type(value) is float and not isfinite(value):
+            if isnan(value):
+                raise Misfit("it is NaN, which equals nothing; use None")
+            return {"$type": "float", "$value": str(value)}
+        return load(value)
+
+    def load(data: Any) -> Any:
+        if type(data) is cls:
+            return data
+        if type(data) is dict and data.get("$type") in ("int", "float"):
+            data = (int if data["$type"] == "int" else float)(data["$value"])
+        if type(data) is cls or (type(data) is int and cls is float):
+            return data
+        raise misfit(data, cls.__name__)
+
+    return dump, load
+
+
+def exactly(cls: type, dump: Hook, load: Hook) -> Pair:
+    def checked(value: Any) -> Any:
+        if type(value) is not cls:
+            raise misfit(value, cls.__name__)
+        return dump(value)
+
+    return checked, untagging(cls, load)
+
+
+def untagging(cls: type, load: Hook) -> Hook:
+    """Also reads what was written, with a tag, under a wider annotation."""
+    tag = tag_of(cls)
+    return lambda data: load(
+        data["$value"] if type(data) is dict and data.get("$type") == tag else data
+    )
+
+
+def optional(dump: Hook, load: Hook) -> Pair:
+    return (
+        lambda value: None if value is None else dump(value),
+        lambda data: None if data is None else load(data),
+    )
+
+
+def literal(allowed: tuple[Any, ...], dump: Hook, load: Hook) -> Pair:
+    def checked(data: Any) -> Any:
+        if (value := load(data)) not in allowed:
+            raise Misfit(f"it is not one of {', '.join(map(repr, allowed))}")
+        return value
+
+    return dump, checked
+
+
+def collection(cls: type, budget: Budget, dump_item: Hook, load_item: Hook) -> Pair:
+    def dump(value: Any) -> Any:
+        if cls is deque and value.maxlen is not None:
+            raise Misfit("its maxlen would be lost; use a tuple")
+        budget.spend(value)
+        return list(map(dump_item, value))
+
+    def load(data: Any) -> Any:
+        if type(data) is not list:
+            raise misfit(data, cls.__name__)
+        return cls(map(load_item, data))
+
+    return exactly(cls, dump, load)
+
+
+def mapping(cls: Any, budget: Budget, keys: Pair, items: Pair) -> Pair:
+    (dump_key, load_key), (dump_item, load_item) = keys, items
+
+    def dump(value: Any) -> Any:
+        if type(value) is not cls:
+            raise misfit(value, cls.__name__)
+        budget.spend(value)
+        pairs = [(dump_key(key), dump_item(item)) for key, item in value.items()]
+        if all(type(key) is str and key[:1] != "$" for key, _ in pairs):
+            return dict(pairs)
+        return {"$type": "dict", "$value": [list(pair) for pair in pairs]}
+
+    def load(data: Any) -> Any:
+        if type(data) is not dict:
+            raise misfit(data, "a mapping")
+        pairs = data["$value"] if data.get("$type") == "dict" else data.items()
+        value = {load_key(key): load_item(item) for key, item in pairs}
+        return value if cls is dict else cls(value)
+
+    return dump, untagging(cls, load) if cls is not dict else load
+
+
+def pydantic_type(cls: type, ordinary: Collection[type], dump_any: Hook, load_any: Hook) -> Pair:
+    """Some of pydantic's types, such as AwareDatetime, only constrain an ordinary value."""
+    from pydantic import TypeAdapter
+
+    adapter: TypeAdapter[Any] = TypeAdapter(cls)
+
+    def dump(value: Any) -> Any:
+        return (
+            dump_any(value) if type(value) in ordinary else adapter.dump_python(value, mode="json")
+        )
+
+    def load(data: Any) -> Any:
+        tagged = type(data) is dict and "$type" in data
+        return load_any(data) if tagged else adapter.validate_python(data)
+
+    return dump, load
