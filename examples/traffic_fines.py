@@ -7,7 +7,7 @@ of the Road Traffic Fine Management log (de Leoni and Mannhardt, 4TU.ResearchDat
 import csv
 from argparse import ArgumentParser
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from itertools import islice
 from pathlib import Path
@@ -111,7 +111,7 @@ A2,Add penalty,2030-04-11
 """
 
 
-def read(lines: list[str], date_format: str = "%Y-%m-%d") -> Log:
+def read(lines: Sequence[str], date_format: str = "%Y-%m-%d") -> Log:
     """Each day's events. Raises ValueError, naming the line, for a row that it cannot read."""
     titles = next((it for it in lines if all(name in it.lower() for name in COLUMNS)), None)
     if titles is None:
