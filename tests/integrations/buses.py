@@ -56,6 +56,9 @@ class Nats(Bus):
         await message.ack_sync(60)
         return message.data, message.headers, message.headers.get("Nats-Msg-Id")
 
+    async def delete(self, place):
+        await self.streams.delete_stream(place)
+
     async def count(self, place):
         """The messages that are not acknowledged. Only while no feed runs."""
         if place == self.dead:
@@ -90,6 +93,10 @@ class Rabbit(Bus):
         message = await eventually(lambda: queue.get(no_ack=True, fail=False, timeout=60))
         headers = {**message.headers, "content-type": message.content_type or ""}
         return message.body, headers, message.message_id
+
+    async def delete(self, place):
+        async with (await self.broker.connect()).channel() as channel:
+            await channel.queue_delete(place)
 
     async def count(self, place):
         async with (await self.broker.connect()).channel() as channel:

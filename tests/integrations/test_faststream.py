@@ -161,8 +161,9 @@ async def test_an_unreadable_message_is_kept_with_its_reason_and_blocks_nothing(
         b'{"$type": "Unheard"}': "no class is known",
         json.dumps(placed(1) | {"amount": "secret"}).encode(): "amount",
     }
-    await put_all(bus, [placed(1), *bad, paid(1)])
     async with Shop() as shop, feed(shop, bus.source()):
+        await bus.delete(bus.dead)  # As an operator might, to clear it.
+        await put_all(bus, [placed(1), *bad, paid(1)])
         assert await shop.ended(1) == {ShipOrder: 1}
     for body, reason in bad.items():
         kept, headers, _ = await bus.take(bus.dead)

@@ -101,12 +101,7 @@ class NatsSource:
                 f"Consumer {self.durable!r} reads {config.filter_subject!r}, not "
                 f"{self.subject!r}. Give each source a durable name of its own."
             )
-        name, streams = _dead_letters(info), client.jetstream()
-        try:
-            await streams.stream_info(name)
-        except NotFoundError:
-            await streams.add_stream(name=name, subjects=[name])
-        return name
+        return await _dead_letters(client.jetstream(timeout=PATIENCE), info)
 
     async def _subscribe(self, client: Client) -> JetStreamContext.PullSubscription:
         config = ConsumerConfig(
@@ -161,6 +156,7 @@ class _Link:
             await message.raw.ack()
 
     async def bury(self, message: Incoming, reason: str) -> None:
+        place = await _dead_letters(self._streams, self._start)
         position = message.raw.metadata.sequence.stream
         headers = {
             name: value
@@ -176,7 +172,7 @@ class _Link:
             part = {"dead-letter-part": f"{number}/{len(parts)}"}
             part["Nats-Msg-Id"] = f"{position}-{number}-{headers['dead-letter-time']}"
             body = message.body[first : first + parts.step]
-            await self._streams.publish(_dead_letters(self._start), body, headers=headers | part)
+            await self._streams.publish(place, body, headers=headers | part)
 
     async def progress(self) -> Progress:
         info = await self._subscription.consumer_info()
@@ -190,8 +186,14 @@ class _Link:
         return Progress(done, (await self._streams.stream_info(info.stream_name)).state.last_seq)
 
 
-def _dead_letters(consumer: ConsumerInfo) -> str:
-    return f"{consumer.stream_name}-{consumer.name}-dead"
+async def _dead_letters(streams: JetStreamContext, consumer: ConsumerInfo) -> str:
+    """The name of their stream and subject. It is made if need be, as operators may delete it."""
+    name = f"{consumer.stream_name}-{consumer.name}-dead"
+    try:
+        await streams.stream_info(name)
+    except NotFoundError:
+        await streams.add_stream(name=name, subjects=[name])
+    return name
 
 
 def _incoming(message: Msg) -> Incoming:

@@ -155,6 +155,7 @@ class _Link:
             delivery_mode=DeliveryMode.PERSISTENT,
         )
         name = _dead_letters(self._queue)
+        await self._channel.declare_queue(name, durable=True, timeout=PATIENCE)  # If deleted.
         await self._channel.default_exchange.publish(letter, name, timeout=PATIENCE)
 
     async def progress(self) -> Progress | None:
