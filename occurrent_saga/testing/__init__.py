@@ -4,11 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..model.diagram import Diagram, diagram
+from .backtests import Backtest, Difference, Issued, backtest
+from .scenarios import Scenario, scenario
+from .script import Trace
 
 if TYPE_CHECKING:
     from .contract import StoreContract
 
-__all__ = ["Diagram", "StoreContract", "diagram"]
+__all__ = [
+    "Backtest",
+    "Diagram",
+    "Difference",
+    "Issued",
+    "Scenario",
+    "StoreContract",
+    "Trace",
+    "backtest",
+    "diagram",
+    "scenario",
+]
 
 # These need the `testing` extra, so they are loaded when first asked for.
 _HOMES = {"StoreContract": ".contract"}

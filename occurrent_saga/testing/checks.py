@@ -1,0 +1,143 @@
+"""The rules that every saga must keep, beyond those for which the engine parks an instance."""
+
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from traceback import walk_stack
+from types import FrameType
+from typing import Any, TypeAlias
+
+from attrs import evolve
+
+from ..model.effects import CancelTimeout, Transition
+from ..model.inputs import Metadata
+from ..model.saga import Saga
+from .script import Fault, Trace
+from .values import snapshot, source
+
+Invariant: TypeAlias = Callable[[Trace], object]
+
+
+class Unsound(Exception):
+    """Raised in place of a transition, so that the engine parks the instance."""
+
+
+class Mutation(Unsound):
+    pass
+
+
+class Nondeterminism(Unsound):
+    pass
+
+
+class ReplayMismatch(Unsound):
+    pass
+
+
+class UnknownTimer(Unsound):
+    pass
+
+
+def audited(saga: Saga) -> Saga:
+    """The same saga, with each of its decisions checked as it is made."""
+
+    def on_start(input: object, metadata: Metadata, _: bool) -> Transition:
+        def decide(_: object, input: object, reacting: bool) -> Transition:
+            return saga.on_start(input, metadata, reacting)
+
+        return _audit(saga, decide, saga.initial, input)
+
+    def on_input(state: object, input: object, metadata: Metadata, _: bool) -> Transition:
+        def decide(state: object, input: object, reacting: bool) -> Transition:
+            return saga.on_input(state, input, metadata, reacting)
+
+        # A first state may share parts with `initial`, which must not come to harm.
+        return _audit(saga, decide, detached(saga, state), input)
+
+    return evolve(saga, on_start=on_start, on_input=on_input)
+
+
+def detached(saga: Saga, state: Any) -> Any:
+    """A copy for code that may change it. A state that holds its events is the library's own."""
+    return state if saga.attach else deepcopy(state)
+
+
+def _audit(
+    saga: Saga, decide: Callable[[Any, Any, bool], Transition], state: object, input: object
+) -> Transition:
+    old_state, old_input = snapshot(state), snapshot(input)
+    with _outside_reads() as reads:
+        live = decide(state, input, True)
+    if snapshot(state) != old_state:
+        raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
+    if snapshot(input) != old_input:
+        raise Mutation("It changed its input in place. Make a new value.")
+    if reads:
+        raise Nondeterminism(
+            f"It called {reads[0]}(), so the same input can give a different result. "
+            "Take times and ids from the event or its metadata."
+        )
+    new_state, again = snapshot(live.state), decide(state, input, True)
+    if snapshot(again.state) != new_state or snapshot(again.effects) != snapshot(live.effects):
+        raise Nondeterminism(
+            "The same input gave a different result the second time. "
+            f"Use only the state and the input.\n  first:  {live}\n  second: {again}"
+        )
+    if snapshot((replayed := decide(state, input, False)).state) != new_state:
+        raise ReplayMismatch(
+            "A replay does not give the live state. Only evolve may make a state: a reaction must "
+            f"not mutate it.\n  live:   {source(live.state)}\n  replay: {source(replayed.state)}"
+        )
+    for effect in live.effects:
+        if isinstance(effect, CancelTimeout) and effect.name not in saga.outline.timers:
+            known = ", ".join(map(repr, saga.outline.timers)) or "none"
+            raise UnknownTimer(f"It cancels {effect.name!r}, but its timers are: {known}.")
+    return live
+
+
+_CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.localtime, time.gmtime)
+_OUTSIDE = {it.__name__ for it in (*_CLOCKS, os.urandom)} | {"datetime.now", "datetime.utcnow"}
+_OUTSIDE |= {"date.today", "datetime.today"}
+_DICE: object = random.random.__self__  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _outside_reads() -> Iterator[list[str]]:
+    """Notes reads of the clock and of randomness. Two calls in a row often agree all the same."""
+    reads: list[str] = []
+
+    def watch(frame: FrameType, event: str, fn: Any) -> None:
+        if event == "c_call" and (fn.__qualname__ in _OUTSIDE or fn.__self__ is _DICE):
+            callers = (each.f_globals.get("__name__", "") for each, _ in walk_stack(frame))
+            if not any(name.startswith(("logging", "structlog", "loguru")) for name in callers):
+                reads.append(fn.__qualname__)
+
+    if sys.getprofile():  # A profiler is at work, and there is room for only one.
+        yield reads
+        return
+    sys.setprofile(watch)
+    try:
+        yield reads
+    finally:
+        sys.setprofile(None)
+
+
+def check(invariant: Invariant, trace: Trace) -> None:
+    """An invariant holds unless it raises, or returns something false other than None."""
+    __tracebackhide__ = True
+    try:
+        verdict = invariant(trace)
+    except Exception as error:
+        why = f"{type(error).__name__}: {error}".removesuffix(": ")
+        raise Fault(invariant, f"{_broken(invariant, trace)}\n{why}") from error
+    if verdict is not None and not verdict:
+        raise Fault(invariant, _broken(invariant, trace))
+
+
+def _broken(invariant: Invariant, trace: Trace) -> str:
+    name, commands = getattr(invariant, "__name__", invariant), source(list(trace.commands))
+    return f"The invariant {name} does not hold. The commands were {commands}."

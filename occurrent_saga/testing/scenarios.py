@@ -1,0 +1,140 @@
+"""Given, when, then."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from difflib import ndiff
+from typing import Any, Self
+
+from attrs import evolve, field, frozen
+
+from ..dsl.run import Phase, RunStep, UndoStep
+from ..model.effects import Effect, Issue
+from ..model.moments import require_duration, require_zone
+from ..model.saga import Saga
+from ..model.storage import Codec
+from .checks import Invariant, audited, check
+from .script import START, Play, Trace
+from .simulation import Engine
+from .values import snapshot, source
+
+
+@frozen(kw_only=True, eq=False)
+class Scenario:
+    """A run so far. Each method leaves it as it is, so one beginning can serve many tests."""
+
+    trace: Trace
+    timers: Mapping[str, datetime]
+    """The armed timers, with their due times."""
+    _script: tuple[Any, ...] = field(repr=False)
+    _start: datetime = field(repr=False)
+    _spare: list[Play] = field(repr=False)
+    """The play that got here. The first continuation takes it, and any other plays anew."""
+    _engine: Engine = field(repr=False)
+    _effects: tuple[Effect, ...] | None = field(default=None, repr=False)
+
+    @property
+    def state(self) -> Any:
+        return self.trace.state
+
+    def given(self, *inputs: object) -> Self:
+        """What has happened so far. Its effects are not checked."""
+        __tracebackhide__ = True
+        return evolve(self.when(*inputs), effects=None)
+
+    def when(self, *inputs: object) -> Self:
+        """What happens now. `then` and its like look at the effects of just this."""
+        __tracebackhide__ = True
+        play = self._spare.pop() if self._spare else self._replayed(self._engine)
+        applied = [each for move in inputs for each in play.take(move)]
+        return evolve(
+            self,
+            trace=play.trace(),
+            timers=play.timers,
+            script=(*self._script, *inputs),
+            spare=[play],
+            effects=tuple(effect for each in applied for effect in each.transition.effects),
+        )
+
+    def after(self, duration: timedelta) -> Self:
+        """Time passes, and each timer that falls due fires."""
+        __tracebackhide__ = True
+        return self.when(require_duration(duration, "after's duration"))
+
+    def then(self, *effects: Effect) -> Self:
+        """Exactly these effects, in this order."""
+        __tracebackhide__ = True
+        return self._expect("effects", effects, self._latest())
+
+    def then_commands(self, *commands: object) -> Self:
+        """Exactly these commands, in this order, whatever happened to timers."""
+        __tracebackhide__ = True
+        issued = [effect.command for effect in self._latest() if isinstance(effect, Issue)]
+        return self._expect("commands", commands, issued)
+
+    def then_calls(self, *calls: str) -> Self:
+        """A transaction asked for exactly these: a step's name, or "undo " and its name."""
+        __tracebackhide__ = True
+        issued = [effect.command for effect in self._latest() if isinstance(effect, Issue)]
+        verbs = {RunStep: "", UndoStep: "undo "}
+        made = [verbs[type(it)] + it.step if type(it) in verbs else it for it in issued]
+        return self._expect("calls", calls, made)
+
+    def then_state(self, state: object) -> Self:
+        __tracebackhide__ = True
+        return self._expect("state", [state], [self.state])
+
+    def then_step(self, step: str | None) -> Self:
+        __tracebackhide__ = True
+        return self._expect("step", [step], [self.trace.step])
+
+    def then_phase(self, phase: Phase) -> Self:
+        __tracebackhide__ = True
+        return self._expect("phase", [phase], [getattr(self.state, "phase", None)])
+
+    def then_completed(self, completed: bool = True) -> Self:
+        __tracebackhide__ = True
+        return self._expect("completion", [completed], [self.trace.completed])
+
+    def then_holds(self, *invariants: Invariant) -> Self:
+        """The whole run passes these invariants, and those that `explore` has of its own."""
+        __tracebackhide__ = True
+        trace = self._replayed(Engine(audited(self._engine.saga), self._engine.codec)).trace()
+        for invariant in invariants:
+            check(invariant, trace)
+        return self
+
+    def _replayed(self, engine: Engine) -> Play:
+        __tracebackhide__ = True
+        play = Play(engine, self._start)
+        for move in self._script:
+            play.take(move)
+        return play
+
+    def _latest(self) -> tuple[Effect, ...]:
+        if self._effects is None:
+            raise TypeError("There are no effects to check yet. Call .when(...) or .after(...).")
+        return self._effects
+
+    def _expect(self, what: str, expected: Sequence[object], actual: Sequence[object]) -> Self:
+        __tracebackhide__ = True
+        if snapshot(expected) != snapshot(actual):
+            lines = ndiff(list(map(_line, expected)), list(map(_line, actual)))
+            note = "" if self.trace.inputs else "No instance has started.\n"
+            raise AssertionError(
+                f"Saga {self._engine.saga.name!r}: wrong {what} (- expected, + actual).\n"
+                f"{note}{''.join(lines).rstrip()}"
+            )
+        return self
+
+
+def _line(value: object) -> str:
+    return f"{value!r}\n" if isinstance(value, Issue) else f"{source(value)}\n"
+
+
+def scenario(saga: Saga, *, start: datetime = START, codec: Codec | None = None) -> Scenario:
+    """Begin a test of a saga, on a simulated clock that reads `start`."""
+    engine = Engine(saga, codec)
+    play = Play(engine, require_zone(start, "start"))
+    return Scenario(
+        trace=play.trace(), timers={}, script=(), start=start, spare=[play], engine=engine
+    )

@@ -1,0 +1,97 @@
+"""Taking the user's values apart: to compare them, change them and print them as code."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence, Set
+from datetime import UTC, date, time, timedelta
+from enum import Enum
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import attrs
+from returns.result import Failure, Success
+
+from ..stores.codec.records import is_record
+
+Path: TypeAlias = tuple[str, ...]
+
+_ATOMS = frozenset({str, int, bool, float, bytes, type(None)})
+
+
+@lru_cache(maxsize=1024)
+def arguments(cls: Any) -> dict[str, str | None]:
+    """A record's fields, each with the constructor's argument for it, if there is one."""
+    if attrs.has(cls):
+        return {it.name: it.alias if it.init else None for it in attrs.fields(cls)}
+    if dataclasses.is_dataclass(cls):
+        return {it.name: it.name if it.init else None for it in dataclasses.fields(cls)}
+    if issubclass(cls, tuple):
+        return {name: name for name in cls._fields}
+    return {name: it.alias or name for name, it in cls.model_fields.items()}
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """Empty for anything but a record."""
+    cls: Any = type(value)
+    return {name: getattr(value, name) for name in arguments(cls)} if is_record(cls) else {}
+
+
+def construct(cls: Any, values: Mapping[str, Any]) -> Any:
+    """Through the constructor, so that the class's own validation has its say."""
+    return cls(**{argument: values[name] for name, argument in arguments(cls).items() if argument})
+
+
+def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The fields of a record and of the records nested in it."""
+    for name, part in fields(value).items():
+        yield from leaves(part, (*path, name)) if fields(part) else [((*path, name), part)]
+
+
+def changed(value: object, changes: Mapping[Path, Any]) -> Any:
+    if not changes or () in changes:
+        return changes.get((), value)
+    parts = {
+        name: changed(part, {path[1:]: it for path, it in changes.items() if path[0] == name})
+        for name, part in fields(value).items()
+    }
+    return construct(type(value), parts)
+
+
+def snapshot(value: Any) -> Any:
+    """Data that later changes do not reach, and that is equal for values of equal content."""
+    cls: Any = type(value)
+    if cls in _ATOMS:
+        return value
+    if is_record(cls):
+        return cls, [snapshot(getattr(value, name)) for name in arguments(cls)]
+    if isinstance(value, Mapping):
+        return {key: snapshot(each) for key, each in value.items()}
+    if isinstance(value, Set):
+        return frozenset(value)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(map(snapshot, value))
+    if cls.__eq__ is object.__eq__ and not isinstance(value, Enum | type):
+        return cls, snapshot(getattr(value, "__dict__", None))
+    return value
+
+
+def source(value: Any) -> str:
+    """Python code for a value, which a `repr` often is not."""
+    cls: Any = type(value)
+    if isinstance(value, Enum):
+        named = value.name in cls.__members__
+        return f"{cls.__name__}.{value.name}" if named else f"{cls.__name__}({value.value!r})"
+    if is_record(cls):
+        given = (f"{arg}={source(getattr(value, n))}" for n, arg in arguments(cls).items() if arg)
+        return f"{cls.__name__}({', '.join(given)})"
+    if isinstance(value, Success):
+        return f"Success({source(value.unwrap())})"
+    if isinstance(value, Failure):
+        return f"Failure({source(value.failure())})"
+    if isinstance(value, date | time | timedelta):
+        return repr(value).replace(repr(UTC), "UTC").replace("datetime.", "")
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{source(key)}: {source(it)}' for key, it in value.items())}}}"
+    if cls in (list, tuple, set, frozenset) and value:
+        items = ", ".join(map(source, value)) + "," * (cls is tuple and len(value) == 1)
+        return {list: "[%s]", tuple: "(%s)", set: "{%s}", frozenset: "frozenset({%s})"}[cls] % items
+    return repr(value)
