@@ -422,6 +422,17 @@ def test_a_conversion_stores_a_type_of_ones_own_and_its_subclasses(form):
     assert trip(value, codec=codec) == value
 
 
+def test_a_saga_can_carry_its_own_conversions(open_store):
+    event = holder(Path)
+    builder = saga("s", state=Path).correlate_all(lambda _: "k").starts_on(event)
+    builder = builder.codec(Codec().convert(Path, dump=str, load=Path))
+    built = builder.evolve(event, lambda _, e: e.field / "b").build()
+    with Runner([built], store=open_store()) as runner:
+        runner.publish(event(Path("a")))
+    with Runner([built], store=open_store()) as runner:
+        assert runner.instance(built, "k").state == Path("a/b")
+
+
 def test_a_conversion_overrides_the_usual_way():
     codec = Codec().convert(date, dump=date.toordinal, load=date.fromordinal)
     cls = holder(date)

@@ -7,6 +7,7 @@ text never causes an import.
 import sys
 from collections import abc
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
 
@@ -101,21 +102,19 @@ class Names:
 
     def hints(self, cls: type) -> dict[str, Any]:
         """A class's annotations. Declared classes stand in for names that its module lacks."""
-        known = _USUAL | {each.__name__: each for each in (*self._declared, *self.classes.values())}
-        homes = {base.__module__ for base in cls.__mro__} - {"builtins", "typing"}
-        modules = list(map(sys.modules.get, homes))
-        local = {
-            name: it for name, it in known.items() if not any(hasattr(m, name) for m in modules)
+        own = {cls.__name__: cls} | {
+            name: it
+            for base in reversed(cls.__mro__)
+            for name, it in vars(base).items()
+            if isinstance(it, type) and it.__qualname__ == f"{base.__qualname__}.{name}"
         }
-        for base in reversed(cls.__mro__[:-1]):
-            inner = f"{base.__qualname__}."
-            local |= {
-                name: it
-                for name, it in vars(base).items()
-                if isinstance(it, type) and it.__qualname__ == inner + name
-            }
+        with suppress(NameError):
+            return get_type_hints(cls, localns=own)
+        known = _USUAL | {each.__name__: each for each in (*self._declared, *self.classes.values())}
+        for home in {base.__module__ for base in cls.__mro__} - {"builtins", "typing"}:
+            known = {k: it for k, it in known.items() if not hasattr(sys.modules.get(home), k)}
         try:
-            return get_type_hints(cls, localns={**local, cls.__name__: cls})
+            return get_type_hints(cls, localns=known | own)
         except NameError as error:
             raise _Unresolved(
                 f"The annotations of {cls.__name__} cannot be resolved: {error}. "
