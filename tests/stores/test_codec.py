@@ -88,6 +88,10 @@ class Dog(Animal):
     tricks: int = 0
 
 
+class Undecorated(Animal):
+    pass
+
+
 @frozen
 class Rock:
     name: str
@@ -239,6 +243,7 @@ KEPT = [
     (tuple[int, Decimal], (1, Decimal(1))),
     (tuple[tuple[int, ...], ...], ((), (1,))),
     (frozenset[Animal], frozenset({Dog("rex")})),
+    (Animal, Undecorated("x")),
     (deque[UUID], deque([UUID(int=1)])),
     *((Sequence[Decimal], kind([Decimal(1)])) for kind in (list, tuple)),
     *((Set[int], kind([1])) for kind in (set, frozenset)),

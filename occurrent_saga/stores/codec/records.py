@@ -81,7 +81,8 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
     build = _builder(cls, {it.name: it.alias for it in declared if it.init})
 
     by_name = attrs.fields_dict(cls)
-    cached = attrs.inspect(cls).hashability.name == "HASHABLE_CACHED"
+    decorated = next(base for base in cls.__mro__ if "__attrs_attrs__" in vars(base))
+    cached = attrs.inspect(decorated).hashability.name == "HASHABLE_CACHED"
     restore = _restorer(
         cls,
         fields,
