@@ -63,6 +63,7 @@ class Outcome:
     replies: list[Message] | tuple[()] = ()
     trouble: dict[str, Any] | None = None
     decision: Any = None
+    seconds: float = 0.0
 
 
 def next_call(process: Process, now: int, reviews: bool) -> Call | None:

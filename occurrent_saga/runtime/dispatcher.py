@@ -4,12 +4,10 @@ An instance is claimed for as long as one of its calls is queued, running or unr
 commands leave in order, and an outcome is only stored while the claim still holds.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
-from itertools import takewhile
 from threading import Event
 
 from ..model.errors import StoreError
@@ -30,11 +28,11 @@ class Dispatcher:
     def __init__(self, desk: Desk, reviews: bool) -> None:
         self.desk, self._store = desk, desk.store
         self.reviews = reviews
-        self.bells: set[Event] = set()
+        self._bells: set[Event] = set()
         """Rung when a commit here makes new work."""
         self.stirs = 0
         self._holds: dict[int, list[int]] = {}
-        self.unsaved: list[Outcome] = []
+        self._unsaved: list[Outcome] = []
         """Outcomes that the store could not take yet."""
         self._wheel = TimerWheel[Key](desk.now())
         self._near = 0
@@ -67,6 +65,20 @@ class Dispatcher:
         """The time up to which timers may fire."""
         return min(list(self._holds.values()))[0] if self._holds else FOREVER
 
+    @contextmanager
+    def serving(self, outcomes: list[Outcome], bell: Event | None) -> Iterator[None]:
+        """For the length of a shift, which takes over earlier shifts' unsaved outcomes."""
+        with self.desk.lock:
+            outcomes += self._unsaved
+            self._unsaved = []
+            self._bells |= {bell} if bell else set()
+        try:
+            yield
+        finally:
+            with self.desk.lock:
+                self._bells -= {bell}
+                self._unsaved += outcomes
+
     def _on_commit(self, written: Written) -> None:
         wheel, stirred = self._wheel, False
         for key, process, row in written:
@@ -83,7 +95,7 @@ class Dispatcher:
 
     def stir(self) -> None:
         self.stirs += 1
-        for bell in tuple(self.bells):
+        for bell in tuple(self._bells):
             if not bell.is_set():
                 bell.set()
 
@@ -103,16 +115,15 @@ class Dispatcher:
             self._unsure = False
         return calls, work
 
-    def settle(self, outcomes: list[Outcome], keep: bool, following: deque[Call]) -> None:
+    def settle(self, outcomes: list[Outcome], keep: bool) -> Iterator[Call]:
         """Store outcomes, taking them off the list. With `keep`, claims go on to the next calls."""
         while outcomes:
             worker = outcomes[0].call.worker
-            own = list(takewhile(lambda it: it.call.worker == worker, outcomes))  # noqa: B023
-            items = [(it.call.key, it) for it in own]
+            items = [(it.call.key, it) for it in outcomes if it.call.worker == worker]
             with self.desk.lock:
                 calls = self._advance(worker, items, keep and self._store.holds(worker))
-            following += calls
-            del outcomes[: len(own)]
+            outcomes[:] = [it for it in outcomes if it.call.worker != worker]
+            yield from calls
 
     def _advance(
         self, worker: str, items: Sequence[tuple[Key, Outcome | None]], keep: bool
@@ -187,7 +198,7 @@ class Dispatcher:
         return len(keys)
 
     def leave(self) -> None:
-        self.settle(self.unsaved, False, deque())
+        list(self.settle(self._unsaved, False))
         if self._worker:
             with suppress(StoreError):  # Then its claims lapse as a dead worker's do.
                 self._store.leave(self._worker)

@@ -1,31 +1,35 @@
 """The loop under `run_pending`, the background thread and `AsyncRunner`.
 
-Each turn claims what is ready, fires what is due, makes calls, and stores their outcomes in one
-commit. However a shift ends, running calls finish and every claim is handed back.
+Each turn stores the outcomes that are in, claims what is ready, and fires what is due. Lanes take
+the claimed calls off one queue: the shift's own thread is the only lane, or else a pool has them.
+However a shift ends, running calls finish and every claim is handed back.
 """
 
-import signal
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from threading import Event, current_thread, main_thread
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+from math import inf
+from threading import Event
 from time import monotonic
 
 from ..model.errors import StoreError
 from ..stores.interface import Query, Work
 from .calls import Call, Ending, Outcome
-from .crew import Crew, Flight
+from .crew import Crew
 from .dispatcher import BATCH, Dispatcher
+from .interrupts import deferring_ctrl_c
 from .observe import log
 
 ROUND = 0.02
-"""Seconds that calls in one thread may take before their outcomes are stored."""
+"""Seconds that claimed calls may queue, so that slow ones keep no work from other workers."""
 GLANCE = 0.025
 """Seconds between looks at the clock and at other processes' commits, while idle."""
-_LONGEST_SLEEP = 1.0
 CHAIN = 10_000
 """Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
 _PER_BACKLOG = 100
+_STREAK = 8
+_LONGEST_SLEEP = 1.0
 
 
 class Shift:
@@ -41,34 +45,35 @@ class Shift:
         if limit is not None and limit < 1:
             raise ValueError("limit must be 1 or more.")
         self._dispatcher, self._crew, self._desk = dispatcher, crew, dispatcher.desk
-        self._pooled, self._timers = pooled, timers
-        self._budget = float("inf") if limit is None else limit
+        self._timers, self._budget = timers, inf if limit is None else limit
         self._queued: deque[Call] = deque()
-        self._flights: list[Flight] = []
-        self._outcomes: list[Outcome] = []
-        self._size = crew.concurrency if pooled else 1
+        self._landed: deque[Outcome] = deque()
+        self._unsaved: list[Outcome] = []
+        self._lanes: list[Future[None]] = []
+        self._size = self._width = crew.concurrency if pooled else 1
         self._outlook, self._polled, self._stirs = Work([], None, None), 0.0, -1
+        self._moved, self._streak = 0.0, 0
         self._bell = Event() if pooled else None
+        self._ctrl_c: ExitStack | None = None
         self._stopping = False
 
     def stop(self) -> None:
         self._stopping = True
-        if self._bell:
-            self._bell.set()
+        self._ring()
 
     def run_pending(self) -> int | None:
         """Work until nothing is ready, and give the time at which something will be."""
-        desk, limited = self._desk, self._budget < float("inf")
-        began, allowance = desk.inputs, 0 if limited else None
+        desk = self._desk
+        began, allowance = desk.inputs, inf if self._budget < inf else None
         with self._working():
-            while not self._stopping and self._budget > 0:
+            while not self._stopping and (self._budget > 0 or self._queued or self._lanes):
                 if not self._turn():
-                    if not self._flights:
+                    if not self._lanes:
                         return self._wake()
                     self._sleep()
                 if allowance is None:
                     allowance = CHAIN + _PER_BACKLOG * (desk.inputs - began + self._backlog())
-                if not limited and desk.inputs - began >= allowance:
+                if desk.inputs - began >= allowance:
                     break
         self._outlook = self._dispatcher.claim(0)[1]
         return self._wake()
@@ -87,115 +92,130 @@ class Shift:
                     trace = not isinstance(error, StoreError)
                     log.error("Work waits for %g s: %s", pause, error, exc_info=trace)
                     self._hand_back()
-                    self._rest(pause)
+                    if self._bell and not self._stopping:
+                        self._bell.wait(pause)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        dispatcher = self._dispatcher
-        with self._desk.lock:
-            self._outcomes, dispatcher.unsaved = dispatcher.unsaved, []
-        if self._bell:
-            dispatcher.bells.add(self._bell)
-        try:
-            with nullcontext() if self._pooled else self._deferring_ctrl_c():
-                try:
-                    yield
-                finally:
-                    self._finish()
-        finally:
-            if self._bell:
-                dispatcher.bells.discard(self._bell)
-            with self._desk.lock:
-                dispatcher.unsaved += self._outcomes
-
-    def _finish(self) -> None:
-        self._stopping = True
-        self._hand_back()
-        while self._flights:
-            self._rest(GLANCE)
-            if self._land() and self._flights:
-                with suppress(StoreError):  # Tried again below, when the last call has ended.
-                    self._settle()
-        self._settle()
+        with ExitStack() as stack, self._dispatcher.serving(self._unsaved, self._bell):
+            self._ctrl_c = stack
+            try:
+                yield
+            finally:
+                self._stopping = True
+                self._hand_back()
+                while self._lanes and wait(self._lanes, GLANCE).not_done:
+                    with suppress(StoreError):  # Tried again below, when the last call has ended.
+                        self._settle()
+                self._settle()
 
     def _turn(self) -> bool:
-        """False if there was nothing to do."""
-        dispatcher, queued = self._dispatcher, self._queued
+        """False if there is nothing to do until something rings the bell or falls due."""
+        dispatcher = self._dispatcher
         if self._bell:
             self._bell.clear()
-        busy = self._land() or bool(self._outcomes)
-        self._settle()
-        room = int(min(self._size - len(self._flights), self._budget)) - len(queued)
+            self._tend_lanes()
+        busy = self._settle()
         if (
             dispatcher.stirs != self._stirs
             or monotonic() - self._polled > ROUND
             or self._is_ready()
         ):
             self._stirs, self._polled = dispatcher.stirs, monotonic()
-            calls, self._outlook = dispatcher.claim(max(room, 0))
-            queued.extendleft(reversed(calls))
+            calls, self._outlook = dispatcher.claim(self._room())
+            self._queued.extendleft(reversed(calls))
+            self._budget -= len(calls)
             busy |= bool(self._outlook.rows)
-        busy |= bool(queued)
-        self._make_calls()
+        if self._queued and self._bell:
+            self._open_lanes()
+        elif self._queued:
+            busy = True
+            self._work_alone()
         if self._next_due() is not None and self._budget > 0 and not self._stopping:
-            self._settle()
+            busy |= self._settle()
             fired = dispatcher.fire(self._outlook, int(min(BATCH, self._budget)))
             self._budget -= fired
             busy |= fired > 0
         return busy
 
-    def _make_calls(self) -> None:
-        queued, made, began = self._queued, 0, monotonic()
-        holds, overran = self._desk.store.holds, False
-        for _ in range(len(queued)):
-            if self._stopping or self._budget <= 0 or overran or not holds(queued[0].worker):
-                self._hand_back()
-                break
-            if queued[0].handler.once and not self._pooled:
+    def _room(self) -> int:
+        return int(max(min(self._size - len(self._queued) - len(self._lanes), self._budget), 0))
+
+    def _work_alone(self) -> None:
+        if self._ctrl_c:
+            self._ctrl_c.enter_context(deferring_ctrl_c(self.stop))
+            self._ctrl_c = None
+        end = monotonic() + ROUND
+        for _ in range(len(self._queued)):
+            once = self._queued[0].handler.once
+            if once:  # A crash during this call must cast doubt on no other.
                 self._settle()
-            allowed = not queued[0].handler.once or self._dispatcher.mark(queued[0])
-            call = queued.popleft()
-            if allowed:
-                self._make(call)
-            else:
-                self._outcomes.append(Outcome(call, Ending.UNSTARTED))
-            made, self._budget = made + 1, self._budget - 1
-            overran = not self._pooled and monotonic() - began > ROUND
-        if made and not self._pooled:
-            # Claim what one round can do, so that slow handlers keep no work from other workers.
-            self._size = made if overran else min(max(self._size, made * 8), BATCH)
+            self._make(self._queued.popleft(), Exception)
+            if once:
+                self._settle()
+            if self._moved > end:
+                return self._hand_back()
 
-    def _make(self, call: Call) -> None:
+    def _open_lanes(self) -> None:
+        for _ in range(min(len(self._queued), self._width - len(self._lanes))):
+            self._moved = monotonic()
+            self._lanes.append(self._crew.pool.submit(self._lane))
+            self._lanes[-1].add_done_callback(self._ring)
+
+    def _lane(self) -> None:
+        while call := _take(self._queued):
+            self._make(call, BaseException)
+            self._ring()
+
+    def _tend_lanes(self) -> None:
+        for lane in [lane for lane in self._lanes if lane.done()]:
+            self._lanes.remove(lane)
+            lane.result()
+        if self._queued and monotonic() - self._moved > 5 * ROUND:
+            self._size = self._width
+            self._hand_back()
+
+    def _make(self, call: Call, faults: type[BaseException]) -> None:
+        outcome, began = None, monotonic()
+        ending = Ending.UNSTARTED
         try:
-            if self._bell:
-                flight, ring = Flight(self._crew, call), self._bell.set
-                flight.result.add_done_callback(lambda _: ring())
-                self._flights.append(flight)
-                return
-            self._outcomes.append(self._crew.perform(call))
-        except BaseException:
-            self._outcomes.append(Outcome(call, Ending.INTERRUPTED))
-            raise
-        if call.handler.once:
-            self._settle()
-
-    def _land(self) -> bool:
-        over = [flight for flight in self._flights if flight.is_over()]
-        for flight in over:
-            self._flights.remove(flight)
-            self._outcomes.append(flight.land())
-        return bool(over)
+            allowed = not self._stopping and self._desk.store.holds(call.worker)
+            if allowed and (not call.handler.once or self._dispatcher.mark(call)):
+                ending = Ending.INTERRUPTED
+                outcome = self._crew.perform(call, faults)
+                self._moved = monotonic()
+                outcome.seconds = self._moved - began
+        finally:
+            self._landed.append(outcome or Outcome(call, ending))
 
     def _hand_back(self) -> None:
-        self._outcomes += [Outcome(call, Ending.UNSTARTED) for call in self._queued]
-        self._queued.clear()
+        while call := _take(self._queued):
+            self._landed.append(Outcome(call, Ending.UNSTARTED))
+            self._budget += 1
 
-    def _settle(self) -> None:
-        if self._outcomes:
-            # An instance keeps its claim for its next call, unless that would starve others.
-            crowded = len(self._outcomes) + len(self._flights) >= self._size and self._is_ready()
-            keep = not (self._stopping or self._budget <= 0 or (crowded and self._size < BATCH))
-            self._dispatcher.settle(self._outcomes, keep, self._queued)
+    def _settle(self) -> bool:
+        outcomes, landed = self._unsaved, self._landed
+        while landed:
+            outcomes.append(landed.popleft())
+        if not outcomes:
+            return False
+        if times := [outcome.seconds for outcome in outcomes if outcome.seconds]:
+            fit = self._width * ROUND / 2 * len(times) / sum(times)
+            self._size = int(min(max(fit, self._width), BATCH))
+        # An instance keeps its claim for its next call, but not for long while others wait.
+        held = len(outcomes) + len(self._queued) + len(self._lanes)
+        self._streak += held >= self._size and self._is_ready()
+        if crowded := self._streak > _STREAK or held > 2 * self._size:
+            self._streak = 0
+        keep = not (self._stopping or self._budget < len(outcomes) or crowded)
+        for call in self._dispatcher.settle(outcomes, keep):
+            self._queued.append(call)
+            self._budget -= 1
+        return True
+
+    def _ring(self, *_: object) -> None:
+        if self._bell and not self._bell.is_set():
+            self._bell.set()
 
     def _is_ready(self) -> bool:
         return self._outlook.ready is not None and self._outlook.ready <= self._desk.now()
@@ -207,8 +227,7 @@ class Shift:
         )
 
     def _wake(self) -> int | None:
-        ready = self._outlook.ready if len(self._flights) < self._size else None
-        times = [time for time in (ready, self._next_due()) if time is not None]
+        times = [time for time in (self._outlook.ready, self._next_due()) if time is not None]
         return max(min(times), self._desk.now()) if times else None
 
     def _backlog(self) -> int:
@@ -219,36 +238,19 @@ class Shift:
 
     def _sleep(self, changes: int | None = None) -> None:
         """Until the bell rings, something falls due, or another process has committed."""
-        desk, wake = self._desk, self._wake()
-        deadlines = [it.deadline for it in self._flights if it.deadline is not None]
-        end = min([monotonic() + _LONGEST_SLEEP, *deadlines])
-        self._stirs = -1
+        desk, end = self._desk, monotonic() + (ROUND if self._queued else _LONGEST_SLEEP)
+        wake = self._wake() if self._room() else self._next_due() if self._budget > 0 else None
         while changes is None or changes == desk.store.changes():
             left = min(end - monotonic(), GLANCE if wake is None else (wake - desk.now()) / 1e6)
-            if left <= 0 or self._stopping or not self._bell or self._bell.wait(min(left, GLANCE)):
+            if left <= 0 or self._stopping or not self._bell:
+                break
+            if self._bell.wait(min(left, GLANCE)):
                 return
+        self._stirs = -1
 
-    def _rest(self, seconds: float) -> None:
-        if self._bell:
-            self._bell.wait(seconds)
-            self._bell.clear()
 
-    @contextmanager
-    def _deferring_ctrl_c(self) -> Iterator[None]:
-        """The first Ctrl-C waits for the running handler, and the second does not."""
-        usual = signal.default_int_handler
-        if current_thread() is not main_thread() or signal.getsignal(signal.SIGINT) is not usual:
-            yield
-            return
-
-        def defer(*_: object) -> None:
-            signal.signal(signal.SIGINT, usual)
-            self.stop()
-
-        signal.signal(signal.SIGINT, defer)
-        try:
-            yield
-        finally:
-            pressed = signal.signal(signal.SIGINT, usual) is usual
-        if pressed:
-            raise KeyboardInterrupt
+def _take(queue: deque[Call]) -> Call | None:
+    try:
+        return queue.popleft()
+    except IndexError:
+        return None

@@ -120,6 +120,17 @@ def test_an_async_handler_may_publish_and_is_cancelled_at_its_time_limit(run):
     run(test, handle, time_limit=timedelta(seconds=1), retry=Retry(attempts=1))
 
 
+def test_limit_bounds_the_calls(run):
+    calls = []
+
+    async def test(runner):
+        await runner.publish_all(Opened(key, send=("x", "y")) for key in "abc")
+        for total in (1, 2, 3):
+            assert await runner.run_pending(limit=1) and len(calls) == total
+
+    run(test, lambda command, _: calls.append(command))
+
+
 def test_publish_all_takes_an_async_iterable(run):
     async def events():
         for n in range(1001):

@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks`, after `pip install ".[bench]"`."""
