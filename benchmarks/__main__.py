@@ -2,16 +2,11 @@
 
 import argparse
 import os
-from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
-from multiprocessing import get_context
 from statistics import median
-from typing import Any
 
 from tests.servers.postgres import Postgres
 
-Job = tuple[Any, ...]
-"""A module, a function in it, and its arguments."""
+from .jobs import Job, measure
 
 ES, DBOS = ("peer_eventsourcing", "order"), ("peer_dbos", "checkout")
 ORDER, CHECKOUT = ("ours", "order"), ("ours", "checkout")
@@ -64,19 +59,9 @@ SCALE: list[Job] = [
 ]
 
 
-def _run(module: str, function: str, *arguments: Any) -> Any:
-    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
-
-
-def measure(job: Job) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_run, *job).result()
-
-
 def compare(only: str, rounds: int) -> None:
-    print(
-        "| Workload | Ours, per second | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
-    )
+    print("| Workload | Ours, per second | Against | Theirs | Ratio | Target |")
+    print("|---|--:|---|--:|--:|--:|")
     for name, ours, rivals, target in COMPARISONS:
         if only in name:
             samples = [[measure(job) for job in (ours, *rivals)] for _ in range(rounds)]

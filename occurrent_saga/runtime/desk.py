@@ -145,8 +145,8 @@ class Unit:
         self.inputs = 0
         self._logged: set[Key] = set()
 
-    def load(self, keys: Iterable[Key], *, fresh: bool = False) -> None:
-        """Fill `processes`. One that is not stored has no `row`."""
+    def load(self, keys: Iterable[Key], *, fresh: bool = False, new: bool = False) -> None:
+        """Fill `processes`. One that is not stored has no `row`. `new` keys are ones we made up."""
         desk, processes, missing = self._desk, self.processes, dict[Key, None]()
         for key in keys:
             if key not in processes:
@@ -156,7 +156,7 @@ class Unit:
                 else:
                     processes[key] = process
         if missing:
-            for row in desk.store.load(list(missing)):
+            for row in () if new and not self._retrying else desk.store.load(list(missing)):
                 processes[row[:2]] = desk.adopt(row)
             for key in missing:
                 if key not in processes:

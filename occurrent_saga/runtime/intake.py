@@ -122,7 +122,8 @@ class Intake:
             return seal(definition.serializer, envelope, id, now, logged=False)
 
         def work(unit: Unit, messages: Sequence[Message]) -> list[str]:
-            unit.load([(program.name, message.event.id) for message in messages])
+            keys = [(program.name, message.event.id) for message in messages]
+            unit.load(keys, new=not any(message.identified for message in messages))
             for message in messages:
                 process = unit.processes[program.name, message.event.id]
                 if not process.journal.length:

@@ -75,8 +75,8 @@ class Serializer:
             return self._load(data)
         except Exception as error:
             misfit = Misfit.of(error)
-            name = data.get("$type", "value") if type(data) is dict else "value"
-            message = f"A stored {name}{misfit.path} cannot be read: {misfit.why}."
+            name = data.get("$type", "A value") if type(data) is dict else "A value"
+            message = f"{name}{misfit.path} cannot be read: {misfit.why}."
             raise UnreadableError(message) from None
 
     def leftovers(self, into: Leftovers, data: Any, value: Any) -> None:
