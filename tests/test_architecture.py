@@ -1,0 +1,69 @@
+import ast
+import importlib
+import re
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+CORE = {"model", "dsl", "stores", "runtime", ""}
+MAY_IMPORT = {
+    "model": set(),
+    "dsl": {"model"},
+    "stores": {"model"},
+    "runtime": {"model", "stores"},
+    "testing": CORE,
+    "integrations": CORE,
+    "console": CORE | {"testing", "integrations"},
+}
+PUBLIC = [
+    "",
+    ".stores",
+    ".stores.postgres",
+    ".testing",
+    ".integrations.cloudevents",
+    ".integrations.faststream",
+    ".integrations.opentelemetry",
+]
+
+
+def imports(layer):
+    for path in (ROOT / "occurrent_saga" / layer).rglob("*.py"):
+        package = ".".join(path.relative_to(ROOT).parent.parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield resolve_name("." * node.level + (node.module or ""), package)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_downward(layer):
+    ours = {
+        f"{name}.".split(".")[1] for name in imports(layer) if name.startswith("occurrent_saga")
+    }
+    assert layer in ours or layer == "dsl"
+    assert ours <= MAY_IMPORT[layer] | {layer}
+
+
+@pytest.mark.parametrize("layer", ["model", "dsl"])
+def test_the_pure_part_imports_no_io_clock_or_randomness(layer):
+    impure = {"asyncio", "io", "os", "pathlib", "random", "secrets", "socket", "threading", "time"}
+    assert impure.isdisjoint(imports(layer))
+
+
+def test_importing_the_package_loads_no_extra():
+    code = "import sys, occurrent_saga; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    extras = "cloudevents faststream hypothesis jinja2 opentelemetry psycopg pydantic pytest typer"
+    assert "occurrent_saga.runtime.runner" in loaded and set(extras.split()).isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_every_public_name_is_in_the_reference(module):
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    public = importlib.import_module(f"occurrent_saga{module}").__all__
+    assert set(public) - set(re.findall(r"`(\w+)", reference)) == set()
