@@ -1,0 +1,67 @@
+"""The command line. Each command imports what only it needs, so that all of them start quickly."""
+
+import os
+import sys
+from io import TextIOWrapper
+from typing import Annotated
+
+import typer
+
+from ... import SagaError
+from . import backtesting, operating, reading, releasing, serving
+from .terminal import complain
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+for command in (
+    *(reading.list_, reading.show, reading.stats, reading.export, serving.ui),
+    *(operating.retry, operating.skip, operating.cancel, operating.resolve),
+    *(operating.reconcile, operating.prune),
+    *(releasing.diagram, releasing.check, releasing.migrate, backtesting.backtest),
+    *(releasing.import_, serving.run),
+):
+    app.command(command.__name__.rstrip("_"))(command)
+
+
+@app.callback(invoke_without_command=True)
+def overall(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """See what is stuck in a saga store, why, and put it right.
+
+    \b
+    export OCCURRENT_SAGA_STORE=sagas.db OCCURRENT_SAGA_APP=shop.sagas:app
+    occurrent-saga list --attention
+    occurrent-saga show checkout c-17
+    occurrent-saga resolve checkout c-17 succeeded
+    """
+    if show_version:
+        from importlib.metadata import version
+
+        print(version("occurrent-saga"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command, and give its exit status."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # It may not be in UTF-8.
+    try:
+        status = app(arguments, prog_name="occurrent-saga", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
+    except typer.TyperException as error:
+        complain(error.format_message())
+        return error.exit_code
+    except typer.Abort:
+        complain("Nothing was done. To go ahead without being asked, add --yes.")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+    except (SagaError, ModuleNotFoundError, OSError) as error:
+        complain(str(error))
+    except Exception as error:
+        complain(f"{type(error).__name__}: {error}")
+    return 1

@@ -1,0 +1,149 @@
+"""The command that runs a saga over a recorded log."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from attrs import evolve
+from typer import Argument, Option
+
+from ... import Envelope, Reader, Runner, UnreadableError
+from ..values import inline, name_of, type_of
+from ..words import RequestError, counted, stamp
+from .options import STORE, Definitions, Json, Which, load_app, newest, reading, running
+from .terminal import progress, remark, say, say_json, table
+
+if TYPE_CHECKING:
+    from ...testing import Issued
+
+
+def backtest(
+    app: Definitions,
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="An exported log. Default: the store's.")
+    ] = None,
+    *,
+    store: Annotated[str | None, STORE] = None,
+    saga: Which = None,
+    against: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="List the instances where this one differs.")
+    ] = None,
+    commands: Annotated[bool, Option("--commands", help="Print each command.")] = False,
+    json: Json = False,
+) -> None:
+    """Run a saga over a recorded log, in simulated time.
+
+    Calls no handler and changes nothing. Exits with 1 if an instance would be parked or differ,
+    or a line was bad.
+
+    \b
+    occurrent-saga backtest shop.sagas:delivery events.jsonl --commands
+    occurrent-saga backtest shop.next:delivery --against shop.sagas:delivery --store sagas.db
+    """
+    from ...testing import backtest
+
+    apps = [app, *filter(None, [against])]
+    sagas, codec = [newest(it, saga) for it in apps], load_app(app).get("codec")
+    sent, untaken, bad_lines = Counter[str](), Counter[str](), 0
+    with ExitStack() as stack:
+        codecs = [stack.enter_context(Runner([it], dispatch=False, codec=codec)) for it in sagas]
+        _require_same_classes(*({it.__name__: it for it in each.events} for each in sagas))
+
+        def shown(issued: "Issued", side: int = 0) -> "Issued":
+            return evolve(issued, command=codecs[side].encode(issued.command))
+
+        def on_command(issued: "Issued") -> None:
+            issued = shown(issued)
+            sent[name_of(issued.command)] += 1
+            if commands:
+                say_json(issued) if json else _say_issued("", issued)
+
+        if file:
+            store = str(Path(stack.enter_context(TemporaryDirectory()), "log.db"))
+            bad_lines = _import(app, file, store)
+        if store is None:
+            raise RequestError("Name a log: an exported FILE, or --store.")
+        events = _decoded(stack.enter_context(reading(store)), codecs, untaken)
+        with nullcontext() if commands else progress("Backtesting"):
+            result = backtest(
+                sagas[0],
+                events,
+                against=sagas[1] if against else None,
+                on_command=None if against else on_command,
+                codec=codec,
+            )
+    for issued in result.commands:
+        on_command(issued)
+    for it in result.differences:
+        ours, theirs = [shown(one) for one in it.commands], [shown(one, 1) for one in it.against]
+        if json:
+            say_json(evolve(it, commands=tuple(ours), against=tuple(theirs)))
+        else:
+            say((f"{it.saga_id} differs", "heading"))
+            for sign, side in {"  + ": ours, "  - ": theirs}.items():
+                for issued in side:
+                    _say_issued(sign, issued)
+    counts = {
+        "statuses": {status.value: count for status, count in result.statuses.items()},
+        "outcomes": result.outcomes,
+        "steps": result.steps,
+        "commands": sent,
+        "untaken": untaken,
+    }
+    errors = {id: f"{type(it).__name__}: {it}" for id, it in result.errors.items()}
+    if json:
+        say_json({"events": result.events, **counts, "errors": errors})
+    else:
+        for id, error in errors.items():
+            say((f"{id} would be parked: ", "bad"), error)
+        rows = ([kind, name, str(n)] for kind, each in counts.items() for name, n in each.items())
+        table(["of", "name", "count"], rows)
+        differing = f", with {counted(len(result.differences), 'difference')}" if against else ""
+        say(f"Read {counted(result.events, 'event')}{differing}.")
+    raise typer.Exit(1 if errors or result.differences or bad_lines else 0)
+
+
+def _require_same_classes(ours: dict[str, type], theirs: dict[str, type] | None = None) -> None:
+    for name, cls in (theirs or {}).items():
+        if ours.get(name, cls) is not cls:
+            raise RequestError(f"Each definition has its own class {name}. They must share one.")
+
+
+def _import(app: str, file: Path, store: str) -> int:
+    """Through a store, so that a file is read and rid of duplicates just as `import` does it."""
+    from ...integrations.cloudevents import import_log
+
+    logging.disable()  # What is parked in that store is of no concern.
+    try:
+        with running(app, store, create=True) as runner, progress("Reading"):
+            bad_lines = import_log(runner, file).bad_lines
+    finally:
+        logging.disable(logging.NOTSET)
+    for bad in bad_lines:
+        remark(f"Line {bad.number}: {bad.reason}")
+    return len(bad_lines)
+
+
+def _decoded(reader: Reader, codecs: list[Runner], untaken: Counter[str]) -> Iterator[Envelope]:
+    """An event that is for other sagas stays as its data, and only moves the clock."""
+
+    def decode(data: Any) -> Any:
+        for each in codecs:
+            try:
+                return each.decode(type_of(data), data)
+            except UnreadableError:
+                if type_of(data) in each.sagas[0].outline.events:
+                    raise
+        untaken[type_of(data)] += 1
+        return data
+
+    return (evolve(it, event=decode(it.event)) for it in reader.events())
+
+
+def _say_issued(lead: str, issued: "Issued") -> None:
+    say(lead, (f"{stamp(issued.time)}Z", "quiet"), f"  {issued.saga_id}  {inline(issued.command)}")

@@ -1,0 +1,187 @@
+"""Commands that change a store, through `Admin`. Each is tied to the version that it showed."""
+
+from datetime import timedelta
+from typing import Annotated, Literal, TypeAlias
+
+from typer import Argument, Option
+
+from ... import Admin, Reader, Runner
+from ..remedies import Action, granted, perform, remedies
+from ..words import RequestError, counted, span
+from .options import Actor, App, Id, SagaName, StoreAt, Yes, duration_option, reading, running
+from .reading import summary
+from .terminal import confirm, progress, say
+
+AtVersion: TypeAlias = Annotated[
+    int | None,
+    Option(metavar="N", help="Refuse unless it is still at this version, as `show` printed it."),
+]
+
+
+def retry(
+    saga: SagaName,
+    id: Annotated[str | None, Argument(metavar="[ID]", help="The instance's id.")] = None,
+    *,
+    all: Annotated[bool, Option("--all", help="Every parked instance of the saga.")] = False,
+    at_version: AtVersion = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """Try again what parked an instance.
+
+    \b
+    occurrent-saga retry delivery d-4
+    occurrent-saga retry delivery --all
+    """
+    if all == (id is not None) or (all and at_version is not None):
+        raise RequestError("Give either an instance's id, or --all with no --at-version.")
+    if id is not None:
+        return _request("retry", saga, id, at_version, store, app, actor, yes=True)
+    with running(app, store) as runner:
+        confirm(f"Retry every parked instance of {saga}?", yes)
+        with progress("Retrying"):
+            count = granted(Admin(runner, actor=actor).retry(saga))
+    say(f"Retried {counted(count, 'instance')}.")
+
+
+def skip(
+    saga: SagaName,
+    id: Id,
+    *,
+    at_version: AtVersion = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """Drop what parked an instance, and go on.
+
+    \b
+    occurrent-saga skip delivery d-4
+    """
+    _request("skip", saga, id, at_version, store, app, actor, yes)
+
+
+def cancel(
+    saga: SagaName,
+    id: Id,
+    *,
+    at_version: AtVersion = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """End an instance. A transaction is undone.
+
+    \b
+    occurrent-saga cancel delivery d-4
+    """
+    _request("cancel", saga, id, at_version, store, app, actor, yes)
+
+
+def resolve(
+    saga: SagaName,
+    id: Id,
+    decision: Annotated[
+        Literal["succeeded", "no-effect"], Argument(help="What became of the call.")
+    ],
+    *,
+    entity: Annotated[
+        str, Option(metavar="JSON", help="The fields of the entity that the step changed.")
+    ] = "",
+    at_version: AtVersion = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """Decide a call whose outcome is unknown.
+
+    --yes needs --at-version, so that a decision is never applied to a later call.
+
+    \b
+    occurrent-saga resolve checkout c-17 no-effect
+    occurrent-saga resolve checkout c-17 succeeded --entity '{"charge_id": "ch_81"}'
+    """
+    if yes and at_version is None:
+        raise RequestError("With --yes, add --at-version: the version that `show` printed.")
+    if entity and decision != "succeeded":
+        raise RequestError("A call that had no effect changed nothing. Leave out --entity.")
+    _request(decision, saga, id, at_version, store, app, actor, yes, entity)
+
+
+def reconcile(
+    saga: SagaName, id: Id, *, store: StoreAt, app: App, actor: Actor, yes: Yes = False
+) -> None:
+    """Have the saga's reconciler decide an unknown call.
+
+    \b
+    occurrent-saga reconcile checkout c-17
+    """
+    with running(app, store) as runner:
+        confirm(f"Ask the reconciler about {saga} {id}, and act on its answer?", yes)
+        granted(Admin(runner, actor=actor).reconcile(saga, id))
+        _report(runner, saga, id)
+
+
+def prune(
+    *,
+    older_than: Annotated[timedelta, duration_option("How long ago they must have completed.")],
+    forget_after: Annotated[
+        timedelta | None,
+        duration_option("Also forget ids this old. Their duplicates will be taken as new."),
+    ] = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """Delete the history of completed instances.
+
+    \b
+    occurrent-saga prune --older-than 90d
+    """
+    with running(app, store) as runner:
+        what = f"the history of all that completed more than {span(older_than)} ago"
+        also = "" if forget_after is None else f", and all ids older than {span(forget_after)}"
+        confirm(f"Delete {what}{also}, in every saga of this store?", yes)
+        with progress("Pruning"):
+            count = granted(Admin(runner, actor=actor).prune(older_than, forget_after=forget_after))
+    say(f"Pruned {counted(count, 'instance')}.")
+
+
+def _request(
+    action: Action,
+    saga: str,
+    id: str,
+    version: int | None,
+    store: str,
+    app: str,
+    actor: str,
+    yes: bool,
+    entity: str = "",
+) -> None:
+    with reading(store, saga) as reader:
+        instance = reader.instance(saga, id)
+    if instance is None:
+        raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
+    with running(app, store) as runner:
+        if not yes:
+            summary(instance, runner.clock.now())
+            remedy = next((it for it in remedies(instance) if it.action == action), None)
+            confirm(f"{remedy.consequence} Go ahead?" if remedy else f"Ask for {action}?", yes)
+            version = instance.version if version is None else version
+        perform(runner, actor, action, saga, id, version, entity)
+        _report(runner, saga, id)
+
+
+def _report(runner: Runner, saga: str, id: str) -> None:
+    # Read with no classes, as `show` does, so that the same fields are masked.
+    if after := Reader(runner.store).instance(saga, id):
+        say(("Done.", "good"), " A worker will send what comes next." if after.unsent else "")
+        summary(after, runner.clock.now())
+    else:
+        say(("Done.", "good"), f" Nothing is left of {saga} {id}.")

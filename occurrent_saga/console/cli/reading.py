@@ -1,0 +1,209 @@
+"""Commands that need only the store, and change nothing."""
+
+import sys
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ... import Instance, Status
+from ..census import COUNTED, census
+from ..remedies import doubt_of, needing_attention, remedies
+from ..story import Entry, condition, length, note, records, run_of, tell
+from ..values import inline
+from ..words import RequestError, clipped, counted, relative, stamp
+from .options import Id, Json, SagaName, StoreAt, duration_option, reading
+from .terminal import Part, progress, remark, say, say_json, say_lines, table
+
+_SCREENFUL = 100
+
+
+def list_(
+    store: StoreAt,
+    saga: Annotated[str | None, Option(help="Only this saga's.")] = None,
+    status: Annotated[Status | None, Option(case_sensitive=False, help="Only these.")] = None,
+    step: Annotated[str | None, Option(help="Only those in this step.")] = None,
+    id: Annotated[str | None, Option(metavar="PREFIX", help="Only ids that begin so.")] = None,
+    stalled_for: Annotated[
+        timedelta | None, duration_option("Only those unchanged for this long, such as 2h.")
+    ] = None,
+    attention: Annotated[
+        bool, Option("--attention", help="Only those parked, or with a command that is failing.")
+    ] = False,
+    overdue: Annotated[bool, Option("--overdue", help="Only those with a late timer.")] = False,
+    limit: Annotated[
+        int | None, Option(min=1, show_default=f"{_SCREENFUL} on a terminal, else all")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List instances, in order of saga and id.
+
+    \b
+    occurrent-saga list --attention
+    occurrent-saga list --saga delivery --step packing --stalled-for 2d --json
+    """
+    filters: dict[str, Any] = {"step": step, "id_prefix": id, "stalled_for": stalled_for}
+    filters["overdue"] = overdue
+    cut = limit is None and sys.stdout.isatty() and not json
+    with reading(store, saga) as reader:
+        found = reader.instances(saga, status=status, **filters)
+        if attention:
+            troubled = needing_attention(reader, saga, **filters)
+            found = (it for it in troubled if status in (None, it.status))
+        shown, now = islice(found, _SCREENFUL if cut else limit), reader.clock.now()
+        if json:
+            for each in shown:
+                say_json(each)
+            return
+        table(["saga", "id", "status", "step", "changed", "why"], (_row(it, now) for it in shown))
+        if cut and next(found, None):
+            remark(f"These are the first {_SCREENFUL}. For more, add --limit or use a pipe.")
+
+
+def _row(instance: Instance, now: datetime) -> list[Part]:
+    status, changed = condition(instance), relative(instance.changed, now)
+    why = clipped(note(instance), 120)
+    return [instance.saga, instance.id, (status, status), instance.step or "-", changed, why]
+
+
+def show(
+    saga: SagaName,
+    id: Id,
+    store: StoreAt,
+    last: Annotated[
+        int | None, Option(min=0, metavar="N", help="Only the last N entries of the timeline.")
+    ] = None,
+    tracebacks: Annotated[bool, Option("--tracebacks", help="Print them too.")] = False,
+    json: Json = False,
+) -> None:
+    """Show an instance's timeline, and what can be done.
+
+    With --json, the first line is the instance and each further line an entry.
+
+    \b
+    occurrent-saga show checkout c-17
+    occurrent-saga show delivery d-4 --last 5 --tracebacks
+    """
+    with reading(store, saga) as reader:
+        instance = reader.instance(saga, id)
+        total = length(reader, saga, id, instance)
+        if not (instance or total):
+            raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
+        timeline = records(reader, saga, id, 1 if last is None else total - last + 1, total)
+        if json:
+            say_json(instance or {"saga": saga, "id": id, "status": None})
+            for record in timeline:
+                say_json(record)
+            return
+        for record in timeline:
+            _entry(tell(record), tracebacks)
+        # The summary comes last, where a long timeline cannot push it off the screen.
+        if instance is None:
+            return say(f"{saga} {id} has not started, or nothing is left of it but this record.")
+        summary(instance, reader.clock.now())
+        if instance.reason or instance.attempts:
+            for remedy in remedies(instance):
+                say()
+                say((f"{remedy.label}: ", "heading"), remedy.consequence)
+                say("  ", remedy.command(instance))
+
+
+def _entry(entry: Entry, tracebacks: bool) -> None:
+    record, indent = entry.record, " " * 6
+    aside = "".join(f"  {it}" for it in (entry.move, entry.attempt) if it)
+    say((f"{record.version:>4}  {stamp(record.at)}Z  ", "quiet"), (entry.title, entry.tone), aside)
+    if entry.input:
+        say(indent, entry.input)
+    if trouble := record.trouble:
+        say_lines(f"{indent}! ", (tracebacks and trouble.traceback) or trouble.error, entry.tone)
+    for change in entry.changes:
+        before: list[Part] = [(change.before, "bad"), " → "] if change.before else []
+        say(indent, f"{change.path}: ", *before, (change.after or "gone", "good"))
+    for verb, what in entry.effects:
+        say(indent, (verb, "active"), f" {what}")
+    say()
+
+
+def summary(instance: Instance, now: datetime) -> None:
+    status, step = condition(instance), f" in step {instance.step}" if instance.step else ""
+    since = f"{step}, at version {instance.version}, changed {relative(instance.changed, now)}"
+    say((f"{instance.saga} {instance.id}", "heading"), " is ", (status.upper(), status), since)
+    for label, text in _facts(instance, now):
+        say_lines(f"  {label:<8}", text, "bad" if label == "why" and instance.reason else "")
+
+
+def _facts(instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
+    run = run_of(instance)
+    yield "why", instance.reason or note(instance)
+    if doubt := doubt_of(instance):
+        yield "key", doubt.key
+    if run:
+        yield "entity", inline(run["entity"])
+        if run["hints"]:
+            yield "hints", inline(run["hints"])
+    elif instance.state is None:
+        yield "state", "none: it has not started, keeps none, or was pruned"
+    else:
+        yield "state", inline(instance.state)
+    for name, due in instance.timers.items():
+        yield "timer", f"{name}, due {relative(due, now)} ({stamp(due)}Z)"
+    if instance.retry_at:
+        yield "retry", f"due {relative(instance.retry_at, now)}"
+    if instance.waiting:
+        yield "waiting", counted(instance.waiting, "input")
+
+
+def stats(store: StoreAt, json: Json = False) -> None:
+    """Count instances by saga, status and step.
+
+    "overdue" counts those with a timer past its time, and "backlog" those with work to send.
+
+    \b
+    occurrent-saga stats --json | jq 'select(.parked > 0)'
+    """
+    with reading(store) as reader:
+        sagas = census(reader)
+    if json:
+        for saga in sagas:
+            say_json({"saga": saga.name, **saga.counts, "steps": saga.steps})
+        return
+    rows: list[list[Part]] = []
+    for saga in sagas:
+        rows.append([saga.name, "(all)", *(str(saga.counts[it]) for it in COUNTED)])
+        for step, counts in saga.steps.items():
+            rows.append([saga.name, step, *(str(counts.get(it, "-")) for it in COUNTED)])
+    table(["saga", "step", *COUNTED], rows)
+
+
+def export(
+    store: StoreAt,
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="A new file. Default: standard output.")
+    ] = None,
+) -> None:
+    """Write the event log as CloudEvents JSON Lines.
+
+    This is a backup, so it is whole: fields marked repr=False are NOT masked.
+
+    \b
+    occurrent-saga export events.jsonl
+    occurrent-saga export | gzip > events.jsonl.gz
+    """
+    from ...integrations.cloudevents import export_log
+
+    if file is None and sys.stdout.isatty():
+        raise RequestError("The log is not masked or fit for a terminal. Name a file, or pipe it.")
+    if file and file.exists():
+        raise RequestError(f"{file} exists already. Name a new file.")
+    with reading(store) as reader, progress("Exporting"):
+        try:
+            count = export_log(reader, file or sys.stdout.buffer)
+        except BaseException:
+            if file:
+                file.unlink(missing_ok=True)  # Half a log would pass for a backup.
+            raise
+    if file:
+        say(f"Wrote {counted(count, 'event')} to {file}.")

@@ -1,0 +1,146 @@
+"""Commands that are about a set of definitions: drawing, checking and bringing them into use."""
+
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ... import Admin, check_release
+from ..remedies import granted
+from ..words import RequestError, counted
+from .options import (
+    Actor,
+    Definitions,
+    Json,
+    StoreAt,
+    Which,
+    Yes,
+    load,
+    load_app,
+    newest,
+    reading,
+    running,
+)
+from .terminal import confirm, progress, remark, say, say_json
+
+
+def diagram(app: Definitions, saga: Which = None) -> None:
+    """Print a saga's diagram, as Mermaid.
+
+    \b
+    occurrent-saga diagram shop.sagas:checkout > checkout.mmd
+    """
+    from ...model.diagram import diagram
+
+    for line in str(diagram(newest(app, saga))).splitlines():
+        say(line)
+
+
+def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
+    """Check that definitions can run every live instance.
+
+    Changes nothing. Exits with 1 if any instance would be stranded, so it suits CI.
+
+    \b
+    occurrent-saga check shop.sagas:app --store "$PRODUCTION_URL"
+    """
+    given = load_app(app)
+    with reading(store) as reader, progress("Checking"):
+        handlers, codec = given.get("handlers"), given.get("codec")
+        report = check_release(given["sagas"], reader.store, handlers=handlers, codec=codec)
+    if json:
+        say_json({"ok": report.ok, "checked": report.checked, "findings": report.findings})
+    else:
+        for line in str(report).splitlines():
+            say(line)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def migrate(
+    app: Definitions,
+    function: Annotated[
+        str, Argument(metavar="MODULE:FUNCTION", help="Takes a Snapshot, and gives one.")
+    ],
+    *,
+    saga: Which = None,
+    from_version: Annotated[int, Option("--from", min=1, metavar="VERSION")],
+    to_version: Annotated[
+        int | None, Option("--to", min=1, metavar="VERSION", show_default="the highest")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
+    store: StoreAt,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """Move live instances to a newer version.
+
+    The definitions must hold both versions. Exits with 1 if any instance had to stay. Run it again
+    to take up the rest.
+
+    \b
+    occurrent-saga migrate shop.sagas:app shop.sagas:to_v2 --saga delivery --from 1 --dry-run
+    """
+    target, fn = newest(app, saga), load(function)
+    if not callable(fn):
+        raise RequestError(f"{function} is not a function.")
+    versions = f"from version {from_version} to {to_version or target.version}"
+    with running(app, store) as runner:
+        confirm(f"Move every live instance of {target.name} {versions}?", yes or dry_run)
+        with progress("Migrating", counts=True) as update:
+            answer = Admin(runner, actor=actor).migrate(
+                target.name,
+                fn,
+                from_version=from_version,
+                to_version=to_version,
+                dry_run=dry_run,
+                progress=lambda done: update(advance=done),
+            )
+    report = granted(answer)
+    for id, why in report.refused.items():
+        say((f"{id} stays: ", "warn"), why)
+    say(
+        f"{'Would move' if dry_run else 'Moved'} {counted(report.migrated, 'instance')} {versions}."
+    )
+    raise typer.Exit(1 if report.refused else 0)
+
+
+def import_(
+    app: Definitions,
+    file: Annotated[Path, Argument(metavar="FILE", help="JSON Lines, or - for standard input.")],
+    store: StoreAt,
+    json: Json = False,
+) -> None:
+    """Publish the events of a CloudEvents log.
+
+    Sagas react to them as to any event, so the next worker will SEND THE COMMANDS that follow.
+    Events that the store has seen change nothing. Exits with 1 if a line was bad; the good ones
+    are stored. Creates the store if there is none.
+
+    \b
+    occurrent-saga import shop.sagas:app events.jsonl --store sagas.db
+    """
+    from ...integrations.cloudevents import import_log
+
+    with (
+        nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as lines,
+        running(app, store, create=True) as runner,
+    ):
+        size = os.fstat(lines.fileno()).st_size if lines.seekable() else None
+        with progress("Importing", size, counts=True) as update:
+            report = import_log(
+                runner,
+                lines,
+                progress=lambda done: update(completed=lines.tell() if size else done),
+            )
+    if json:
+        say_json(report)
+    else:
+        for bad in report.bad_lines:
+            remark(f"Line {bad.number}: {bad.reason}")
+        counts = f"{report.duplicates:,} seen before, {counted(len(report.bad_lines), 'bad line')}"
+        say(f"Stored {counted(report.stored, 'event')}; {counts}.")
+    raise typer.Exit(1 if report.bad_lines else 0)

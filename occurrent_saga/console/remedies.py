@@ -1,0 +1,158 @@
+"""What an operator can do about an instance, in words, and doing it through `Admin`."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import orjson
+from attrs import frozen
+from returns.result import Failure, Result
+
+from .. import Admin, Decision, FailedNoEffect, Instance, Reader, Runner, Status, Succeeded
+from .story import run_of
+from .values import type_of
+from .words import RequestError, counted
+
+T = TypeVar("T")
+Action: TypeAlias = Literal["retry", "skip", "cancel", "succeeded", "no-effect"]
+
+
+@frozen
+class Remedy:
+    action: Action
+    label: str
+    consequence: str
+
+    def command(self, instance: Instance) -> str:
+        """The same request on the command line, ready to paste."""
+        decides = self.action in ("succeeded", "no-effect")
+        names = [instance.saga, instance.id, *([self.action] if decides else [])]
+        version = ["--at-version", str(instance.version)]
+        dashed = any(name.startswith("-") for name in names)
+        rest = [*version, "--", *names] if dashed else [*names, *version]
+        return shlex.join(["occurrent-saga", "resolve" if decides else self.action, *rest])
+
+
+@frozen
+class Doubt:
+    """The call that an UNKNOWN run waits to hear about."""
+
+    step: str
+    undo: bool
+    key: str
+
+
+def doubt_of(instance: Instance) -> Doubt | None:
+    run = run_of(instance)
+    if run.get("phase") != "unknown" or instance.troubles:
+        return None
+    return Doubt(run["step"], run["reason"] is not None, run["key"])
+
+
+def needing_attention(
+    reader: Reader, saga: str | None = None, *, among: int | None = None, **filters: Any
+) -> Iterator[Instance]:
+    """Those that are parked, then those whose command keeps failing. `among` bounds each search."""
+    yield from reader.instances(saga, status=Status.PARKED, limit=among, **filters)
+    sending = reader.instances(saga, backlog=True, limit=among, **filters)
+    yield from (it for it in sending if it.attempts)
+
+
+def remedies(instance: Instance) -> list[Remedy]:
+    """The requests that make sense now, the likeliest first. `Admin` has the last word."""
+    return list(_remedies(instance, run_of(instance)))
+
+
+def _remedies(instance: Instance, run: dict[str, Any]) -> Iterator[Remedy]:
+    if doubt := doubt_of(instance):
+        yield from _decisions(doubt, run)
+    elif instance.troubles:
+        # As in `Admin.skip`, a command goes before an input.
+        trouble = min(instance.troubles, key=lambda it: it.side != "command")
+        what = f"{'event' if trouble.side == 'routing' else trouble.side} {trouble.subject}"
+        yield Remedy("retry", "Retry", f"Tries {what} again. Fix the cause first.")
+        if not run:
+            yield Remedy("skip", "Skip", f"Drops {what} for good, and goes on.")
+    elif instance.retry_at:
+        yield Remedy("retry", "Retry now", "Sends the failing command without waiting any longer.")
+    if run:
+        if run["phase"] != "completed" and run["reason"] is None and not run["cancelled"]:
+            undoing = "Undoes the finished steps, once the outcome of the present one is known."
+            yield Remedy("cancel", "Cancel it", undoing)
+    elif instance.status is not Status.COMPLETED or instance.unsent:
+        held = {
+            "timer": len(instance.timers),
+            "unsent command": instance.unsent,
+            "waiting input": instance.waiting,
+        }
+        lost = " and ".join(counted(number, noun) for noun, number in held.items() if number)
+        ending = f"Ends it for good{lost and f', dropping {lost}'}."
+        ending += " A saga that takes CancelRequested winds itself down instead."
+        yield Remedy("cancel", "Cancel it", ending)
+
+
+def _decisions(doubt: Doubt, run: dict[str, Any]) -> Iterator[Remedy]:
+    if doubt.undo:
+        done = f"Counts {doubt.step} as undone, and goes on undoing."
+        not_done = f"Calls the undo of {doubt.step} again."
+    else:
+        then = "undoes it, as the run is cancelled" if run["cancelled"] else "goes on"
+        done = f"Counts {doubt.step} as done, and {then}."
+        not_done = f"Counts {doubt.step} as failed, and undoes the steps before it."
+    yield Remedy("succeeded", "It took effect", done)
+    yield Remedy("no-effect", "It had no effect", not_done)
+    if run["repeatable"]:
+        yield Remedy("retry", "Retry", "Makes the same call again, under the same key.")
+
+
+def perform(
+    runner: Runner,
+    actor: str,
+    action: Action,
+    saga: str,
+    id: str,
+    version: int | None,
+    entity: str = "",
+) -> None:
+    """`entity` is JSON for the fields that a step which took effect has changed."""
+    admin = Admin(runner, actor=actor)
+    if action in ("retry", "skip", "cancel"):
+        granted(getattr(admin, action)(saga, id, at_version=version))
+        return
+    assert version is not None
+    decision: Decision = FailedNoEffect()
+    if action == "succeeded":
+        decision = Succeeded(_entity(runner, saga, id, entity) if entity.strip() else None)
+    granted(admin.resolve(saga, id, decision, at_version=version))
+
+
+def granted(answer: Result[T, str]) -> T:
+    if isinstance(answer, Failure):
+        raise RequestError(answer.failure())
+    return answer.unwrap()
+
+
+def _entity(runner: Runner, saga: str, id: str, text: str) -> Any:
+    """Only the changes are given, so that nobody has to see or type a masked field."""
+    instance = Reader(runner.store).instance(saga, id)
+    doubt = doubt_of(instance) if instance else None
+    if instance is None or doubt is None:
+        return None  # Admin says why.
+    if doubt.undo:
+        raise RequestError("The call in doubt is an undo, which gives no entity. Leave it out.")
+    try:
+        old, changes = instance.state["entity"], orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The entity is not JSON: {error}.") from None
+    new = changes
+    if isinstance(old, dict) and isinstance(changes, dict) and "$type" not in changes:
+        if type_of(old) and (unknown := sorted(changes.keys() - old.keys())):
+            raise RequestError(f"{type_of(old)} has no field {unknown[0]!r}.")
+        new = old | changes
+    for definition in runner.sagas:
+        if (definition.name, definition.version) == (saga, instance.saga_version):
+            # Inside a signal, an entity of any kind is read as the store would read it.
+            return runner.decode(
+                "saga.Begun", {"saga_id": id, "entity": new}, saga=definition
+            ).entity
+    return None

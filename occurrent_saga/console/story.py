@@ -1,0 +1,194 @@
+"""An instance's timeline in words, the same for the terminal and the browser."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any, Literal, TypeAlias, assert_never
+
+from attrs import frozen
+
+from .. import (
+    CancelTimeout,
+    Effect,
+    Instance,
+    Issue,
+    Reader,
+    Record,
+    StartTimeout,
+    StartTimeoutAt,
+    Timeout,
+)
+from .values import Change, compare, inline, name_of, type_of
+from .words import counted, span, stamp
+
+Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
+
+RUN = "saga.Run"
+_LOOK_BACK = 200
+_BOOKKEEPING = {
+    RUN: ("id", "step", "key", "finished", "repeatable", "doubt"),
+    "saga.Flow": ("step", "entered"),
+}
+
+
+@frozen
+class Entry:
+    record: Record
+    title: str
+    tone: Tone
+
+    @property
+    def input(self) -> str | None:
+        """Nothing for a timer or one of our own signals, of which the title says it all."""
+        input = self.record.input
+        told = isinstance(input, Timeout) or type_of(input).startswith("saga.")
+        return None if input is None or told else inline(input)
+
+    @property
+    def effects(self) -> list[tuple[str, str]]:
+        return list(map(_effect, self.record.effects))
+
+    @property
+    def attempt(self) -> str | None:
+        record = self.record
+        if not (record.started and record.ended):
+            return None
+        took = record.ended - record.started
+        return f"attempt {record.attempt}" + (f", took {span(took)}" if took else "")
+
+    @property
+    def move(self) -> str | None:
+        record = self.record
+        if record.state is None or record.step == record.step_before:
+            return None
+        return f"{record.step_before or ''} → {record.step or 'end'}".strip()
+
+    @property
+    def state(self) -> list[Change]:
+        return compare(self.record.before, self.record.state)
+
+    @property
+    def changes(self) -> list[Change]:
+        """What changed, less what a builder keeps for itself."""
+        own = _BOOKKEEPING.get(type_of(self.record.state), ())
+        empty = (None, "null", "{}", "false") if own else (None,)
+        return [
+            it
+            for it in self.state
+            if it.changed
+            and it.path.partition("[")[0] not in own
+            and not (it.before in empty and it.after in empty)
+        ]
+
+
+def records(reader: Reader, saga: str, id: str, first: int, last: int) -> Iterator[Record]:
+    """A part of a timeline. Reading starts earlier, to learn the state that it begins with."""
+    timeline = reader.timeline(saga, id, max(1, first - _LOOK_BACK))
+    return (it for it in takewhile(lambda it: it.version <= last, timeline) if it.version >= first)
+
+
+def length(reader: Reader, saga: str, id: str, instance: Instance | None) -> int:
+    """Without an instance there may still be a timeline: of early events, or of audits."""
+    return instance.version if instance else sum(1 for _ in reader.timeline(saga, id))
+
+
+def tell(record: Record) -> Entry:
+    subject = record.trouble.subject.removeprefix("saga.") if record.trouble else ""
+    if subject in ("RunStep", "UndoStep") and record.step:
+        subject = f"{'step' if subject == 'RunStep' else 'the undo of'} {record.step}"
+    name = input_name(record.input)
+    match record.kind:
+        case "applied":
+            return Entry(record, *_applied(record.input, record.step_before or "the step"))
+        case "waiting":
+            return Entry(record, f"{name} had to wait", "quiet")
+        case "early":
+            return Entry(record, f"{name} came before the start", "quiet")
+        case "ignored":
+            return Entry(record, f"{name} was ignored", "quiet")
+        case "failed":
+            return Entry(record, f"Error in {subject}", "warn")
+        case "parked":
+            return Entry(record, f"Parked by {subject}", "bad")
+        case "audit":
+            assert record.audit
+            detail = f" ({record.audit.detail})" if record.audit.detail else ""
+            return Entry(record, f"{record.audit.actor}: {record.audit.action}{detail}", "operator")
+        case "migrated":
+            return Entry(record, "Migrated", "operator")
+        case "ended":
+            return Entry(record, "Ended", "quiet")
+    assert_never(record.kind)
+
+
+def input_name(input: Any) -> str:
+    return f"Timer {input.name}" if isinstance(input, Timeout) else name_of(input) or "An input"
+
+
+def _applied(input: Any, step: str) -> tuple[str, Tone]:
+    match input:
+        case Timeout():
+            return f"Timer {input.name} fired", "plain"
+        case {"$type": "saga.StepSucceeded"}:
+            return f"Step {input['step']} succeeded", "plain"
+        case {"$type": "saga.StepUndone"}:
+            return f"Step {input['step']} was undone", "plain"
+        case {"$type": "saga.CommandFailed", "command": command, "certain": certain}:
+            call = " ".join(_call(command)) if _is_call(command) else name_of(command)
+            return (f"Refused: {call}", "warn") if certain else (f"Outcome unknown: {call}", "bad")
+        case {"$type": "saga.Resolved", "decision": decision}:
+            effect = "took effect" if name_of(decision) == "Succeeded" else "had no effect"
+            return f"Resolved: the call for {step} {effect}", "operator"
+    return input_name(input), "plain"
+
+
+def _is_call(command: Any) -> bool:
+    return type_of(command) in ("saga.RunStep", "saga.UndoStep")
+
+
+def _call(command: Any) -> tuple[str, str]:
+    return "run" if name_of(command) == "RunStep" else "undo", command["step"]
+
+
+def _effect(effect: Effect) -> tuple[str, str]:
+    match effect:
+        case Issue():
+            command = effect.command
+            verb, what = _call(command) if _is_call(command) else ("send", inline(command))
+            notes = {
+                "to": effect.target,
+                "key": effect.request_id,
+                "hints": verb == "undo" and command["hints"] and inline(command["hints"]),
+            }
+            return verb, " · ".join([what, *(f"{k} {it}" for k, it in notes.items() if it)])
+        case StartTimeout():
+            return "arm", f"{effect.name} for {span(effect.after)}"
+        case StartTimeoutAt():
+            return "arm", f"{effect.name} for {stamp(effect.at)} UTC"
+        case CancelTimeout():
+            return "disarm", effect.name
+    assert_never(effect)
+
+
+def run_of(instance: Instance) -> dict[str, Any]:
+    """The state of a transaction, or nothing for any other saga."""
+    return instance.state if type_of(instance.state) == RUN else {}
+
+
+def condition(instance: Instance) -> str:
+    """Its status, or a word that says more."""
+    phase = run_of(instance).get("phase")
+    telling = phase in ("unknown", "compensating", "failed") and not instance.troubles
+    if telling:
+        return str(phase)
+    return "retrying" if instance.retry_at and not instance.reason else instance.status.value
+
+
+def note(instance: Instance) -> str:
+    """In one line, why it is not simply going on."""
+    if instance.reason:
+        return instance.reason.partition("\n")[0]
+    if instance.attempts and instance.retry_at:
+        return f"A command has failed {counted(instance.attempts, 'time')}, and will be retried."
+    if reason := run_of(instance).get("reason"):
+        return str(reason)
+    return f"{counted(instance.unsent, 'command')} to send." if instance.unsent else ""

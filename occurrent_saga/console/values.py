@@ -1,0 +1,106 @@
+"""Stored JSON data, made fit to show. Whatever leaves this module has been masked."""
+
+import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from enum import Enum
+from typing import Any
+
+import attrs
+from attrs import frozen
+
+from ..model.storage import stored_name
+from .words import clipped
+
+MASK = "***"
+_LONGEST = 2000
+_OWN = ("$type", "$hide", "$v")
+
+
+def masked(data: Any) -> Any:
+    """JSON data without the values of `repr=False` fields. Also takes the reader's own views."""
+    match data:
+        case None | str() | int() | float():
+            return data
+        case Mapping():
+            hidden = data.get("$hide", ())
+            return {k: MASK if k in hidden else masked(it) for k, it in data.items()}
+        case datetime():
+            return data.isoformat()
+        case timedelta():
+            return data.total_seconds()
+        case Enum():
+            return data.value
+        case tuple() if hasattr(data, "_asdict"):
+            return masked(data._asdict())
+        case list() | tuple():
+            return list(map(masked, data))
+    return masked({"$type": stored_name(type(data)), **attrs.asdict(data, recurse=False)})
+
+
+def type_of(data: Any) -> str:
+    """The stored name of a record, or nothing for any other value."""
+    return str(data.get("$type", "")) if isinstance(data, dict) and "$value" not in data else ""
+
+
+def name_of(data: Any) -> str:
+    return type_of(data).removeprefix("saga.")
+
+
+def inline(data: Any) -> str:
+    """A value on one line, much as Python would write it."""
+    return clipped(_inline(masked(data)), _LONGEST)
+
+
+def _inline(data: Any) -> str:
+    match data:
+        case {"$type": "dict", "$value": list(pairs)}:
+            return f"{{{', '.join(f'{_inline(k)}: {_inline(it)}' for k, it in pairs)}}}"
+        case {"$type": str(name), "$value": value}:
+            return f"{name.removeprefix('saga.')}({_inline(value)})"
+        case {"$type": _}:
+            return f"{name_of(data)}({', '.join(f'{k}={_inline(it)}' for k, it in _fields(data))})"
+        case dict():
+            return _inline({"$type": "dict", "$value": list(data.items())})
+        case list():
+            return f"[{', '.join(map(_inline, data))}]"
+    return MASK if data is MASK else json.dumps(data, ensure_ascii=False)
+
+
+def _fields(data: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, value in data.items() if name not in _OWN)
+
+
+def leaves(data: Any) -> dict[str, str]:
+    """A value as its paths, each with what is there. A list's items are not taken apart."""
+
+    def walk(path: str, data: Any) -> Iterator[tuple[str, str]]:
+        if isinstance(data, dict) and "$value" not in data and any(_fields(data)):
+            if type_of(data) and not type_of(data).startswith("saga."):
+                yield path or "type", type_of(data)
+            for name, value in _fields(data):
+                yield from walk(f"{path}.{name}" if path else name, value)
+        elif isinstance(data, list) and data:
+            yield from ((f"{path}[{at}]", inline(item)) for at, item in enumerate(data))
+        else:
+            yield path or ("type" if type_of(data) else "value"), name_of(data) or inline(data)
+
+    return {} if data is None else dict(walk("", masked(data)))
+
+
+@frozen
+class Change:
+    """One path of a state. `before` or `after` is None if it was not there."""
+
+    path: str
+    before: str | None
+    after: str | None
+
+    @property
+    def changed(self) -> bool:
+        return self.before != self.after
+
+
+def compare(before: Any, after: Any) -> list[Change]:
+    old, new = leaves(before), leaves(after)
+    return [Change(path, old.get(path), new.get(path)) for path in new | old]

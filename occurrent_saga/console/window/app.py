@@ -1,0 +1,152 @@
+"""The window's routes. All pages are siblings and all links relative, so it mounts anywhere."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast, get_args
+from urllib.parse import urlencode, urlsplit
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from ... import AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
+from .. import remedies, story, values, words
+from . import pages
+
+_HERE = Path(__file__).parent
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self';"
+        " base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def trace_window(
+    store: Store,
+    *,
+    actions: Runner | AsyncRunner | None = None,
+    actor: str | Callable[[Request], str | None] = "trace window",
+    hosts: Sequence[str] = LOOPBACK,
+    clock: Clock | None = None,
+) -> Starlette:
+    """An ASGI app that shows a store. It has no login: mount it behind yours.
+
+    With a runner as `actions`, it offers retry, skip, cancel and resolve. `actor` is the name for
+    their audit records, or a function of the request that gives it, or None for someone who may
+    only look. `hosts` are the names that it answers to.
+    """
+    if isinstance(hosts, str):
+        raise TypeError(f"hosts takes a list of names. Write hosts=[{hosts!r}].")
+    reader, templates = Reader(store, clock=clock), _templates()
+
+    def actor_of(request: Request) -> str | None:
+        if actions is None:
+            return None
+        return actor if isinstance(actor, str) else actor(request)
+
+    def render(request: Request, name: str, code: int = 200, **context: Any) -> Response:
+        shared = {"page": name, "now": reader.clock.now(), "actor": actor_of(request)}
+        html = templates.get_template(f"{name}.html").render(shared | context)
+        return HTMLResponse(html, code, _HEADERS)
+
+    def overview(request: Request) -> Response:
+        return render(request, "overview", **pages.overview(reader))
+
+    def instances(request: Request) -> Response:
+        return render(request, "instances", **pages.instances(reader, request.query_params))
+
+    def instance(request: Request, code: int = 200, refusal: str | None = None) -> Response:
+        context = pages.instance(reader, request.query_params)
+        return render(request, "instance", code, refusal=refusal, **context)
+
+    def operate(request: Request, action: str, version: str, entity: str) -> Response:
+        name = actor_of(request)
+        if actions is None or not name:
+            raise HTTPException(403, "Actions are not switched on for you.")
+        if action not in get_args(remedies.Action):
+            raise HTTPException(400, f"There is no action {action!r}.")
+        runner = actions if isinstance(actions, Runner) else actions.sync
+        (saga, id), shown = pages.key(request.query_params), pages.number(version, "version")
+        try:
+            remedies.perform(runner, name, cast(remedies.Action, action), saga, id, shown, entity)
+        except StoreError:
+            raise
+        except SagaError as refusal:
+            return instance(request, 409, str(refusal))
+        return RedirectResponse(_link("instance", saga=saga, id=id, after=shown), 303)
+
+    async def act(request: Request) -> Response:
+        if not _is_from_own_page(request):
+            raise HTTPException(403, "This form was not sent from the trace window.")
+        form = await request.form(max_files=0)
+        fields = (str(form.get(name, "")) for name in ("action", "version", "entity"))
+        return await run_in_threadpool(operate, request, *fields)
+
+    def problem(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            code, message = error.status_code, error.detail
+        else:
+            code, message = 503 if isinstance(error, StoreError) else 400, str(error)
+        # Below a page that does not exist, relative links need a way back up.
+        path = request.url.path.removeprefix(request.scope.get("root_path", ""))
+        return render(request, "problem", code, message=message, up="../" * (path.count("/") - 1))
+
+    return Starlette(
+        routes=[
+            Route("/", overview),
+            Route("/instances", instances),
+            Route("/instance", instance),
+            Route("/instance", act, methods=["POST"]),
+            Route("/style.css", lambda _: FileResponse(_HERE / "style.css")),
+        ],
+        middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)],
+        exception_handlers={HTTPException: problem, SagaError: problem},
+    )
+
+
+def _is_from_own_page(request: Request) -> bool:
+    """No page can forge these headers. Unlike a token, they hold across a site's processes."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    return urlsplit(request.headers.get("origin", "")).netloc == request.headers["host"]
+
+
+def _link(page: str, **query: object) -> str:
+    return f"{page}?{urlencode({name: it for name, it in query.items() if it})}".rstrip("?")
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return "\n".join(map(words.visible, value.split("\n")))
+    return value
+
+
+def _templates() -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        finalize=_shown,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals["link"] = _link
+    templates.filters["number"] = "{:,}".format
+    for each in (
+        *(words.clipped, words.counted, words.relative, words.stamp),
+        *(story.condition, story.note, values.inline, values.leaves),
+    ):
+        templates.filters[each.__name__] = each
+    return templates

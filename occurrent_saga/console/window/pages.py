@@ -1,0 +1,113 @@
+"""What each page shows. Lists and timelines are read a page at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from ... import Reader, Status
+from ...runtime.release import outlines
+from ..census import COUNTED, census
+from ..remedies import doubt_of, needing_attention, remedies
+from ..story import length, records, run_of, tell
+from ..words import RequestError, duration
+from .picture import draw
+from .route import route
+
+PAGE = 50
+URGENT, SEARCHED = 8, 500
+PATH = 1000
+
+SHOW: dict[str, tuple[str, dict[str, Any]]] = {
+    **{it.value: (it.value.capitalize(), {"status": it}) for it in Status},
+    "overdue": ("Timer overdue", {"overdue": True}),
+    "backlog": ("Work to send", {"backlog": True}),
+}
+
+
+def overview(reader: Reader) -> dict[str, Any]:
+    sagas = census(reader)
+    totals = {name: sum(it.counts[name] for it in sagas) for name in COUNTED}
+    # A call of unknown outcome may have moved money, so it comes first. Then the longest wait.
+    urgent = sorted(
+        needing_attention(reader, among=SEARCHED),
+        key=lambda it: (not doubt_of(it), it.status is not Status.PARKED, it.changed),
+    )
+    return {"sagas": sagas, "totals": totals, "urgent": urgent[:URGENT], "more": urgent[URGENT:]}
+
+
+def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
+    filters = {name: query.get(name, "") for name in ("saga", "show", "step", "stalled", "id")}
+    saga, show, step, stalled, id = filters.values()
+    if show and show not in SHOW:
+        raise RequestError(f"There is no filter {show!r}. There are {', '.join(SHOW)}.")
+    after = (query.get("after_saga", ""), query["after"]) if "after" in query else None
+    found = list(
+        reader.instances(
+            saga or None,
+            step=step or None,
+            stalled_for=duration(stalled) if stalled else None,
+            id_prefix=id.strip() or None,
+            after=after,
+            limit=PAGE + 1,
+            **(SHOW[show][1] if show else {}),
+        )
+    )
+    known = outlines(reader.store).values()
+    steps = [step.name for it in known if saga in ("", it.name) for step in it.steps]
+    return {
+        "filters": filters,
+        "choices": {
+            "saga": {it: it for it in sorted({saga, *(it.name for it in known)}) if it},
+            "show": {name: label for name, (label, _) in SHOW.items()},
+            "step": {it: it for it in (*steps, step) if it},
+            "stalled": {it: it for it in ("5m", "1h", "1d", "7d", "30d", stalled) if it},
+        },
+        "found": found[:PAGE],
+        "has_next": len(found) > PAGE,
+        "has_previous": after is not None,
+    }
+
+
+def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
+    saga, id = key(query)
+    found = reader.instance(saga, id)
+    total = length(reader, saga, id, found)
+    if not (found or total):
+        raise HTTPException(404, f"Saga {saga!r} has no instance {id!r}.")
+    last = min(total, number(query["to"], "to")) if "to" in query else total
+    first = max(1, last - PAGE + 1)
+    context: dict[str, Any] = {
+        "saga": saga,
+        "id": id,
+        "instance": found,
+        "entries": list(map(tell, records(reader, saga, id, first, last))),
+        "paging": {"first": first, "last": last, "total": total, "size": PAGE},
+        "acted": "after" in query,
+    }
+    if found:
+        recent = list(records(reader, saga, id, total - PATH + 1, total))
+        outline = outlines(reader.store).get((saga, found.saga_version))
+        failures = (it.trouble for it in reversed(recent) if it.kind == "failed")
+        context |= {
+            "outline": outline,
+            "picture": draw(*route(found, outline, recent)) if recent else None,
+            "path_limit": PATH if total > PATH else None,
+            "remedies": remedies(found),
+            "doubt": doubt_of(found),
+            "run": run_of(found),
+            "failure": next(failures, None) if found.attempts else None,
+        }
+    return context
+
+
+def key(query: Mapping[str, str]) -> tuple[str, str]:
+    if not (query.get("saga") and query.get("id")):
+        raise RequestError("The address must name a saga and an id.")
+    return query["saga"], query["id"]
+
+
+def number(text: str, name: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+        raise RequestError(f"{name!r} must be a whole number.")
+    return int(text)

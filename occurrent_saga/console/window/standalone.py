@@ -1,0 +1,46 @@
+"""The window on its own: on loopback, behind a secret."""
+
+import signal
+import socket
+import sys
+from secrets import compare_digest, token_hex
+
+from starlette.responses import PlainTextResponse
+from starlette.routing import Mount, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ... import Runner, Store
+from ...model.extras import needs_extra
+from ..words import RequestError
+from .app import trace_window
+
+with needs_extra("ui"):
+    import uvicorn
+
+
+def serve(store: Store, actions: Runner | None, actor: str, port: int) -> None:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise RequestError(f"Cannot listen on port {port}: {error}. Use another --port.") from None
+    secret = token_hex(16)
+    app = _behind(secret, trace_window(store, actions=actions, actor=actor))
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")
+    # uvicorn passes the signal on once it has stopped, and the store is yet to be closed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with listener:
+        print(f"http://127.0.0.1:{listener.getsockname()[1]}/{secret}/", flush=True)
+        uvicorn.Server(config).run([listener])
+
+
+def _behind(secret: str, app: ASGIApp) -> ASGIApp:
+    """Serve `app` under /<secret>/. A cookie would be sent to every port of this machine."""
+    mounted = Router([Mount(f"/{secret}", app)])
+    refusal = PlainTextResponse("Open the whole address that `occurrent-saga ui` printed.", 403)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        given = scope["path"].removeprefix("/").partition("/")[0]
+        known = compare_digest(given.encode(), secret.encode())
+        await (mounted if known else refusal)(scope, receive, send)
+
+    return guarded

@@ -1,0 +1,121 @@
+import shlex
+from io import StringIO
+from pathlib import Path
+
+import pytest
+from attrs import evolve
+
+from examples import showcase
+from occurrent_saga import Admin, Runner, SqliteStore, Status, Succeeded
+from occurrent_saga.console.remedies import remedies
+
+reconciling = evolve(showcase.checkout, reconciler=lambda doubt: Succeeded())
+
+
+def worker(db):
+    return Runner(**showcase.app, store=SqliteStore(db))
+
+
+def test_retry_needs_no_answer_sends_nothing_itself_and_is_audited(cli, reader):
+    assert cli("retry delivery d-refused").status == 0
+    after = reader.instance("delivery", "d-refused")
+    assert (after.status, after.unsent) == (Status.ACTIVE, 1)
+    (audit,) = reader.audits("delivery", "d-refused")
+    assert (audit.actor, audit.action) == ("night-shift", "retry")
+
+
+def test_the_actor_is_the_login_unless_named(cli, reader, monkeypatch):
+    monkeypatch.delenv("OCCURRENT_SAGA_ACTOR")
+    monkeypatch.setenv("LOGNAME", "deploy")
+    cli("retry delivery d-refused")
+    assert reader.audits("delivery", "d-refused")[0].actor == "deploy"
+
+
+ASKING = [
+    "skip delivery d-poisoned",
+    "cancel delivery d-1050",
+    "resolve checkout c-unknown no-effect --at-version 5",
+    "reconcile checkout c-unknown --app tests.console.test_operating:reconciling",
+    "retry delivery --all",
+    "prune --older-than 1h",
+]
+
+
+@pytest.mark.parametrize("command", ASKING)
+@pytest.mark.parametrize(
+    ("flag", "answer", "done"),
+    [("", "n\n", False), ("", "", False), ("", "y\n", True), ("--yes", "", True)],
+)
+def test_what_cannot_be_undone_is_asked_first(cli, reader, command, flag, answer, done):
+    before = list(reader.instances())
+    outcome = cli(f"{command} {flag}", answer=answer)
+    assert (outcome.status == 0, list(reader.instances()) != before) == (done, done)
+    assert ("[y/N]" in outcome.err) == (not flag)
+
+
+def test_skip_drops_the_poisoned_input_and_applies_the_next(cli, reader):
+    assert "Drops input Packed for good" in cli("skip delivery d-poisoned", answer="y\n").err
+    assert reader.instance("delivery", "d-poisoned").step == "in-transit"
+
+
+def test_an_answer_holds_only_for_the_version_that_was_shown(cli, db, reader):
+    class Slow(StringIO):
+        def readline(self, *_):
+            with worker(db) as runner:
+                Admin(runner, actor="day-shift").cancel("checkout", "c-unknown").unwrap()
+            return "y\n"
+
+    outcome = cli("resolve checkout c-unknown succeeded", answer=Slow())
+    assert outcome.status == 1 and "not 5. Look again." in outcome.err
+    assert [it.actor for it in reader.audits("checkout", "c-unknown")] == ["day-shift"]
+
+
+def test_a_resolved_step_can_change_fields_and_keeps_the_masked_ones(cli, db):
+    command = "resolve checkout c-unknown succeeded --at-version 5 --yes --entity"
+    outcome = cli(command, '{"charge_id": "ch_81"}')
+    assert "card=***" in outcome.out and showcase.SILENT not in outcome.out
+    with worker(db) as runner:
+        runner.run_pending()
+        order = runner.result("checkout", "c-unknown", timeout=0).unwrap()
+    assert (order.charge_id, order.card) == ("ch_81", showcase.SILENT)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("resolve checkout c-unknown succeeded", "add --at-version"),
+        ("resolve checkout c-unknown succeeded --at-version 4", "at version 5, not 4"),
+        ("resolve checkout c-unknown succeeded --at-version 5 --entity {", "not JSON"),
+        ('resolve checkout c-unknown succeeded --at-version 5 --entity {"id":1}', "no field 'id'"),
+        ('resolve checkout c-unknown succeeded --at-version 5 --entity {"country":1}', "country"),
+        ("resolve checkout c-unknown succeeded --at-version 5 --entity 5", "not a declared"),
+        ("resolve checkout c-unknown no-effect --at-version 5 --entity {}", "Leave out --entity"),
+        ("resolve checkout c-unrefunded succeeded --at-version 8 --entity {}", "is an undo"),
+        ("retry checkout c-unknown", "must not be repeated blindly"),
+        ("skip delivery d-1050", "not parked"),
+        ("cancel delivery nobody", "no instance 'nobody'"),
+        ("retry delivery", "Give either"),
+    ],
+)
+def test_a_refused_request_changes_nothing(cli, reader, command, message):
+    before = list(reader.instances())
+    assert message in cli(f"{command} --yes").error
+    assert list(reader.instances()) == before
+
+
+def test_every_command_that_is_suggested_works_as_pasted(cli, db, reader):
+    with worker(db) as runner:
+        runner.publish(showcase.OrderPaid("--it's $odd", 1))
+    suggested = [
+        remedy.command(instance)
+        for instance in reader.instances()
+        if not instance.id[-1].isdigit()
+        for remedy in remedies(instance)
+    ]
+    assert len(suggested) > 15
+    reader.store.close()
+    for number, command in enumerate(suggested):
+        copy = Path(f"{number}.db")
+        copy.write_bytes(db.read_bytes())
+        _, name, *rest = shlex.split(command)
+        assert cli(f"{name} --yes --store {copy}", *rest).status == 0, command
