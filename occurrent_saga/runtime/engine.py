@@ -205,7 +205,7 @@ class Process(Outbox):
         """Take on a state and its effects. All that can fail comes before the first change."""
         saga, ledger, write = definition.saga, self.ledger, definition.serializer.write
         saved = saga.detach(state) if saga.detach else state
-        text = write(saved)[0]
+        text = write(saved, copy=False)[0]
         if leftovers := self.leftovers:
             text = leftovers.restore(text, successor=True)
         ended, step, attention = saga.is_terminal(state), saga.step_of(state), saga.attention(state)

@@ -82,7 +82,9 @@ class Runner(Reader):
         """An event from its fields as JSON data; or, given a `saga`, one of its own values."""
         catalog = self._desk.catalog
         own = saga and catalog.program(saga.name).versions[saga.version].serializer
-        return (own or catalog.events).read({**data, "$type": type_name})
+        value = (own or catalog.events).read({**data, "$type": type_name})
+        (own or catalog.events).validate(value)
+        return value
 
     def encode(self, value: object) -> Any:
         """An event or a command as the JSON data that it is stored as."""

@@ -22,6 +22,7 @@ from .pairs import (
     MAX_ITEMS,
     Budget,
     Hook,
+    Misfit,
     Pair,
     collection,
     exactly,
@@ -33,7 +34,6 @@ from .pairs import (
     pydantic_type,
     tag_of,
 )
-from .pairs import Misfit as Misfit
 from .records import Record, is_record
 from .scalars import SCALARS
 

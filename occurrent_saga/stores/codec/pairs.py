@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sized
+from decimal import Decimal
 from math import isfinite, isnan
 from threading import local
 from typing import Any
@@ -67,6 +68,8 @@ def json_scalar(cls: type) -> Pair:
             data = (int if data["$type"] == "int" else float)(data["$value"])
         if type(data) is cls or (type(data) is int and cls is float):
             return data
+        if type(data) is Decimal and cls is float:  # Foreign JSON with more digits than it needs.
+            return float(data)
         raise misfit(data, cls.__name__)
 
     return dump, load
@@ -102,7 +105,11 @@ def literal(allowed: tuple[Any, ...], dump: Hook, load: Hook) -> Pair:
             raise Misfit(f"it is not one of {', '.join(map(repr, allowed))}")
         return value
 
-    return dump, checked
+    def checked_dump(value: Any) -> Any:
+        checked(data := dump(value))
+        return data
+
+    return checked_dump, checked
 
 
 def collection(cls: type, budget: Budget, dump_item: Hook, load_item: Hook) -> Pair:

@@ -61,6 +61,13 @@ def is_record(cls: object) -> bool:
     )
 
 
+def validate(value: Any, fields: dict[str, Any]) -> None:
+    if attrs.has(type(value)):
+        attrs.validate(value)
+    elif validator := getattr(value, "__pydantic_validator__", None):
+        validator.validate_python(fields, by_name=True)
+
+
 def describe(cls: Any, hints: Callable[[Any], dict[str, Any]]) -> Record:
     if attrs.has(cls):
         return _attrs(cls, hints(cls))
@@ -140,9 +147,8 @@ def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
         it = cls.__dataclass_fields__[name]
         return it.default if it.default_factory is missing else it.default_factory()
 
-    return Record(
-        fields, _restorer(cls, fields, default)
-    )  # It has an InitVar, or its own __init__.
+    # It has an InitVar, or its own __init__.
+    return Record(fields, _restorer(cls, fields, default))
 
 
 def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:

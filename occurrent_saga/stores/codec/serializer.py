@@ -1,29 +1,25 @@
 """The checked round trip."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
-from itertools import product
-from operator import attrgetter
-from types import NoneType
 from typing import Any
 
 import orjson
 
 from ...model.errors import EncodingError, UnreadableError
 from ...model.storage import Codec, stored_name
-from ...model.types import members
 from .evolution import Leftovers
-from .hooks import Hooks, Misfit, heading
+from .hooks import Hooks
 from .names import Names
-from .records import is_record
+from .pairs import Misfit
+from .records import is_record, validate
+from .shortcuts import JSON_EXACT, Shortcuts
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 100
-
-_EXACT = frozenset({str, int, bool, NoneType})
 
 
 class Serializer:
@@ -37,17 +33,18 @@ class Serializer:
         for cls in self._codec.conversions:
             self.names.learn(cls)
         self._dump, self._load = Hooks(self._codec, self.names).pair(Any)
-        self._shortcuts: dict[type, Callable[[Any], bytes | None] | None] = {}
+        self._shortcuts = Shortcuts(self.names, self._codec.conversions)
         self._fields = cache(lambda cls: [it.name for it in self.names.record(cls).fields])
 
-    def write(self, value: Any, *, learn: bool = False) -> tuple[str, Any]:
+    def write(self, value: Any, *, learn: bool = False, copy: bool = True) -> tuple[str, Any]:
         """The value's text, and an equal value that the caller cannot change any more.
 
-        With `learn`, the value's own class need not have been declared.
+        With `learn`, the value's own class need not have been declared. Without `copy`, the value
+        that is given back may be the caller's own.
         """
-        cls: Any = type(value)
-        if shortcut := self._shortcuts.get(cls):
-            text = shortcut(value)
+        cls, shortcuts = type(value), self._shortcuts
+        if flat := shortcuts.flat.get(cls):
+            text = flat(value)
             if text is not None and len(text) <= MAX_BYTES:
                 return text.decode(), value
         try:
@@ -56,15 +53,20 @@ class Serializer:
             text = _dumps(self._dump(value))
             if len(text) > MAX_BYTES:
                 raise Misfit(f"it takes {len(text):,} bytes, and the limit is {MAX_BYTES:,}")
-            copy = self._load(orjson.loads(text))
-            self._compare(value, copy, 0)
+            signature = shortcuts.signature(value)
+            immutable = shortcuts.proven.get(signature)
+            if immutable or (immutable is not None and not copy):
+                return text.decode(), value
+            read = self._load(orjson.loads(text))
+            if immutable is None:
+                self._compare(value, read, 0)
+                if signature:
+                    shortcuts.prove(value, signature)
         except Exception as error:
             misfit = Misfit.of(error)
             message = f"{cls.__name__}{misfit.path[:200]} cannot be stored: {misfit.why}."
             raise EncodingError(message) from None
-        if cls not in self._shortcuts:
-            self._shortcuts[cls] = self._shortcut(cls)
-        return text.decode(), copy
+        return text.decode(), read
 
     def knows(self, cls: type) -> bool:
         return self.names.classes.get(stored_name(cls)) is cls
@@ -83,33 +85,21 @@ class Serializer:
         """Note the parts of `data` that `value`, which was read from it, does not hold."""
         into.collect(data, self._dump(value))
 
-    def _shortcut(self, cls: type) -> Callable[[Any], bytes | None] | None:
-        """A frozen record of strings, ints and bools that has the right types needs no reading."""
-        if not is_record(cls) or cls in self._codec.conversions:
-            return None
-        record = self.names.record(cls)
-        options = [members(field.form) for field in record.fields]
-        if not record.plain or not all(_EXACT.issuperset(each) for each in options):
-            return None
-        if sum(len(each) > 1 for each in options) > 8:
-            return None
-        allowed, head, names = set(product(*options)), heading(cls, record), self._fields(cls)
-        # Two more names make attrgetter give a tuple, however few fields there are.
-        get = attrgetter(*names, "__class__", "__class__")
-        allowed = {(*types, type(cls), type(cls)) for types in allowed}
-
-        def write(value: Any) -> bytes | None:
-            values = get(value)
-            if tuple(map(type, values)) not in allowed:
-                return None
-            data = head.copy()
-            data.update(zip(names, values, strict=False))
+    def validate(self, value: Any) -> None:
+        """Run the validators that reading leaves out. For data that another program made."""
+        cls: Any = type(value)
+        parts: Iterable[Any] = ()
+        if is_record(cls) and cls not in self._codec.conversions:
+            fields = {name: getattr(value, name) for name in self._fields(cls)}
             try:
-                return orjson.dumps(data)
-            except orjson.JSONEncodeError:
-                return None
-
-        return write
+                validate(value, fields)
+            except (TypeError, ValueError) as error:
+                raise UnreadableError(f"{cls.__name__} is not valid: {error}") from None
+            parts = fields.values()
+        elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+            parts = value.values() if isinstance(value, dict) else value
+        for part in parts:
+            self.validate(part)
 
     def _compare(self, value: Any, copy: Any, depth: int) -> None:
         cls: Any = value.__class__
@@ -122,8 +112,7 @@ class Serializer:
             same = value == copy or cls.__eq__ is object.__eq__
         elif is_record(cls):
             pairs = [(it, getattr(value, it), getattr(copy, it)) for it in self._fields(cls)]
-            # Fields are all that is stored, so a value must hold nothing else.
-            same = _extras(value) == _extras(copy)
+            same = True
         elif isinstance(value, dict):
             same = list(value) == list(copy)
             pairs = zip(value, value.values(), copy.values(), strict=False)
@@ -135,7 +124,7 @@ class Serializer:
         else:
             same = value == copy
         for key, item, other in pairs:
-            if type(item) is type(other) and type(item) in _EXACT and item == other:
+            if type(item) is type(other) and type(item) in JSON_EXACT and item == other:
                 continue
             try:
                 self._compare(item, other, depth + 1)
@@ -143,10 +132,6 @@ class Serializer:
                 raise Misfit.of(misfit, f".{key}" if is_record(cls) else "[...]") from None
         if not same:
             raise Misfit("it would not read back equal")
-
-
-def _extras(record: Any) -> Any:
-    return getattr(record, "__pydantic_extra__", 0), getattr(record, "__pydantic_private__", 0)
 
 
 def _dumps(data: Any) -> bytes:
