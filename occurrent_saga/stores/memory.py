@@ -227,7 +227,12 @@ class MemoryStore:
 
     def count(self, query: Query) -> int:
         with self._lock:
-            return sum(1 for _ in self._matching(query, self._rows))
+            keys: Iterable[Key] = self._rows
+            if query.due_by is not None:
+                keys = self._due.times
+            elif query.ready_by is not None:
+                keys = self._ready.times.keys() | self._owners.keys()
+            return sum(1 for _ in self._matching(query, keys))
 
     def groups(self) -> list[Group]:
         with self._lock:

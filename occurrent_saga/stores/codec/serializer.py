@@ -44,7 +44,10 @@ class Serializer:
         """
         cls, shortcuts = type(value), self._shortcuts
         if flat := shortcuts.flat.get(cls):
-            text = flat(value)
+            try:
+                text = flat(value)
+            except orjson.JSONEncodeError:
+                text = None
             if text is not None and len(text) <= MAX_BYTES:
                 return text.decode(), value
         try:

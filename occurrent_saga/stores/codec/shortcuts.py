@@ -19,7 +19,7 @@ import orjson
 from ...model.types import members
 from .hooks import heading
 from .names import Names
-from .records import is_record
+from .records import Record, is_record
 
 JSON_EXACT = frozenset({str, int, bool, NoneType})
 _LEAVES = JSON_EXACT | {float, bytes, UUID, date, timedelta}
@@ -42,9 +42,10 @@ class Shortcuts:
 
     def signature(self, value: Any) -> Hashable | None:
         try:
-            return self._signature(value)
+            signature: Hashable = self._signature(value)
         except _Unprovable:
             return None
+        return signature
 
     def _signature(self, value: Any) -> Any:
         cls: Any = value.__class__
@@ -78,29 +79,22 @@ class Shortcuts:
             self.proven[signature] = _is_immutable(signature)
         cls = type(value)
         if cls in self._getters and cls not in self.flat:
-            options = [set(members(field.form)) for field in self._names.record(cls).fields]
+            record = self._names.record(cls)
+            options = [set(members(field.form)) for field in record.fields]
             if all(each <= JSON_EXACT & self._leaves for each in options):
-                self.flat[cls] = self._flat_writer(cls)
+                self.flat[cls] = _flat_writer(cls, record, options)
 
-    def _flat_writer(self, cls: type) -> Callable[[Any], bytes | None]:
-        record, get, proven = self._names.record(cls), self._getters[cls], self.proven
-        head, names = heading(cls, record), [field.name for field in record.fields]
-        has_dict = cls.__dictoffset__ != 0
 
-        def write(value: Any) -> bytes | None:
-            values = get(value)
-            if (cls, *map(type, values)) not in proven or (
-                has_dict and len(vars(value)) > len(names)
-            ):
-                return None
-            data = head.copy()
-            data.update(zip(names, values))  # noqa: B905 (strict= would double its cost)
-            try:
-                return orjson.dumps(data)
-            except orjson.JSONEncodeError:
-                return None
-
-        return write
+def _flat_writer(cls: type, record: Record, options: list[set[Any]]) -> Callable[[Any], Any]:
+    """Compiled for its class, as attrs compiles an `__init__`: it runs three times an event."""
+    names = [field.name for field in record.fields]
+    items = [f"{key!r}: {it!r}" for key, it in heading(cls, record).items()]
+    items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
+    tests = [f"type(f{at} := value.{name}) in types[{at}]" for at, name in enumerate(names)]
+    tests.append(f"len(vars(value)) <= {len(names)}" if cls.__dictoffset__ else "True")
+    source = f"lambda value: dumps({{{', '.join(items)}}}) if {' and '.join(tests)} else None"
+    writer: Callable[[Any], Any] = eval(source, {"dumps": orjson.dumps, "types": options})
+    return writer
 
 
 def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
