@@ -210,6 +210,21 @@ async def test_a_message_is_not_acknowledged_before_its_commit(bus):
     assert await bus.count(bus.dead) == 0
 
 
+@on("nats")
+async def test_workers_keep_the_order_on_a_consumer_of_one_message_at_a_time(bus):
+    await bus.streams.add_consumer(bus.name, durable_name="sagas", max_ack_pending=1)
+    await put_all(bus, map(paid, range(30)))
+    store = MemoryStore()
+    async with (
+        Shop(store=store) as one,
+        Shop(store=store) as two,
+        feed(one, bus.source(batch=1)),
+        feed(two, bus.source(batch=1)),
+    ):
+        events = await one.logged(30)
+    assert [int(it.event.order_id) for it in events] == list(range(30))
+
+
 async def place_orders(shop, count):
     """All but the last of them will be paid."""
     await shop.publish_all(OrderPlaced(str(n), 1) for n in range(count + 1))
