@@ -21,6 +21,7 @@ from occurrent_saga import (
     Issue,
     Reader,
     Runner,
+    Timeout,
     UnreadableError,
     stateless,
     stored,
@@ -111,6 +112,18 @@ def test_plain_json_becomes_typed_values_and_is_upcast():
     assert envelope.event == Basket(Decimal("19.99"), (Item("hat"),))
 
 
+@pytest.mark.parametrize("number", ["12345678901234567.89", "0.10000000000000001", "9" * 30])
+def test_a_long_number_is_rounded_only_for_a_float_field(number):
+    @frozen
+    class Measured:
+        exact: Decimal
+        near: float
+
+    runner = Runner([stateless("s").on(Measured, lambda _: None).build()])
+    body = line(type="Measured", data={"exact": "?", "near": "?"}).replace('"?"', number)
+    assert from_message(runner, body).event == Measured(Decimal(number), json.loads(number))
+
+
 @pytest.mark.parametrize("time", [..., None])
 def test_a_missing_time_is_not_made_up(time):
     assert from_message(new_runner(), line(time=time, subject=None)).time is None
@@ -148,12 +161,24 @@ def test_data_may_come_as_base64():
         (line(big="x" * 70_000), "Headers take"),
         (line(sagaheaders='{"a": 1}'), "must map a str to a str"),
         (line()[:-5], "not a JSON object"),
+        (line(data={"order_id": "o", "amount": float("nan")}), "NaN is not a JSON number"),
+        ("[" * 100_000, "not a JSON object"),
     ],
     ids=lambda it: it[-20:],
 )
 def test_a_bad_event_is_refused_with_its_cause(body, cause):
     with pytest.raises(UnreadableError, match=cause):
         from_message(new_runner(), body)
+
+
+def test_a_runners_own_input_is_refused_even_if_an_event_declares_its_class():
+    @frozen
+    class Reported:
+        timeout: Timeout
+
+    runner = Runner([stateless("s").on(Reported, lambda _: None).build()])
+    with pytest.raises(UnreadableError, match="no event that can be published"):
+        from_message(runner, line(type="saga.Timeout", data={"saga_id": "1", "name": "a"}))
 
 
 def test_a_binary_message_without_an_id_is_not_given_one():

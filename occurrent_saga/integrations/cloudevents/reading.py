@@ -1,12 +1,13 @@
 """From a CloudEvent to an envelope that the runner is sure to accept."""
 
+import json
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any
+from decimal import Decimal
+from typing import Any, NoReturn
 
-import orjson
 from cloudevents.core.base import BaseCloudEvent
 from cloudevents.core.bindings import http
 from cloudevents.core.exceptions import CloudEventValidationError
@@ -14,7 +15,7 @@ from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
 from ...model.errors import UnreadableError
-from ...model.inputs import Envelope
+from ...model.inputs import Envelope, Signal, Timeout
 from ...model.moments import require_zone
 from ...runtime.async_runner import AsyncRunner
 from ...runtime.messages import checked_headers, checked_id
@@ -70,8 +71,8 @@ def _value(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> object:
         (value,) = runner.decode("list", {"$value": [data.get("$value")]})
     else:
         value = runner.decode(event.get_type(), data)
-    if value is None:
-        raise UnreadableError("It holds no event.")
+    if value is None or isinstance(value, Signal | Timeout):
+        raise UnreadableError("It holds no event that can be published.")
     runner.encode(value)  # Refused now, it is one bad event. Refused later, it stops its batch.
     return value
 
@@ -124,13 +125,24 @@ def json_object(data: object, what: str) -> dict[str, Any]:
         if len(data) > MAX_MESSAGE:
             raise UnreadableError(f"{what} is longer than the limit of {MAX_MESSAGE:,}.")
         try:
-            data = orjson.loads(data.decode("utf-8-sig") if isinstance(data, bytes) else data)
-        except ValueError as error:
+            text = (data.encode() if isinstance(data, str) else data).decode("utf-8-sig")
+            data = json.loads(text, parse_float=_exact, parse_constant=_not_json)
+        except (ValueError, ArithmeticError, RecursionError) as error:
             why = getattr(error, "msg", error)
             raise UnreadableError(f"{what} is not a JSON object in UTF-8: {why}.") from None
     if not isinstance(data, dict):
         raise UnreadableError(f"{what} is a JSON {type(data).__name__}, not an object.")
     return data
+
+
+def _exact(literal: str) -> float | Decimal:
+    """A float, unless that would round an amount on its way to a Decimal field."""
+    near, exact = float(literal), Decimal(literal)
+    return near if Decimal(repr(near)) == exact else exact
+
+
+def _not_json(literal: str) -> NoReturn:
+    raise ValueError(f"{literal} is not a JSON number")
 
 
 def as_text(value: object) -> str:
@@ -140,7 +152,7 @@ def as_text(value: object) -> str:
         return value.decode(errors="backslashreplace")
     if isinstance(value, datetime):
         return value.isoformat()
-    return orjson.dumps(value, default=str).decode()
+    return json.dumps(value, default=str, separators=(",", ":"))
 
 
 @contextmanager
@@ -150,5 +162,5 @@ def _unreadable() -> Iterator[None]:
     except CloudEventValidationError as error:
         problems = (str(it) for each in error.errors.values() for it in each)
         raise UnreadableError(f"It is not a CloudEvent: {'; '.join(problems)}.") from None
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise UnreadableError(str(error)) from None
