@@ -1,6 +1,7 @@
 """An instance's timeline in words, the same for the terminal and the browser."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, Literal, TypeAlias, assert_never
 
@@ -23,7 +24,7 @@ from .words import counted, span, stamp
 Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
 
 RUN = "saga.Run"
-_LOOK_BACK = 200
+_LOOK_BACK = 100
 _BOOKKEEPING = {
     RUN: ("id", "step", "key", "finished", "repeatable", "doubt"),
     "saga.Flow": ("step", "entered"),
@@ -52,8 +53,9 @@ class Entry:
         record = self.record
         if not (record.started and record.ended):
             return None
-        took = record.ended - record.started
-        return f"attempt {record.attempt}" + (f", took {span(took)}" if took else "")
+        took, usual = record.ended - record.started, record.attempt == 1 and not record.trouble
+        parts = ["" if usual else f"attempt {record.attempt}", f"took {span(took)}" if took else ""]
+        return ", ".join(filter(None, parts))
 
     @property
     def move(self) -> str | None:
@@ -62,7 +64,7 @@ class Entry:
             return None
         return f"{record.step_before or ''} → {record.step or 'end'}".strip()
 
-    @property
+    @cached_property
     def state(self) -> list[Change]:
         return compare(self.record.before, self.record.state)
 

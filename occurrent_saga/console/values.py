@@ -12,7 +12,13 @@ from attrs import frozen
 from ..model.storage import stored_name
 from .words import clipped
 
-MASK = "***"
+
+class _Word(str):
+    """Text of our own, which is shown without quotes."""
+
+
+MASK = _Word("***")
+_ABSENT = object()
 _LONGEST = 2000
 _OWN = ("$type", "$hide", "$v")
 
@@ -64,43 +70,53 @@ def _inline(data: Any) -> str:
             return _inline({"$type": "dict", "$value": list(data.items())})
         case list():
             return f"[{', '.join(map(_inline, data))}]"
-    return MASK if data is MASK else json.dumps(data, ensure_ascii=False)
+    return data if isinstance(data, _Word) else json.dumps(data, ensure_ascii=False)
 
 
 def _fields(data: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     return ((name, value) for name, value in data.items() if name not in _OWN)
 
 
-def leaves(data: Any) -> dict[str, str]:
+def _leaves(path: str, data: Any) -> Iterator[tuple[str, Any]]:
     """A value as its paths, each with what is there. A list's items are not taken apart."""
-
-    def walk(path: str, data: Any) -> Iterator[tuple[str, str]]:
-        if isinstance(data, dict) and "$value" not in data and any(_fields(data)):
-            if type_of(data) and not type_of(data).startswith("saga."):
-                yield path or "type", type_of(data)
-            for name, value in _fields(data):
-                yield from walk(f"{path}.{name}" if path else name, value)
-        elif isinstance(data, list) and data:
-            yield from ((f"{path}[{at}]", inline(item)) for at, item in enumerate(data))
-        else:
-            yield path or ("type" if type_of(data) else "value"), name_of(data) or inline(data)
-
-    return {} if data is None else dict(walk("", masked(data)))
+    if isinstance(data, dict) and "$value" not in data and (type_of(data) or data):
+        if type_of(data) and not type_of(data).startswith("saga."):
+            yield path or "type", _Word(type_of(data))
+        for name, value in _fields(data):
+            hidden = name in data.get("$hide", ())
+            yield from _leaves(f"{path}.{name}" if path else name, MASK if hidden else value)
+    elif isinstance(data, list) and data:
+        yield from ((f"{path}[{at}]", item) for at, item in enumerate(data))
+    elif path or data is not None:
+        yield path or "value", data
 
 
-@frozen
+@frozen(repr=False)
 class Change:
-    """One path of a state. `before` or `after` is None if it was not there."""
+    """One path of a state. It is put into words only if it is shown, as a state can be large."""
 
     path: str
-    before: str | None
-    after: str | None
+    _before: Any
+    _after: Any
 
     @property
     def changed(self) -> bool:
-        return self.before != self.after
+        return bool(self._before != self._after)
+
+    @property
+    def before(self) -> str | None:
+        """None if the path was not there, as with `after`."""
+        return None if self._before is _ABSENT else inline(self._before)
+
+    @property
+    def after(self) -> str | None:
+        return None if self._after is _ABSENT else inline(self._after)
 
 
 def compare(before: Any, after: Any) -> list[Change]:
-    old, new = leaves(before), leaves(after)
-    return [Change(path, old.get(path), new.get(path)) for path in new | old]
+    old, new = dict(_leaves("", before)), dict(_leaves("", after))
+    return [Change(path, old.get(path, _ABSENT), new.get(path, _ABSENT)) for path in new | old]
+
+
+def leaves(data: Any) -> list[Change]:
+    return compare(None, data)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import orjson
 from starlette.exceptions import HTTPException
 
 from ... import Reader, Status
@@ -16,7 +17,7 @@ from .route import route
 
 PAGE = 50
 URGENT, SEARCHED = 8, 500
-PATH = 1000
+PATH, PATH_BYTES = 1000, 4 * 2**20
 
 SHOW: dict[str, tuple[str, dict[str, Any]]] = {
     **{it.value: (it.value.capitalize(), {"status": it}) for it in Status},
@@ -86,13 +87,16 @@ def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
         "acted": "after" in query,
     }
     if found:
-        recent = list(records(reader, saga, id, total - PATH + 1, total))
+        # Each entry holds a whole state. A transaction has few that do, and needs them all.
+        size = 1 if run_of(found) else len(orjson.dumps(found.state))
+        depth = max(PAGE, min(PATH, PATH_BYTES // size))
+        recent = list(records(reader, saga, id, total - depth + 1, total))
         outline = outlines(reader.store).get((saga, found.saga_version))
         failures = (it.trouble for it in reversed(recent) if it.kind == "failed")
         context |= {
             "outline": outline,
-            "picture": draw(*route(found, outline, recent)) if recent else None,
-            "path_limit": PATH if total > PATH else None,
+            "picture": draw(*route(found, outline, recent)),
+            "path_limit": depth if total > depth else None,
             "remedies": remedies(found),
             "doubt": doubt_of(found),
             "run": run_of(found),

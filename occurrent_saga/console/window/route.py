@@ -45,6 +45,8 @@ Route: TypeAlias = tuple[list[Place], list[Link]]
 
 def route(instance: Instance, outline: Outline | None, timeline: list[Record]) -> Route:
     moves = [it for it in timeline if it.kind in ("applied", "migrated")]
+    if not timeline or (outline and outline.kind == "stateless"):
+        return [], []
     if outline and run_of(instance):
         return _transaction(instance, outline.steps, [it.state for it in moves])
     if outline and outline.kind == "flow":
