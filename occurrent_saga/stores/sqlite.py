@@ -15,6 +15,7 @@ from uuid import uuid4
 from weakref import WeakSet
 
 import orjson
+from attrs import evolve
 
 from ..model.errors import ConflictError, StoreError
 from .interface import FORMAT, Batch, Entry, Event, Query, Row, Scope, Work
@@ -22,7 +23,7 @@ from .presence import Presence
 from .sql import SqlStore
 
 _APPLICATION_ID = 0x53414741  # "SAGA"
-_FEW = 5000
+_FEW = 30_000
 
 
 def _insert(table: str, columns: Sequence[str]) -> str:
@@ -260,20 +261,19 @@ class SqliteStore(SqlStore):
         return int(self._run("PRAGMA data_version")[0][0])
 
     def _index_for(self, query: Query, ordered: bool) -> str:
-        """Few rows are found by their group and then sorted. Many are met soon enough by id."""
+        """Few rows are found by what sets them apart, and sorted. Many are met soon enough by id."""
+        index, indexed = "group", evolve(query, changed_by=None)
         if query.due_by is not None or query.ready_by is not None:
-            return f"INDEXED BY instances_{'ready' if query.due_by is None else 'due'}"
-        if not ordered:
-            return ""
-        if not query.id_prefix:
-            group = Query(
-                statuses=query.statuses, saga=query.saga, step=query.step, shape=query.shape
+            index, indexed = "ready" if query.due_by is None else "due", query
+        if query.id_prefix:
+            index = "id"
+        elif ordered:
+            where, params = self._where(indexed)
+            sql = f"SELECT 1 FROM instances INDEXED BY instances_{index} WHERE {where} LIMIT {_FEW}"
+            index = (
+                index if self._run(f"SELECT count(*) FROM ({sql})", params)[0][0] < _FEW else "id"
             )
-            where, params = self._where(group)
-            sql = f"SELECT 1 FROM instances INDEXED BY instances_group WHERE {where} LIMIT {_FEW}"
-            if self._run(f"SELECT count(*) FROM ({sql})", params)[0][0] < _FEW:
-                return "INDEXED BY instances_group"
-        return "INDEXED BY instances_id"
+        return f"INDEXED BY instances_{index}"
 
     def close(self) -> None:
         with self._lock:
