@@ -80,3 +80,12 @@ def postgres_dsn():
     require_postgres()
     with Postgres(fsync="off", max_connections=300) as server:
         yield server.dsn
+
+
+@pytest.fixture
+def postgres(postgres_dsn):
+    """A schema of this test's own."""
+    from tests.stores.postgres_support import Sandbox
+
+    with Sandbox(postgres_dsn) as sandbox:
+        yield sandbox

@@ -47,14 +47,23 @@ _FOLLOWED = (
     "k, LATERAL (SELECT ctid FROM instances WHERE saga = k.saga AND id = k.id OFFSET 0) found"
     " WHERE i.ctid = found.ctid AND i.born = k.born AND i.revision = k.revision - 1"
 )
-_UPDATE = (
-    f"UPDATE instances i SET {', '.join(f'{it} = k.{it}' for it in Row._fields[3:-1])},"
-    " owner = CASE WHEN k.worker IS NULL THEN i.owner ELSE k.owner END"
-    f" FROM {unpacked((*_ROW, ('worker', str)))} {_FOLLOWED}"
-    " AND (k.worker IS NULL OR i.owner = k.worker)"
-)
+
+
+def _update(columns: Columns) -> str:
+    """Each row comes with the worker that must have it, or None to leave its owner alone."""
+    changes = ", ".join(f"{name} = k.{name}" for name, _ in columns[3:-1])
+    return (
+        f"UPDATE instances i SET {changes},"
+        " owner = CASE WHEN k.worker IS NULL THEN i.owner ELSE k.owner END"
+        f" FROM {unpacked((*columns, ('worker', str)))} {_FOLLOWED}"
+        " AND (k.worker IS NULL OR i.owner = k.worker)"
+    )
+
+
+_READY = Row._fields.index("ready")
 _PARTS = {
-    "updated": _UPDATE,
+    "updated": _update(_ROW),
+    "advanced": _update(_ROW[:4] + _ROW[_READY:]),
     "removed": f"DELETE FROM instances i USING {unpacked(_ROW[:4])} {_FOLLOWED}",
     "created": _insert("instances", _ROW),
     "logged": _insert("events", _EVENT),
@@ -95,9 +104,14 @@ def statement(
 ) -> tuple[str, list[Any]]:
     """`receipt` is a writer, its serial number and an uptime. It is for a commit of our own."""
     updated: list[tuple[Any, ...]] = [(*row, None) for row in batch.changed]
-    updated += [(*row, batch.worker or "") for row in batch.worked]
+    advanced, worker = [], batch.worker or ""
+    if batch.entries or updated:
+        updated += [(*row, worker) for row in batch.worked]
+    else:  # Only a journal entry changes a state, so there is no need to send it.
+        advanced = [(*row[:4], *row[_READY:], worker) for row in batch.worked]
     every: tuple[Sequence[Sequence[Any]], ...] = (
         sorted(updated),
+        sorted(advanced),
         sorted(row[:4] for row in batch.removed),
         sorted(batch.created),
         batch.events,
@@ -105,7 +119,7 @@ def statement(
     )
     parts = {name: rows for name, rows in zip(_PARTS, every, strict=True) if rows}
     wakes = any(
-        (row.ready is not None and row.owner is None) or row.due is not None
+        (row.ready is not None and row.owner is None) or (row.due is not None and not advanced)
         for rows in (batch.created, batch.changed, batch.worked)
         for row in rows
     )

@@ -25,6 +25,8 @@ class Joined:
         self, server: Server, given: object, loop: asyncio.AbstractEventLoop | None
     ) -> None:
         server.check_open()
+        if server.read_only:
+            raise StoreError(f"{server} is read-only here.")
         given = given.connection if isinstance(given, Transaction | AsyncTransaction) else given
         if not isinstance(given, psycopg.Connection | AsyncConnection):
             raise TypeError(

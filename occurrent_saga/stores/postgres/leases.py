@@ -15,6 +15,8 @@ from .server import Server
 
 _BEATS = 5
 """Renewals in the length of one lease."""
+_FAREWELL = 1
+"""Seconds to wait for the server when leaving. Leaving only spares others the rest of a lease."""
 
 
 class Leases:
@@ -25,15 +27,12 @@ class Leases:
         self._heart: Thread | None = None
 
     def join(self) -> str:
-        while True:  # Waiting for the server may use up a lease.
-            worker, asked = uuid4().hex[:16], monotonic()
-            self._server.run(
-                "WITH dead AS (DELETE FROM workers WHERE expires < now() - interval '1 hour')"
-                " INSERT INTO workers VALUES (?, now() + ?) ON CONFLICT DO NOTHING",
-                [worker, self._length],
-            )
-            if monotonic() - asked < max(self._seconds / 2, 1):
-                break
+        worker, asked = uuid4().hex[:16], monotonic()
+        self._server.run(
+            "WITH dead AS (DELETE FROM workers WHERE expires < now() - interval '1 hour')"
+            " INSERT INTO workers VALUES (?, now() + ?) ON CONFLICT DO NOTHING",
+            [worker, self._length],
+        )
         with self._lock:
             self._ends[worker] = asked + self._seconds
             if self._heart is None:
@@ -48,10 +47,9 @@ class Leases:
     def leave(self, worker: str) -> None:
         with self._lock:
             self._ends.pop(worker, None)
-        self._server.run(
-            "WITH gone AS (DELETE FROM workers WHERE id = ?) SELECT pg_notify(?, NULL)",
-            [worker, self._server.store_id],
-        )
+        server = self._server
+        sql = "WITH gone AS (DELETE FROM workers WHERE id = ?) SELECT pg_notify(?, NULL)"
+        server.attempt(lambda it, _: server.execute(it, sql, [worker, server.store_id]), _FAREWELL)
 
     def _beat(self) -> None:
         while not self._closing.wait(self._seconds / _BEATS):

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
+from secrets import randbits
 from threading import local
 from time import monotonic, sleep
 from typing import Any, TypeVar
@@ -53,8 +53,8 @@ _SETTINGS = {
 
 
 class Connection(psycopg.Connection[Any]):
-    backend: tuple[int, datetime]
-    """The id and start of its server process."""
+    badge: int
+    """The key of an advisory lock that its session holds, by which another session can find it."""
     prepared: RawCursor[Any]
 
 
@@ -62,7 +62,7 @@ class Server:
     def __init__(
         self, dsn: str, schema: Schema, *, read_only: bool, patience: float, connections: int
     ) -> None:
-        self.schema, self.patience = schema, patience
+        self.schema, self.patience, self.read_only = schema, patience, read_only
         self._options: dict[str, Any] = _DEFAULTS | _parse(dsn)
         self._options |= {"client_encoding": "UTF8", "autocommit": True}
         self._settings = _SETTINGS | {
@@ -85,9 +85,9 @@ class Server:
         try:
             with self.connect() as connection:
                 self.store_id = schema.open(connection, create=not read_only)
+            self._pool.open(wait=True)
         except psycopg.Error as error:
             raise self.fault(error) from error
-        self._pool.open()
 
     def connect(self) -> Connection:
         """A connection outside the pool."""
@@ -100,16 +100,15 @@ class Server:
         return connection
 
     def _configure(self, connection: Connection) -> None:
-        ((pid, began, *_),) = connection.execute(
-            "SELECT pid, backend_start,"
+        connection.badge, connection.prepared = randbits(63), RawCursor(connection)
+        connection.adapters.register_dumper(int, Int8BinaryDumper)  # One plan for every size.
+        connection.execute(
+            "SELECT pg_advisory_lock(%s),"
             " (SELECT count(set_config(n, v, false)) FROM unnest(%s::text[], %s::text[]) s(n, v)),"
             " CASE current_setting('synchronous_commit')"
-            "  WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END"
-            " FROM pg_stat_get_activity(pg_backend_pid())",
-            [list(self._settings), list(self._settings.values())],
+            "  WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END",
+            [connection.badge, list(self._settings), list(self._settings.values())],
         )
-        connection.adapters.register_dumper(int, Int8BinaryDumper)  # One plan for every size.
-        connection.backend, connection.prepared = (pid, began), RawCursor(connection)
 
     def run(self, sql: str, params: Sequence[Any] = (), *, often: bool = False) -> list[Any]:
         """Run a statement that does no harm when it is run twice."""
@@ -125,36 +124,37 @@ class Server:
         cursor.execute(self.schema.render(sql, numbered=often), params, prepare=often)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def attempt(self, work: Callable[[Connection, bool], T]) -> T:
+    def attempt(self, work: Callable[[Connection, bool], T], patience: float | None = None) -> T:
         """Call `work` until it keeps its connection. It is told if an earlier call was cut off."""
         self.check_open()
-        lost: list[tuple[int, datetime]] = []
-        deadline = None
+        lost: list[int] = []
+        deadline, patience = None, self.patience if patience is None else patience
         while True:
             connection = None
             try:
                 connection = self._pool.getconn(_RECONNECT)
-                for backend in lost:
-                    self._terminate(connection, backend)
+                for badge in lost:
+                    self._terminate(connection, badge)
                 return work(connection, bool(lost))
             except psycopg.Error as error:
                 if connection and connection.broken:
-                    lost.append(connection.backend)
+                    lost.append(connection.badge)
                 elif not isinstance(error, PoolTimeout):
                     raise self.fault(error) from error
-                deadline = deadline or monotonic() + self.patience
+                deadline = deadline or monotonic() + patience
                 if monotonic() >= deadline:
-                    raise self._unreachable(bool(lost)) from error
+                    raise self._unreachable(patience, bool(lost)) from error
             finally:
                 if connection:
                     self._pool.putconn(connection)
 
-    def _terminate(self, connection: Connection, backend: tuple[int, datetime]) -> None:
+    def _terminate(self, connection: Connection, badge: int) -> None:
         sql = (
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(?) WHERE backend_start = ?"
+            "SELECT pg_terminate_backend(pid) FROM pg_locks"
+            " WHERE locktype = 'advisory' AND classid::bigint = ? AND objid::bigint = ?"
         )
         for _ in self.pauses("did not end the session of a dropped connection"):
-            if not self.execute(connection, sql, backend):
+            if not self.execute(connection, sql, divmod(badge, 2**32)):
                 return
 
     def pauses(self, complaint: str) -> Iterator[None]:
@@ -168,10 +168,10 @@ class Server:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Make this thread's statements one commit. It is not tried again."""
+        """Make this thread's statements one commit, on a new connection. It is not retried."""
         self.check_open()
         try:
-            with self._pool.connection(self.patience) as connection, connection.transaction():
+            with self.connect() as connection, connection.transaction():
                 self._thread.connection = connection
                 yield
         except psycopg.Error as error:
@@ -179,14 +179,14 @@ class Server:
         finally:
             self._thread.connection = None
 
-    def _unreachable(self, cut_off: bool) -> StoreError:
+    def _unreachable(self, seconds: float, cut_off: bool) -> StoreError:
         try:  # The pool does not say why it has no connection.
             self.connect().close()
             cause = "Its connections kept dropping, or were all in use"
         except psycopg.Error as error:
             cause = _summary(error)
         doubt = " A write that was under way may or may not be stored." if cut_off else ""
-        return StoreError(f"{self} was out of reach for {self.patience:g} s. {cause}.{doubt}")
+        return StoreError(f"{self} was out of reach for {seconds:g} s. {cause}.{doubt}")
 
     def fault(self, error: psycopg.Error) -> StoreError:
         if error.sqlstate in _CONFLICTS:

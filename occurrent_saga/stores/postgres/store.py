@@ -129,7 +129,6 @@ class PostgresStore(SqlStore):
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
         (claimable, params), (served, _) = self._claimable(scope), self._in_scope(scope)
         server, claim = self._server, next(self._claims)
-        limit = limit if self.holds(worker) else 0
 
         def work(connection: Connection, cut_off: bool) -> list[Any]:
             if cut_off:

@@ -1,0 +1,151 @@
+"""Dropped connections, restarts and crashes of the server."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+from occurrent_saga import Disposition, Handler, Status, StoreError
+from occurrent_saga.stores import Batch, Event
+from tests.runtime.support import HOUR, Opened, Sent, Told, eventually
+from tests.servers.postgres import Postgres, require_postgres
+from tests.stores.postgres_support import Sandbox
+
+LOSSES = pytest.mark.parametrize("lose", ["request", "answer"])
+
+
+@pytest.fixture(scope="module")
+def own_server():
+    require_postgres()
+    with Postgres(fsync="off", autovacuum="off", bgwriter_lru_maxpages=0) as server:
+        yield server
+
+
+@pytest.fixture
+def fragile(own_server):
+    with Sandbox(own_server.dsn) as sandbox:
+        yield sandbox
+
+
+@LOSSES
+def test_a_commit_that_is_cut_off_is_stored_once_and_reported_as_it_was(postgres, lose):
+    relay = postgres.relay()
+    runner = postgres.runner(store=postgres.store(relay.dsn))
+    runner.publish(Opened("a"))
+    relay.cut(b"in doubt", lose)
+    receipt = runner.publish(Told("a", send=("in doubt",)))
+    runner.run_pending()
+    assert (relay.cuts, receipt["puppet"], postgres.sent) == (1, Disposition.APPLIED, ["in doubt"])
+    assert runner.instance("puppet", "a").state.inputs == len(list(runner.events())) == 2
+
+
+def test_a_request_that_arrives_after_its_retry_does_nothing(postgres):
+    relay = postgres.relay()
+    store = postgres.store(relay.dsn)
+    relay.cut(b"in doubt", "request")
+    store.commit(Batch(events=[Event("", "e", "in doubt", None, 0, None, None, None)]))
+    store.prune(1, 1)  # Now nothing in the tables would stop it.
+    relay.deliver_late()
+    store.close()
+    eventually(lambda: not postgres.sessions("state = 'active'"))
+    assert postgres.sql("SELECT * FROM {}.events") == []
+
+
+@LOSSES
+def test_a_claim_that_is_cut_off_strands_no_work(postgres, lose):
+    relay = postgres.relay()
+    runner = postgres.runner(store=postgres.store(relay.dsn))
+    runner.run_pending()
+    runner.publish(Opened("a", send=("x",)))
+    relay.cut(postgres.sql("SELECT id FROM {}.workers")[0][0].encode(), lose)
+    assert runner.run_pending() is None
+    assert (relay.cuts, postgres.sent) == (1, ["x"])
+
+
+@LOSSES
+@pytest.mark.parametrize("moment", ["intent", "outcome"])
+def test_a_call_that_must_not_be_repeated_is_made_once_across_a_cut(postgres, lose, moment):
+    relay = postgres.relay()
+    sent = Sent(x=lambda *_: moment == "outcome" and relay.cut(b"puppet", lose))
+    runner = postgres.runner(Handler(sent, once=True), store=postgres.store(relay.dsn))
+    runner.publish(Opened("a", send=("x",)))
+    if moment == "intent":
+        relay.cut(b"calling", lose)
+    runner.run_pending()
+    instance = runner.instance("puppet", "a")
+    assert (relay.cuts, sent, instance.status, instance.unsent) == (1, ["x"], Status.ACTIVE, 0)
+
+
+def test_listening_resumes_after_its_connection_drops(postgres):
+    store, publisher = postgres.store(), postgres.runner()
+    before = store.changes()
+    assert store.changes() == before
+    postgres.sql(f"SELECT pg_terminate_backend({postgres.sessions('query ~ $$^LISTEN$$')[0][0]})")
+    eventually(lambda: store.changes() != before)
+    before = store.changes()
+    publisher.publish(Opened("a", send=("x",)))
+    eventually(lambda: store.changes() != before)
+
+
+def test_a_started_runner_finds_work_that_nobody_announced(postgres):
+    postgres.runner().start()
+    eventually(lambda: postgres.sessions("query ~ '^LISTEN'"))
+    postgres.runner().publish(Opened("a", arm=(("A", HOUR),)))
+    postgres.sql(
+        "UPDATE {}.instances SET due = 0, revision = revision + 1,"
+        " ledger = jsonb_set(ledger::jsonb, '{{timers,A,0}}', '0')"
+    )
+    eventually(lambda: postgres.sent == ["A"])
+
+
+@pytest.mark.parametrize("mode", ["fast", "immediate"])
+def test_plain_calls_just_after_a_restart_go_through(fragile, own_server, mode):
+    runner = fragile.runner()
+    runner.publish(Opened("a", send=("x",)))
+    runner.run_pending()
+    runner.publish(Told("a", send=("y",)))
+    own_server.restart(mode)
+    runner.publish(Told("a", send=("z",)))
+    runner.run_pending()
+    assert fragile.sent == ["x", "y", "z"]
+
+
+def test_an_outage_is_waited_out_or_else_named(fragile, own_server):
+    patient, started = fragile.runner(), fragile.runner().start()
+    hasty = fragile.runner(store=fragile.store(busy_timeout=timedelta(milliseconds=100)))
+    own_server.stop()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            waiting = pool.submit(patient.publish, Opened("a", send=("x",)))
+            with pytest.raises(StoreError, match=r"out of reach for 0.1 s.*refused"):
+                hasty.publish(Opened("b"))
+            with pytest.raises(StoreError, match=r"cannot be reached.*refused"):
+                fragile.store()
+        finally:
+            own_server.start()
+        assert waiting.result()["puppet"] is Disposition.STARTED
+    eventually(lambda: fragile.sent == ["x"])
+    assert [it.id for it in started.instances()] == ["a"]
+
+
+def test_what_a_crash_took_back_is_not_written_over_what_came_after(fragile, own_server):
+    """Two histories reach the same revision. Only the one in the store has the mark of a call."""
+
+    def second_call(*_):
+        first.publish(Told("a"))
+        marks.extend(fragile.sql("SELECT ledger::jsonb ? 'calling' FROM {}.instances"))
+
+    first, marks = fragile.runner(store=fragile.store(lease=HOUR)), []
+    second = fragile.runner(Handler(Sent(x=second_call), once=True))
+    first.run_pending()
+    first.publish(Opened("a", send=("x",)))
+    ((writer,),) = fragile.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+    os.kill(writer, signal.SIGSTOP)  # So that commits that do not wait are never written.
+    first.run_pending()
+    os.kill(writer, signal.SIGKILL)
+    own_server.restart("immediate")
+    assert second.instance("puppet", "a").unsent == 1
+    second.run_pending()
+    assert marks == [(True,)]

@@ -1,0 +1,175 @@
+"""Publishing inside the user's own transaction."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import psycopg
+import pytest
+from psycopg.conninfo import make_conninfo
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
+from returns.result import Success
+
+from occurrent_saga import AsyncRunner, Disposition, Runner, StoreError, transaction
+from tests.runtime.support import Count, Opened, Told, eventually, puppet
+
+
+@pytest.fixture
+def runner(postgres):
+    runner = postgres.runner()
+    postgres.sql("CREATE TABLE {}.business (what text)")
+    return runner
+
+
+def write(postgres, connection):
+    connection.execute(f"INSERT INTO {postgres.schema}.business VALUES ('row')")
+
+
+def stored(postgres, runner):
+    return len(postgres.sql("SELECT * FROM {}.business")), len(list(runner.events()))
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_a_write_and_its_event_commit_or_roll_back_together(postgres, runner, ending):
+    connection = postgres.connect()
+    runner.publish(Opened("a", send=("x",)), within=connection)  # It opens the transaction.
+    write(postgres, connection)
+    runner.publish_all([Told("a", send=("y",))], within=connection)
+    runner.run_pending()
+    assert (postgres.sent, runner.instance("puppet", "a")) == ([], None)
+    getattr(connection, ending)()
+    runner.run_pending()
+    kept = ending == "commit"
+    assert (stored(postgres, runner), postgres.sent) == (
+        ((1, 2), ["x", "y"]) if kept else ((0, 0), [])
+    )
+
+
+def test_a_run_begins_with_the_transaction_and_wakes_a_worker(postgres):
+    counting = transaction("count", entity=Count).query("one", lambda *_: Success(Count(1))).build()
+    listener = postgres.store()
+    with Runner([counting], store=postgres.store()) as runner:
+        connection, before = postgres.connect(autocommit=True), listener.changes()
+        with connection.transaction(force_rollback=True) as undone:
+            runner.begin(counting, Count(), id="undone", within=undone)
+        with connection.transaction() as kept:
+            runner.begin(counting, Count(), id="kept", within=kept)
+        eventually(lambda: listener.changes() != before)
+        runner.run_pending()
+        assert [(it.id, it.state.entity) for it in runner.instances()] == [("kept", Count(1))]
+
+
+def test_the_connection_is_left_as_it_was(postgres, runner):
+    connection = postgres.connect(row_factory=dict_row, cursor_factory=psycopg.ClientCursor)
+    connection.execute("SET search_path = ''; CREATE TEMPORARY TABLE events (mine int)")
+    show = "SELECT name, setting FROM pg_settings WHERE name !~ 'plpgsql'"
+    settings = connection.execute(show).fetchall()
+    for number in range(8):
+        runner.publish(Opened("a", send=("x",)), id=number, within=connection)
+    assert connection.execute(show).fetchall() == settings
+    assert connection.execute("SELECT * FROM pg_prepared_statements").fetchall() == []
+    connection.commit()
+    assert stored(postgres, runner) == (0, 8)
+
+
+def test_a_conflict_is_tried_again_without_aborting_the_transaction(postgres, runner):
+    first, second = postgres.connect(), postgres.connect(application_name=postgres.schema)
+    runner.publish(Opened("a"), within=first)
+    write(postgres, second)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(runner.publish, Opened("a"), within=second)
+        postgres.until_blocked()
+        first.commit()
+        assert waiting.result()["puppet"] is Disposition.APPLIED
+    second.commit()
+    assert stored(postgres, runner) == (1, 2)
+
+
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+@pytest.mark.parametrize("key", ["old", "new"])
+def test_a_conflict_under_a_fixed_snapshot_is_an_error_and_not_a_loop(postgres, runner, level, key):
+    runner.publish(Opened("old"))
+    connection = postgres.connect()
+    connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}")
+    write(postgres, connection)
+    runner.publish(Opened(key))
+    with pytest.raises(StoreError, match="Roll your transaction back"):
+        runner.publish(Told(key), within=connection)
+    assert connection.info.transaction_status is TransactionStatus.INTRANS
+
+
+def test_a_deadlock_with_the_users_own_locks_is_an_error_and_not_a_loop(postgres, runner):
+    first = postgres.connect(application_name=postgres.schema, options="-c deadlock_timeout=1min")
+    second = postgres.connect(options="-c deadlock_timeout=10ms")
+    runner.publish(Opened("a"), within=first)
+    runner.publish(Opened("b"), within=second)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(runner.publish, Opened("b"), within=first)
+        postgres.until_blocked()
+        with pytest.raises(StoreError, match="Roll your transaction back"):
+            runner.publish(Opened("a"), within=second)
+        second.rollback()
+        assert waiting.result()["puppet"] is Disposition.STARTED
+
+
+def test_what_cannot_be_joined_is_refused(postgres, runner):
+    postgres.sql("CREATE DATABASE {}")
+    elsewhere = postgres.connect(dbname=postgres.schema)
+    with pytest.raises(StoreError, match="not in this database"):
+        runner.publish(Opened("a"), within=elsewhere)
+    elsewhere.rollback()
+    postgres.store(make_conninfo(postgres.dsn, dbname=postgres.schema))
+    with pytest.raises(StoreError, match="not in the database of the connection"):
+        runner.publish(Opened("a"), within=elsewhere)
+    with pytest.raises(StoreError, match="no transaction to join"):
+        runner.publish(Opened("a"), within=postgres.connect(autocommit=True))
+    with pytest.raises(TypeError, match="psycopg connection or transaction, not str"):
+        runner.publish(Opened("a"), within=postgres.dsn)
+    with pytest.raises(StoreError, match="read-only"):
+        reader = postgres.runner(store=postgres.store(read_only=True))
+        reader.publish(Opened("a"), within=postgres.connect())
+    assert stored(postgres, runner) == (0, 0)
+
+
+def test_an_async_runner_joins_an_async_connection(postgres, runner):
+    async def main():
+        async with (
+            AsyncRunner([puppet().build()], store=postgres.store(), dispatch=False) as mine,
+            await psycopg.AsyncConnection.connect(postgres.dsn) as connection,
+        ):
+            async with connection.transaction(force_rollback=True) as undone:
+                await mine.publish(Opened("undone"), within=undone)
+            await mine.publish(Opened("kept"), within=connection)
+            with pytest.raises(TypeError, match="AsyncRunner"):
+                mine.sync.publish(Opened("blocking"), within=connection)
+
+    asyncio.run(main())
+    assert [it.id for it in runner.instances()] == ["kept"]
+
+
+def test_reading_the_log_never_skips_an_event_that_commits_late(postgres, runner):
+    connection = postgres.connect()
+    runner.publish(Opened("a"), id="late", within=connection)
+    runner.publish(Opened("b"), id="prompt")
+    with ThreadPoolExecutor(1) as pool:
+        page = pool.submit(runner.store.log, 0, 1)
+        eventually(lambda: page.done() or postgres.sessions("query ~ '^SELECT virtualtransaction'"))
+        connection.commit()
+        assert [event.id for _, event in page.result()] == ["late"]
+
+
+def test_an_open_transaction_holds_up_only_its_own_instances_and_the_log(postgres, runner):
+    hasty = postgres.runner(store=postgres.store(busy_timeout=timedelta(milliseconds=100)))
+    runner.publish_all([Opened("a", send=("x",)), Opened("b", send=("y",))])
+    connection = postgres.connect()
+    runner.publish(Told("a"), within=connection)
+    assert runner.run_pending() is not None
+    assert postgres.sent == ["y"]
+    with pytest.raises(StoreError, match="locked by another transaction"):
+        hasty.publish(Told("a"))
+    with pytest.raises(StoreError, match="published an event, and did not end"):
+        list(hasty.events())
+    connection.commit()
+    runner.run_pending()
+    assert postgres.sent == ["y", "x"]
