@@ -261,7 +261,7 @@ class SqliteStore(SqlStore):
         return int(self._run("PRAGMA data_version")[0][0])
 
     def _index_for(self, query: Query, ordered: bool) -> str:
-        """Few rows are found by what sets them apart, and sorted. Many are met soon enough by id."""
+        """Few rows are found by what sets them apart, and sorted. Many turn up soon by id."""
         index, indexed = "group", evolve(query, changed_by=None)
         if query.due_by is not None or query.ready_by is not None:
             index, indexed = "ready" if query.due_by is None else "due", query
