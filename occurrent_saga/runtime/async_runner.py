@@ -35,7 +35,7 @@ def _awaited(
 ) -> Callable[Concatenate["AsyncRunner", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def awaited(self: "AsyncRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call(lambda: method(self.sync, *args, **kwargs))
+        return await self._call(lambda: method(self.sync, *args, **kwargs), kwargs.get("within"))
 
     return awaited
 
@@ -100,10 +100,14 @@ class AsyncRunner:
         """As `Runner.encode`."""
         return self._runner.encode(value)
 
-    async def _call(self, fn: Callable[[], T]) -> T:
+    async def _call(self, fn: Callable[[], T], within: object = None) -> T:
         self._runner._desk.check_open()
         self._runner._desk.loop = loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, fn)
+        if within is None:
+            return await loop.run_in_executor(self._threads, fn)
+        # It may wait for another user's transaction, whose next call must not queue behind it.
+        # And its own transaction must not be rolled back while it still uses the connection.
+        return await _to_the_end(_on_its_own_thread(fn, "async-runner"))
 
     async def publish(
         self,
@@ -120,7 +124,7 @@ class AsyncRunner:
         """As `Runner.publish`. Publishes that wait at the same time share a commit."""
         given = enveloped(event, id, source, time, headers, correlation_id, causation_id)
         if within is not None:
-            return await self._call(lambda: self.sync.publish(given, within=within))
+            return await self._call(lambda: self.sync.publish(given, within=within), within)
         receipt: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
         self._publishing.append((given, receipt))
         if self._flusher is None or self._flusher.done():
@@ -153,7 +157,7 @@ class AsyncRunner:
         """As `Runner.publish_all`. Also takes an async iterable."""
         if isinstance(events, AsyncIterable):
             events = _pulled(events, asyncio.get_running_loop())
-        return await self._call(partial(self._publish_all, events, within))
+        return await self._call(partial(self._publish_all, events, within), within)
 
     def _publish_all(self, events: Iterable[object], within: object) -> Totals:
         return self.sync.publish_all(events, within=within)
@@ -164,10 +168,7 @@ class AsyncRunner:
         """As `Runner.run_pending`, with the handlers of different instances running together."""
         shift = await self._call(lambda: self.sync._shift(pooled=True, limit=limit, timers=timers))
         # On a thread of its own, as its handlers may need all of ours in order to publish.
-        thread = ThreadPoolExecutor(1, "saga-runner")
-        work = asyncio.get_running_loop().run_in_executor(thread, shift.run_pending)
-        thread.shutdown(wait=False)
-        self._shifts[shift] = work
+        self._shifts[shift] = work = _on_its_own_thread(shift.run_pending, "saga-runner")
         work.add_done_callback(lambda _: self._shifts.pop(shift))
         try:
             wake = await asyncio.shield(work)
@@ -225,12 +226,7 @@ class AsyncRunner:
 
     async def close(self) -> None:
         """Let running handlers and publishes finish, and close the store, even if cancelled."""
-        closing = asyncio.ensure_future(self._close())
-        try:
-            await asyncio.shield(closing)
-        except asyncio.CancelledError:
-            await closing
-            raise
+        await _to_the_end(asyncio.ensure_future(self._close()))
 
     async def _close(self) -> None:
         for shift in self._shifts:
@@ -247,6 +243,26 @@ class AsyncRunner:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _on_its_own_thread(fn: Callable[[], T], name: str) -> asyncio.Future[T]:
+    thread = ThreadPoolExecutor(1, name)
+    work = asyncio.get_running_loop().run_in_executor(thread, fn)
+    thread.shutdown(wait=False)
+    return work
+
+
+async def _to_the_end(work: asyncio.Future[T]) -> T:
+    """Await `work`. A cancellation is held back until it has ended."""
+    cancelled = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled from None if work.cancelled() else work.exception()
+    return work.result()
 
 
 def _pulled(events: AsyncIterable[T], loop: asyncio.AbstractEventLoop) -> Iterable[T]:
