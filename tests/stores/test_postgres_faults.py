@@ -134,8 +134,11 @@ def test_what_a_crash_took_back_is_not_written_over_what_came_after(fragile, own
     """Two histories reach the same revision. Only the one in the store has the mark of a call."""
 
     def second_call(*_):
+        first.publish(Opened("b"))  # It learns of the crash through another instance.
         first.publish(Told("a"))
-        marks.extend(fragile.sql("SELECT ledger::jsonb ? 'calling' FROM {}.instances"))
+        marks.extend(
+            fragile.sql("SELECT ledger::jsonb ? 'calling' FROM {}.instances WHERE id = 'a'")
+        )
 
     first, marks = fragile.runner(store=fragile.store(lease=HOUR)), []
     second = fragile.runner(Handler(Sent(x=second_call), once=True))

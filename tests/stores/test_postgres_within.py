@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import psycopg
 import pytest
@@ -146,6 +147,62 @@ def test_an_async_runner_joins_an_async_connection(postgres, runner):
 
     asyncio.run(main())
     assert [it.id for it in runner.instances()] == ["kept"]
+
+
+def test_a_cancelled_caller_leaves_nothing_behind_its_rollback(postgres, runner):
+    async def publish(mine, connection):
+        async with connection.transaction():
+            await mine.publish(Opened("a"), id="cancelled", within=connection)
+
+    async def main():
+        async with (
+            AsyncRunner([puppet().build()], store=postgres.store(), dispatch=False) as mine,
+            await psycopg.AsyncConnection.connect(postgres.dsn, autocommit=True) as connection,
+        ):
+            task = asyncio.create_task(publish(mine, connection))
+            await asyncio.to_thread(postgres.until_blocked)
+            task.cancel()
+            await asyncio.sleep(0.01)
+            rival.rollback()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+
+    rival = postgres.connect()
+    rival.execute(f"LOCK {postgres.schema}.events")  # It waits at its look for duplicates.
+    asyncio.run(main())
+    assert stored(postgres, runner) == (0, 0)
+
+
+def test_transactions_that_wait_for_one_do_not_keep_it_from_publishing(postgres, runner):
+    async def publish(mine):
+        async with await psycopg.AsyncConnection.connect(postgres.dsn) as connection:
+            await mine.publish(Opened("a"), within=connection)
+
+    async def main():
+        first = postgres.connect()
+        async with AsyncRunner([puppet().build()], store=postgres.store(), dispatch=False) as mine:
+            await mine.publish(Opened("a"), within=first)
+            others = asyncio.gather(*(publish(mine) for _ in range(10)))
+            blocked = partial(postgres.sessions, "wait_event_type = 'Lock'")
+            await asyncio.to_thread(eventually, lambda: len(blocked()) >= 8)
+            await mine.publish(Told("a"), within=first)
+            first.commit()
+            await others
+
+    asyncio.run(main())
+    assert runner.instance("puppet", "a").state.inputs == 12
+
+
+def test_a_role_with_only_the_documented_grants_can_be_joined(postgres, runner):
+    postgres.sql(
+        "CREATE ROLE {0} LOGIN; GRANT USAGE ON SCHEMA {0} TO {0};"
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {0} TO {0}"
+    )
+    theirs = postgres.runner(store=postgres.store(make_conninfo(postgres.dsn, user=postgres.schema)))
+    with postgres.connect(user=postgres.schema) as connection:
+        theirs.publish(Opened("a", send=("x",)), within=connection)
+    theirs.run_pending()
+    assert (postgres.sent, stored(postgres, theirs)) == (["x"], (0, 1))
 
 
 def test_reading_the_log_never_skips_an_event_that_commits_late(postgres, runner):
