@@ -198,7 +198,9 @@ def test_a_role_with_only_the_documented_grants_can_be_joined(postgres, runner):
         "CREATE ROLE {0} LOGIN; GRANT USAGE ON SCHEMA {0} TO {0};"
         "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {0} TO {0}"
     )
-    theirs = postgres.runner(store=postgres.store(make_conninfo(postgres.dsn, user=postgres.schema)))
+    theirs = postgres.runner(
+        store=postgres.store(make_conninfo(postgres.dsn, user=postgres.schema))
+    )
     with postgres.connect(user=postgres.schema) as connection:
         theirs.publish(Opened("a", send=("x",)), within=connection)
     theirs.run_pending()
