@@ -10,9 +10,11 @@ from .script import Trace
 
 if TYPE_CHECKING:
     from .contract import StoreContract
+    from .search import Coverage, explore, traces
 
 __all__ = [
     "Backtest",
+    "Coverage",
     "Diagram",
     "Difference",
     "Issued",
@@ -21,11 +23,18 @@ __all__ = [
     "Trace",
     "backtest",
     "diagram",
+    "explore",
     "scenario",
+    "traces",
 ]
 
 # These need the `testing` extra, so they are loaded when first asked for.
-_HOMES = {"StoreContract": ".contract"}
+_HOMES = {
+    "Coverage": ".search",
+    "StoreContract": ".contract",
+    "explore": ".search",
+    "traces": ".search",
+}
 
 if not TYPE_CHECKING:
 

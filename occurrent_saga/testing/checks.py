@@ -4,9 +4,9 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
+from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeAlias
@@ -70,13 +70,13 @@ def _audit(
     saga: Saga, decide: Callable[[Any, Any, bool], Transition], state: object, input: object
 ) -> Transition:
     old_state, old_input = snapshot(state), snapshot(input)
-    with _outside_reads() as reads:
-        live = decide(state, input, True)
+    live, reads = _watched(decide, state, input, True)
     if snapshot(state) != old_state:
         raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
     if snapshot(input) != old_input:
         raise Mutation("It changed its input in place. Make a new value.")
-    if reads:
+    # What happens only once, such as an import or a garbage collection, is not the saga's doing.
+    if reads and _watched(decide, state, input, True)[1]:
         raise Nondeterminism(
             f"It called {reads[0]}(), so the same input can give a different result. "
             "Take times and ids from the event or its metadata."
@@ -102,26 +102,25 @@ def _audit(
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.localtime, time.gmtime)
 _OUTSIDE = {it.__name__ for it in (*_CLOCKS, os.urandom)} | {"datetime.now", "datetime.utcnow"}
 _OUTSIDE |= {"date.today", "datetime.today"}
+_HARMLESS = "logging", "structlog", "loguru", "hypothesis"
 _DICE: object = random.random.__self__  # type: ignore[attr-defined]
 
 
-@contextmanager
-def _outside_reads() -> Iterator[list[str]]:
-    """Notes reads of the clock and of randomness. Two calls in a row often agree all the same."""
+def _watched(decide: Callable[..., Transition], *args: object) -> tuple[Transition, list[str]]:
+    """Also gives the reads of a clock or of randomness, which two calls in a row may not show."""
     reads: list[str] = []
 
     def watch(frame: FrameType, event: str, fn: Any) -> None:
         if event == "c_call" and (fn.__qualname__ in _OUTSIDE or fn.__self__ is _DICE):
             callers = (each.f_globals.get("__name__", "") for each, _ in walk_stack(frame))
-            if not any(name.startswith(("logging", "structlog", "loguru")) for name in callers):
+            if not any(it.startswith(_HARMLESS) for it in takewhile(__name__.__ne__, callers)):
                 reads.append(fn.__qualname__)
 
     if sys.getprofile():  # A profiler is at work, and there is room for only one.
-        yield reads
-        return
+        return decide(*args), reads
     sys.setprofile(watch)
     try:
-        yield reads
+        return decide(*args), reads
     finally:
         sys.setprofile(None)
 

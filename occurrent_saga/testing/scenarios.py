@@ -117,7 +117,7 @@ class Scenario:
 
     def _expect(self, what: str, expected: Sequence[object], actual: Sequence[object]) -> Self:
         __tracebackhide__ = True
-        if snapshot(expected) != snapshot(actual):
+        if snapshot(list(expected)) != snapshot(list(actual)):
             lines = ndiff(list(map(_line, expected)), list(map(_line, actual)))
             note = "" if self.trace.inputs else "No instance has started.\n"
             raise AssertionError(

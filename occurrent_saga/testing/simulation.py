@@ -66,6 +66,10 @@ class Engine:
         self.saga, self.codec, self.catalog = saga, codec, Catalog([watched], codec=codec)
         self.program = self.catalog.programs[saga.name]
 
+    def check(self, event: object) -> None:
+        """Raises `EncodingError` if a runner would refuse the event."""
+        self.catalog.events.write(event, learn=True)
+
 
 class _Process(Process):
     __slots__ = ("queued", "simulation")

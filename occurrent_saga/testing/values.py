@@ -68,7 +68,7 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, Set):
         return frozenset(value)
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return list(map(snapshot, value))
+        return cls, list(map(snapshot, value))
     if cls.__eq__ is object.__eq__ and not isinstance(value, Enum | type):
         return cls, snapshot(getattr(value, "__dict__", None))
     return value

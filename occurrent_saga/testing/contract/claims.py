@@ -24,7 +24,7 @@ class Claims:
         first, second, third = store.join(), store.join(), other.join()
         assert len({first, second, third}) == 3
         store.leave(first)
-        assert store.holds(second) and other.holds(third)
+        assert store.holds(second) and other.holds(third) and not store.holds(first)
 
     def test_a_poll_claims_what_is_ready_earliest_first(self, open_store: Opener) -> None:
         a, b, c = row("a", ready=30), row("b", ready=-(2**59)), row("c", ready=20)
@@ -56,6 +56,15 @@ class Claims:
         assert ids(store.poll(third, SCOPE, 10, 10).rows) == ["a", "c"]
         store.release(first, ())
         assert ids(store.poll(third, SCOPE, 10, 10).rows) == ["b"]
+
+    def test_a_release_covers_a_row_that_is_no_longer_ready(self, open_store: Opener) -> None:
+        store = filled(open_store, old := row("a", ready=1))
+        worker = store.join()
+        store.poll(worker, SCOPE, 10, 1)
+        store.commit(Batch(changed=[idle := successor(old, ready=None)]))
+        store.release(worker, ())
+        store.commit(Batch(changed=[successor(idle, ready=2)]))
+        assert ids(store.poll(worker, SCOPE, 10, 1).rows) == ["a"]
 
     def test_claims_on_odd_ids_can_be_kept(self, open_store: Opener) -> None:
         store = filled(open_store, *(row(text, ready=n) for n, text in enumerate(ODD_TEXT)))

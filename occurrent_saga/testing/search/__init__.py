@@ -1,0 +1,9 @@
+"""Making up runs of a saga, to find the one that breaks it."""
+
+from ...model.extras import needs_extra
+
+with needs_extra("testing"):
+    from .exploration import Coverage, explore
+    from .strategy import traces
+
+__all__ = ["Coverage", "explore", "traces"]

@@ -1,0 +1,74 @@
+"""The constants in a saga's own code. A guard on "express" or 10_000 is seldom met by chance."""
+
+import gc
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from ...model.saga import Saga
+from ..values import fields
+
+_KINDS = (str, int, float, Decimal, timedelta)
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_MOST_OBJECTS = 50_000
+
+
+def literals(saga: Saga) -> list[Any]:
+    """Those of the user's functions, and of the variables and helpers that these name."""
+    found, met = set(), dict[tuple[int, str], object]()
+    queue: deque[tuple[Any, str]] = deque([(saga, "")])
+    queue += [(cls, _package(cls)) for cls in saga.events]
+    while queue and len(met) < _MOST_OBJECTS:
+        value, package = queue.popleft()
+        if type(value) in _KINDS:
+            if package and value == value:
+                found.add(value)
+        elif (id(value), package) not in met:
+            met[id(value), package] = value
+            queue += _parts(value, package)
+    return sorted(found, key=lambda each: (len(str(each)), repr(each)))
+
+
+def _parts(value: Any, package: str) -> Iterator[tuple[Any, str]]:
+    """`package` is that of the user's code through which the value was reached, or ""."""
+    parts: list[Any] = []
+    if isinstance(value, FunctionType):
+        home = _package(value)
+        if package and home != package:
+            return
+        parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        parts += gc.get_referents(*value.__closure__ or ())
+        if home != _package(Saga):
+            package = home
+            for code in _codes(value.__code__):
+                parts += [*code.co_consts, *map(value.__globals__.get, code.co_names)]
+    elif isinstance(value, type):
+        if _package(value) == package != _package(Saga) and not issubclass(value, Enum):
+            parts = [it for name, it in vars(value).items() if not name.startswith("_")]
+    elif isinstance(value, dict):
+        parts = [*value, *value.values(), getattr(value, "registered", None)]
+    elif isinstance(value, MethodType) and _package(value) != _package(Saga):
+        package, parts = package or _package(value), [value.__func__, value.__self__]
+    elif isinstance(value, (*_CONTAINERS, partial, MethodType, property, staticmethod)):
+        parts = gc.get_referents(value)
+    elif _package(type(value)) == _package(Saga):
+        parts = gc.get_referents(value) if not package else []
+    elif package == _package(type(value)):
+        parts = [type(value), *(fields(value) or getattr(value, "__dict__", {})).values()]
+    yield from ((part, package) for part in parts)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _codes(inner)
+
+
+def _package(value: object) -> str:
+    return (value.__module__ or "?").partition(".")[0]

@@ -1,0 +1,210 @@
+"""One made-up run: what can happen next, and which of that leads somewhere new."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from copy import deepcopy
+from datetime import timedelta
+from enum import Enum
+from functools import partial
+from typing import Any, TypeAlias
+
+from returns.result import Failure, Success
+
+from ...dsl.flow import FlowState
+from ...model.errors import SagaError
+from ...model.inputs import (
+    Begun,
+    CancelRequested,
+    CommandFailed,
+    Direction,
+    FailedNoEffect,
+    Metadata,
+    RetryRequested,
+    Signal,
+    Succeeded,
+    Timeout,
+)
+from ..checks import detached
+from ..script import Fault, Impossible, Play
+from ..simulation import Applied, Engine
+from ..values import fields
+from .dice import Dice
+from .maker import USUAL, Memory
+from .world import World, event_of
+
+Option: TypeAlias = Callable[[Dice], Any]
+"""Makes a move, or gives None if it could not."""
+
+_HIGHEST_COUNT = 30
+
+
+class Walk(Play):
+    def __init__(self, world: World, engine: Engine) -> None:
+        super().__init__(engine)
+        self._world, self._memory = world, Memory()
+        self._open: list[Any] = []
+        """The commands that are not answered yet."""
+        self._events: list[Any] = []
+        self.marks: list[Hashable] = []
+        """Those of the present state."""
+        self._visited: set[Hashable] = set()
+
+    def take(self, move: object) -> list[Applied]:
+        """As in any play, but only a move that this world allows."""
+        event, answers = event_of(move), self._world.answers
+        if isinstance(event, self.saga.events) and not isinstance(event, Signal):
+            if type(event) in answers and self.saga_id and move not in self._events:
+                self._close([it for it in self._open if type(event) in self._answers(it)])
+            self._events.append(move)
+        elif isinstance(move, CommandFailed):
+            self._close([it for it in self._open if it == move.command])
+        try:
+            applied = super().take(move)
+        except SagaError as error:  # An entity that a runner would refuse.
+            raise Fault(type(error), str(error)) from error
+        self._memory.now = self.simulation.now
+        for each in applied:
+            self._open += each.transition.commands
+            for record in (each.input, *each.transition.commands):
+                self._memory.note(record)
+        self.marks = self._marks(self.state)
+        self._visited.update(self.marks)
+        return applied
+
+    def _close(self, commands: list[Any]) -> None:
+        if not commands:
+            raise Impossible("That answers no command.")
+        self._open.remove(commands[0])
+
+    def _answers(self, command: object) -> list[type]:
+        return self._world.replies[type(command)] or []
+
+    def choose(self, dice: Dice, steer: bool) -> Any:
+        """The next move, or None if nothing more can happen."""
+        onward, others = self._options()
+        if steer and self.saga_id and onward:
+            first = dice.below(len(onward))
+            for turn in range(max(6, 2 * len(onward))):
+                move = onward[(first + turn) % len(onward)](dice)
+                if move is not None and self._leads_on(move):
+                    return move
+        options = [*onward, *onward, *others]
+        for _ in range(3 if options else 0):
+            if (move := dice.among(options)(dice)) is not None:
+                return move
+        return None
+
+    def _options(self) -> tuple[list[Option], list[Option]]:
+        """The moves that the instance waits for, and the others that can befall it."""
+        world, saga, timers = self._world, self.saga, self.timers
+        if not self.saga_id:
+            starts = [cls for cls in world.starts if cls not in world.answers] or world.starts
+            begin: list[Option] = [self._begun] * (Begun in saga.starts)
+            return [*begin, *(self._event(cls, None) for cls in starts)], []
+        answers = [(cls, command) for command in self._open for cls in self._answers(command)]
+        if saga.transient:
+            return [self._event(*each) for each in answers], []
+        if self.completed:
+            return [], []
+        if timers and min(timers.values()) <= self.simulation.now:
+            return [], _just(timedelta(0))
+        cancel = _just(CancelRequested()) * (CancelRequested in saga.events)
+        if saga.attention(self.state):
+            decisions = [partial(self._success, Succeeded), *_just(FailedNoEffect())]
+            return decisions, [*_just(RetryRequested()), *cancel]
+        if saga.outline.kind == "transaction":
+            failures = _just(Failure("refused"), TimeoutError("no answer"))
+            return [partial(self._success, Success)], [*failures, *cancel]
+
+        possible = [*((cls, None) for cls in world.events if cls not in world.answers), *answers]
+        awaited = world.awaited.get(self.step or "", world.events)
+        onward = [self._event(cls, command) for cls, command in possible if cls in awaited]
+        onward += _just(*(Timeout(self.saga_id, name) for name in list(timers)[:1]))
+        others = [self._wait, *cancel]
+        if self._events:
+            others += [*_just(self._events[-1]), lambda dice: dice.among(self._events)]
+        if stray := [self._event(cls, command) for cls, command in possible if cls not in awaited]:
+            others += [lambda dice: dice.among(stray)(dice)] * 2
+        if self._open and CommandFailed in saga.events:
+            others += [self._failure] * 2
+        return onward, others
+
+    def _event(self, cls: type, command: object) -> Option:
+        return lambda dice: self._world.event(cls, dice, self._memory, command)
+
+    def _begun(self, dice: Dice) -> Any:
+        entity = self._world.entity(self._world.first_entity(), dice, self._memory)
+        return entity if entity is None or isinstance(entity, Begun) else Begun("run-1", entity)
+
+    def _success(self, outcome: Callable[[Any], object], dice: Dice) -> Any:
+        """That of a transaction's present call, with the entity that its step may give."""
+        world, run = self._world, self.state
+        if run.direction is Direction.UNDO:
+            return outcome(None)
+        form = world.entities[1 + list(world.awaited).index(run.step)]
+        if form is Any:
+            if not dice.below(2) or Begun in world.strategies or not fields(run.entity):
+                return outcome(run.entity)
+            form = type(run.entity)
+        entity = world.entity(form, dice, self._memory)
+        return None if entity is None else outcome(entity)
+
+    def _failure(self, dice: Dice) -> CommandFailed:
+        return CommandFailed(dice.among(self._open), "failed", certain=not dice.below(2))
+
+    def _wait(self, dice: Dice) -> Any:
+        """Less time than it takes for the next timer to fire."""
+        if not (timers := self.timers):
+            notable = self._world.maker.notable[timedelta]
+            return dice.among([*filter(None, USUAL[timedelta]), *notable])
+        left = min(timers.values()) - self.simulation.now
+        return dice.among([left / 2, max(left / 2, left - timedelta(seconds=1))])
+
+    def _leads_on(self, move: object) -> bool:
+        """Whether a dry run ends in a state that is new to this run, and not its last."""
+        saga, input = self._world.saga, event_of(move)
+        if not isinstance(input, (Timeout, *saga.events)):
+            return True
+        try:
+            metadata = Metadata(time=self.simulation.now)
+            state = saga.on_input(
+                detached(saga, self.state), deepcopy(input), metadata, False
+            ).state
+            return not saga.is_terminal(state) and not self._visited.issuperset(self._marks(state))
+        except Exception:
+            return True
+
+    def _marks(self, state: Any) -> list[Hashable]:
+        """What tells a state from others, leaving out the details that any event may bring."""
+        step = self.saga.step_of(state) if self.saga_id else None
+        if isinstance(state, FlowState):
+            counts = Counter(map(type, state.received[state.entered :]))
+            awaited = self._world.awaited.get(step or "", [])
+            return [step, *((step, cls, counts[cls]) for cls in awaited)]
+        traits = list(self._traits(state, ()))
+        place = step, *(it for it in traits if isinstance(it[1], type | bool | Enum))
+        return [place, *((place, trait) for trait in traits)]
+
+    def _traits(self, value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
+        if isinstance(value, bool | Enum):
+            yield path, value
+        elif isinstance(value, int):
+            yield path, max(-1, min(value, _HIGHEST_COUNT))
+        elif isinstance(value, str):
+            yield path, value if value in self._world.maker.notable[str] else ""
+        elif parts := fields(value):
+            yield path, type(value)
+            for name, part in parts.items():
+                yield from self._traits(part, (*path, name))
+        elif isinstance(value, Mapping):
+            yield path, len(value)
+            for key in self._world.maker.notable[str]:
+                yield from self._traits(value[key], (*path, key)) if key in value else ()
+        elif isinstance(value, list | tuple | Set):
+            yield path, len(value)
+        else:
+            yield path, type(value)
+
+
+def _just(*moves: object) -> list[Option]:
+    return [partial(lambda move, _: move, move) for move in moves]

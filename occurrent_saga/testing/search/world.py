@@ -1,0 +1,196 @@
+"""What may happen to a saga: its events, all for one instance, and which command each answers."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from inspect import isabstract
+from typing import Any, TypeAlias
+
+from attrs import evolve
+from hypothesis import strategies as st
+
+from ...dsl.run import Run, RunStep, UndoStep
+from ...model.errors import EncodingError
+from ...model.inputs import NO_HEADERS, Begun, Envelope, Metadata, Signal
+from ...model.saga import Saga
+from ...model.storage import Codec, stored_name
+from ...model.types import ByType, classes
+from ...stores.codec.names import Names
+from ...stores.codec.records import is_record
+from ..script import START, Fault
+from ..simulation import Engine
+from ..values import changed, fields
+from .correlation import Pins, pin
+from .dice import Dice, SeededDice
+from .literals import literals
+from .maker import Maker, Memory, Refused
+
+Strategies: TypeAlias = Mapping[Any, st.SearchStrategy[Any]]
+Replies: TypeAlias = Mapping[Any, Any]
+
+_TRIES = 25
+
+
+class World:
+    def __init__(
+        self,
+        saga: Saga,
+        strategies: Strategies | None,
+        replies: Replies | None,
+        codec: Codec | None,
+        dice: SeededDice,
+    ) -> None:
+        self.saga, self.engine, self.strategies = saga, Engine(saga, codec), dict(strategies or {})
+        for form, strategy in self.strategies.items():
+            if not isinstance(strategy, st.SearchStrategy):
+                raise TypeError(f"strategies= gives {form} no strategy. Try st.just(value).")
+        self.entities = [it for it in saga.stored_types if it not in (Run, RunStep, UndoStep)]
+        """A transaction's entity type, and then each step's output type."""
+        names = Names(())
+        for form in (*saga.events, *self.entities):
+            names.declare(form)
+        self.maker = Maker(self.strategies, names, literals(saga))
+        self._id, self.pins = "any", dict[type, Pins]()
+        self.specimens = {cls: self._specimens(cls, dice) for cls in self._event_classes()}
+        if not saga.transient:
+            self._correlate()
+        self.events = [cls for cls in self.specimens if saga.transient or cls in self.pins]
+        self.starts = [cls for cls in self.events if issubclass(cls, saga.starts)]
+        self.replies: ByType[list[type]] = ByType(
+            (command, self._among(classes(tuple(it) if isinstance(it, Iterable) else it)))
+            for form, it in (replies or {}).items()
+            for command in classes(form)
+        )
+        self.answers = {cls for each in self.replies.registered.values() for cls in each or ()}
+        self.awaited = {
+            step.name: [
+                cls
+                for cls in self.events
+                if any(is_named(cls, branch.events) for branch in step.branches)
+            ]
+            for step in saga.outline.steps
+        }
+
+    def _among(self, bases: tuple[type, ...]) -> list[type]:
+        return [cls for cls in self.events if issubclass(cls, bases)]
+
+    def _event_classes(self) -> list[type]:
+        outline, found = self.saga.outline, list[type]()
+        branches = [*outline.starts, *outline.branches]
+        branches += [branch for step in outline.steps for branch in step.branches]
+        named = {name for branch in branches for name in branch.events}
+        cls: Any
+        for cls in self.saga.events:
+            if not issubclass(cls, Signal):
+                itself = stored_name(cls) in named and is_record(cls) and not isabstract(cls)
+                found += [*[cls] * itself, *(self.maker.kinds(cls) or [cls])]
+        found += [it for it in self.strategies if isinstance(it, type) and self._takes(it)]
+        # The user's own strategies get the first say in what the instance's id is.
+        return sorted(dict.fromkeys(found), key=lambda cls: cls not in self.strategies)
+
+    def _takes(self, cls: type) -> bool:
+        return issubclass(cls, self.saga.events) and not issubclass(cls, Signal)
+
+    def _specimens(self, cls: type, dice: SeededDice) -> list[Any]:
+        """Some events of a class that a runner would accept, the simplest first."""
+        found, cause = [], None
+        for attempt in range(40 * _TRIES):
+            try:
+                made = self.maker.record(cls, dice if attempt else _Simplest(dice), Memory())
+                self.engine.check(event_of(made))
+                found.append(made)
+            except (Refused, EncodingError) as error:
+                cause = error
+            if len(found) == _TRIES:
+                break
+        if not found:
+            raise Fault(type(cause), f"{cause}\n{_remedy(cls)}") from cause
+        return found
+
+    def _correlate(self) -> None:
+        events = {cls: list(map(event_of, each)) for cls, each in self.specimens.items()}
+        self._id, self.pins = pin(self.saga, events, self.maker.notable[str])
+        for cls in [cls for cls in events if cls not in self.pins]:
+            try:
+                ids = {self.saga.correlate(each) for each in events[cls]}
+            except Exception:
+                self.pins[cls] = {}  # Publishing one will show what the correlator raises.
+                continue
+            if ids != {None}:
+                raise ValueError(
+                    f"No {cls.__name__} could be made that has the same id as the other events of "
+                    f"{self.saga.name!r}. {_remedy(cls)}"
+                )
+
+    def event(self, cls: type, dice: Dice, memory: Memory, command: object = None) -> Any:
+        """An event that the saga takes, or None. An answer has its command's fields, by name."""
+        for _ in range(_TRIES):
+            with suppress(Refused):
+                made = self.maker.record(cls, dice, memory)
+                own = {} if cls in self.strategies else fields(made)
+                echo: Pins = {
+                    (name,): value
+                    for name, value in fields(command).items()
+                    if name in own and type(value) is type(own[name])
+                }
+                if (event := self.fitted(made, echo)) is not None:
+                    return event
+        return None
+
+    def fitted(self, made: Any, changes: Pins) -> Any:
+        """The event with these changes and the instance's id, or None if the saga takes no such."""
+        envelope = made if isinstance(made, Envelope) else Envelope(made)
+        try:
+            event = changed(
+                changed(envelope.event, changes), self.pins.get(type(envelope.event), {})
+            )
+            self.engine.check(event)
+        except Exception:
+            return None
+        headers = envelope.headers or NO_HEADERS
+        with suppress(Exception):  # Publishing it will show what the correlator raises.
+            metadata = Metadata(self._id, envelope.source, envelope.time or START, headers)
+            if self.saga.correlate(event, metadata) != self._id:
+                return None
+        return evolve(envelope, event=event) if made is envelope else event
+
+    def entity(self, form: Any, dice: Dice, memory: Memory) -> Any:
+        """A transaction's entity, or None if none could be made."""
+        for _ in range(_TRIES):
+            with suppress(Refused):
+                return self.maker.make(form, dice, memory)
+        return None
+
+    def first_entity(self) -> Any:
+        """The type that a run begins with."""
+        if Begun in self.strategies:
+            return Begun
+        form = self.entities[0] if self.saga.outline.kind == "transaction" else Any
+        if form is Any and any(step.conditional for step in self.saga.outline.steps):
+            raise TypeError(
+                f"{self.saga.name!r} does not say what its entity is. "
+                "Declare entity=, or give strategies={Begun: a strategy of entities}."
+            )
+        return form
+
+
+class _Simplest(Dice):
+    def __init__(self, dice: SeededDice) -> None:
+        self._dice = dice
+
+    def below(self, bound: int) -> int:
+        return 0
+
+    def draw(self, strategy: st.SearchStrategy[Any]) -> Any:
+        return self._dice.examples(strategy)[0]
+
+
+def event_of(move: Any) -> Any:
+    return move.event if isinstance(move, Envelope) else move
+
+
+def is_named(cls: type, names: tuple[str, ...]) -> bool:
+    return any(stored_name(base) in names for base in cls.__mro__)
+
+
+def _remedy(cls: type) -> str:
+    return f"Say how to make one, with strategies={{{cls.__name__}: ...}}."
