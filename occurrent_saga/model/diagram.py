@@ -42,7 +42,7 @@ def _flow(outline: Outline) -> Iterator[str]:
         yield 'done((("end")))'
     yield _edge("start", "s0", *map(_label, outline.starts))
     for step in outline.steps:
-        # Mermaid draws only one of a node's loops, so those share an arrow.
+        # A step's loops share one arrow, as several would be drawn over each other.
         loops = [it for it in step.branches if it.then == "stay" or it.target == step.name]
         yield from _loop(
             nodes[step.name], [_label(it) + (" (again)" if it.target else "") for it in loops]
@@ -113,8 +113,17 @@ def _edge(source: str, target: str, *lines: str, dots: bool = False) -> str:
 
 def _quoted(*lines: str) -> str:
     """Whatever Mermaid, Markdown or HTML could act on is written as a character code."""
-    escaped = (_SPECIAL.sub(lambda it: f"#{ord(it[0])};", line) for line in lines)
-    return f'"{"<br>".join(escaped)}"'
+    text = "<br>".join(_SPECIAL.sub(lambda it: f"#{ord(it[0])};", line) for line in lines)
+    # After the word "style", Mermaid takes a code that follows a colon for a colour.
+    return '"' + re.sub(r":(?=\S*#)", "#58;", text) + '"'
 
 
-_SPECIAL = re.compile(r"[^\w ,.():-]|_|^\W|(?<=\d)[.)]|:(?!\d)|(?<=www)\.")
+_SPECIAL = re.compile(
+    r"""[^\w\ ,.():-]
+    | (?<![^\W_])_ | _(?![^\W_])  # Emphasis.
+    | ^[ -] | ^\d(?=\d*[.)])      # A list.
+    | :(?!\d) | (?<=www)\.        # An icon or a link.
+    | (?<=direction)\             # A statement, even inside quotes.
+    """,
+    re.VERBOSE,
+)

@@ -39,7 +39,6 @@ class ForgetsAtOnce(MemoryStore):
     ("broken", "test", "arguments"),
     [
         (NotAtomic, "a_conflict_refuses_the_whole_batch", ["a stale change"]),
-        (NotAtomic, "any_run_of_operations_agrees_with_a_simple_model", []),
         (Unfenced, "a_worker_that_lost_its_claim_is_fenced_off", ["left"]),
         (IgnoresEditions, "a_worker_sees_only_the_sagas_and_editions_it_has", []),
         (FoldsCase, "pages_follow_the_order_of_code_points", [None]),

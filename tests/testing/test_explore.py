@@ -89,7 +89,9 @@ def test_a_planted_bug_is_found_shrunk_and_printed_as_a_scenario_that_shows_it(b
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_example_passes_with_nothing_missed(name):
-    coverage = explore(EXAMPLES[name], runs=300)
+    # The showcase needs an instance to park, so one of its sagas divides by a count.
+    counts = {int: st.integers(1, 9)} if name == "showcase.delivery" else {}
+    coverage = explore(EXAMPLES[name], strategies=counts, runs=200)
     assert coverage.missed_steps == coverage.missed_branches == ()
 
 

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from examples.checkout import checkout
@@ -49,14 +49,16 @@ def test_timers_fire_when_they_are_due_and_events_repeat():
 
 
 def test_a_transaction_gets_every_kind_of_outcome():
-    inputs = [each for trace in sample(traces(checkout)) for each in trace.inputs]
+    inputs = [each for trace in sample(traces(checkout), 300) for each in trace.inputs]
     assert {each.certain for each in inputs if isinstance(each, CommandFailed)} == {True, False}
     assert {Resolved, StepUndone} <= set(map(type, inputs))
 
 
 def test_steering_reaches_a_deep_state():
-    runs = sample(traces(BUGS["eight stages deep"][0].build()))
-    assert any(Refund() in trace.commands for trace in runs)
+    """Chance alone would get there once in 390,625 runs."""
+    lock = traces(BUGS["eight stages deep"][0].build())
+    search = settings(max_examples=1000, phases=[Phase.generate])
+    assert len(find(lock, lambda trace: Refund() in trace.commands, settings=search).inputs) >= 9
 
 
 def test_strategies_and_replies_shape_the_runs():

@@ -129,7 +129,12 @@ class Comparison:
     def test_any_run_of_operations_agrees_with_a_simple_model(self, open_store: Opener) -> None:
         store = open_store()
 
-        @settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+        @settings(
+            max_examples=40,
+            deadline=None,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        )
         @given(_commits, st.lists(_operations, min_size=8, max_size=20))
         def agree(first: Any, rest: list[Any]) -> None:
             model = _Model(store)

@@ -1,51 +1,41 @@
 """Where choices come from. The lowest choice is always the simplest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from attrs import frozen
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
 T = TypeVar("T")
+Draw: TypeAlias = Callable[[st.SearchStrategy[Any]], Any]
 
 
+@frozen
 class Dice:
-    def below(self, bound: int) -> int:
-        raise NotImplementedError
-
-    def draw(self, strategy: st.SearchStrategy[T]) -> T:
-        raise NotImplementedError
+    below: Callable[[int], int]
+    draw: Draw
 
     def among(self, options: Sequence[T]) -> T:
         return options[self.below(len(options))]
 
 
-class HypothesisDice(Dice):
-    """Each choice is Hypothesis's own, so that it can shrink them."""
-
-    def __init__(self, draw: st.DrawFn) -> None:
-        self._draw = draw
-
-    def below(self, bound: int) -> int:
-        return self._draw(st.integers(0, bound - 1)) if bound > 1 else 0
-
-    def draw(self, strategy: st.SearchStrategy[T]) -> T:
-        return self._draw(strategy)
+def plain(first: int, draw: Draw) -> Dice:
+    """Dice that make one given choice, and then always the simplest."""
+    choices = iter([first])
+    return Dice(lambda bound: next(choices, 0) % bound, draw)
 
 
-class SeededDice(Dice):
-    """Many times faster, as it samples each strategy once and reuses the examples."""
+class Sampler:
+    """Dice for use outside a Hypothesis test. Each strategy is sampled once, which is faster."""
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._random = seed, Random(seed)
-        self._examples: dict[object, list[Any]] = {}
-
-    def below(self, bound: int) -> int:
-        return self._random.randrange(bound)
-
-    def draw(self, strategy: st.SearchStrategy[T]) -> T:
-        return self.among(self.examples(strategy))
+        self._seed, self._examples = seed, dict[object, list[Any]]()
+        self.dice: Dice = Dice(
+            Random(seed).randrange, lambda it: self.dice.among(self.examples(it))
+        )
+        self.simplest = plain(0, lambda strategy: self.examples(strategy)[0])
 
     def examples(self, strategy: st.SearchStrategy[T]) -> list[T]:
         if strategy not in self._examples:

@@ -18,7 +18,7 @@ from ..checks import Invariant, audited, check
 from ..script import Fault, Impossible
 from ..simulation import Applied, Engine
 from ..values import source
-from .dice import SeededDice
+from .dice import Dice, Sampler
 from .report import failure
 from .shrinking import shrink
 from .walk import Walk
@@ -51,7 +51,7 @@ class Coverage:
 
 
 class _Search:
-    def __init__(self, world: World, invariants: list[Invariant], dice: SeededDice) -> None:
+    def __init__(self, world: World, invariants: list[Invariant], dice: Dice) -> None:
         self._world, self._invariants, self._dice = world, invariants, dice
         self._engine = Engine(audited(world.saga), world.engine.codec)
         self._kept: dict[Hashable, list[Any]] = {}
@@ -197,8 +197,8 @@ def explore(
         raise TypeError("Each invariant must be a function of a trace.")
     if runs < 1 or max_moves < 1:
         raise ValueError("runs and max_moves must be 1 or more.")
-    dice = SeededDice(seed)
-    search = _Search(World(saga, strategies, replies, codec, dice), invariants, dice)
+    sampler = Sampler(seed)
+    search = _Search(World(saga, strategies, replies, codec, sampler), invariants, sampler.dice)
     found, left = None, runs
     while left and max_moves:
         left -= 1

@@ -1,14 +1,23 @@
-"""Whole runs as a Hypothesis strategy."""
+"""Whole runs as a Hypothesis strategy.
+
+Hypothesis draws one number for each move, which seeds that move's choices. Left to make every
+choice itself, it gives many short runs that are much alike. It shrinks a run by dropping numbers,
+and by lowering them to those that stand for plain moves.
+"""
+
+from random import Random
 
 from hypothesis import strategies as st
 
 from ...model.saga import Saga
 from ...model.storage import Codec
 from ..script import Fault, Trace
-from .dice import HypothesisDice, SeededDice
+from .dice import Dice, Sampler, plain
 from .report import failure
 from .walk import Walk
 from .world import Replies, Strategies, World
+
+_SEEDS = st.integers(0, 2**32)
 
 
 def traces(
@@ -25,14 +34,14 @@ def traces(
     """
     if max_moves < 1:
         raise ValueError("max_moves must be 1 or more.")
-    world = World(saga, strategies, replies, codec, SeededDice(0))
+    world = World(saga, strategies, replies, codec, Sampler(0))
 
     @st.composite
     def run(draw: st.DrawFn) -> Trace:
-        dice, walk = HypothesisDice(draw), Walk(world, world.engine)
-        steering = dice.among([4, 3, 2, 0])
-        while len(walk.script) < max_moves and (not walk.saga_id or dice.below(20)):
-            if (move := walk.choose(dice, dice.below(4) < steering)) is None:
+        walk, steering = Walk(world, world.engine), draw(st.sampled_from([0, 4, 6, 7, 8, 8]))
+        while len(walk.script) < max_moves and ((seed := draw(_SEEDS)) % 20 or not walk.script):
+            dice = plain(seed - 1, draw) if seed < 20 else Dice(Random(seed).randrange, draw)
+            if (move := walk.choose(dice, Random(~seed).randrange(8) < steering)) is None:
                 break
             script = [*walk.script, move]
             try:

@@ -84,7 +84,7 @@ class Walk(Play):
         onward, others = self._options()
         if steer and self.saga_id and onward:
             first = dice.below(len(onward))
-            for turn in range(max(6, 2 * len(onward))):
+            for turn in range(max(10, 2 * len(onward))):
                 move = onward[(first + turn) % len(onward)](dice)
                 if move is not None and self._leads_on(move):
                     return move
@@ -110,11 +110,13 @@ class Walk(Play):
             return [], _just(timedelta(0))
         cancel = _just(CancelRequested()) * (CancelRequested in saga.events)
         if saga.attention(self.state):
-            decisions = [partial(self._success, Succeeded), *_just(FailedNoEffect())]
+            decisions: list[Option] = [partial(self._success, Succeeded), *_just(FailedNoEffect())]
             return decisions, [*_just(RetryRequested()), *cancel]
         if saga.outline.kind == "transaction":
             failures = _just(Failure("refused"), TimeoutError("no answer"))
-            return [partial(self._success, Success)], [*failures, *cancel]
+            # However many steps there are, a fair share of runs get through them all.
+            successes: list[Option] = [partial(self._success, Success)] * len(saga.outline.steps)
+            return [*successes, *failures], cancel
 
         possible = [*((cls, None) for cls in world.events if cls not in world.answers), *answers]
         awaited = world.awaited.get(self.step or "", world.events)

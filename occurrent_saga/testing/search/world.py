@@ -20,7 +20,7 @@ from ..script import START, Fault
 from ..simulation import Engine
 from ..values import changed, fields
 from .correlation import Pins, pin
-from .dice import Dice, SeededDice
+from .dice import Dice, Sampler
 from .literals import literals
 from .maker import Maker, Memory, Refused
 
@@ -37,7 +37,7 @@ class World:
         strategies: Strategies | None,
         replies: Replies | None,
         codec: Codec | None,
-        dice: SeededDice,
+        sampler: Sampler,
     ) -> None:
         self.saga, self.engine, self.strategies = saga, Engine(saga, codec), dict(strategies or {})
         for form, strategy in self.strategies.items():
@@ -50,7 +50,7 @@ class World:
             names.declare(form)
         self.maker = Maker(self.strategies, names, literals(saga))
         self._id, self.pins = "any", dict[type, Pins]()
-        self.specimens = {cls: self._specimens(cls, dice) for cls in self._event_classes()}
+        self.specimens = {cls: self._specimens(cls, sampler) for cls in self._event_classes()}
         if not saga.transient:
             self._correlate()
         self.events = [cls for cls in self.specimens if saga.transient or cls in self.pins]
@@ -90,12 +90,14 @@ class World:
     def _takes(self, cls: type) -> bool:
         return issubclass(cls, self.saga.events) and not issubclass(cls, Signal)
 
-    def _specimens(self, cls: type, dice: SeededDice) -> list[Any]:
+    def _specimens(self, cls: type, sampler: Sampler) -> list[Any]:
         """Some events of a class that a runner would accept, the simplest first."""
         found, cause = [], None
         for attempt in range(40 * _TRIES):
             try:
-                made = self.maker.record(cls, dice if attempt else _Simplest(dice), Memory())
+                made = self.maker.record(
+                    cls, sampler.dice if attempt else sampler.simplest, Memory()
+                )
                 self.engine.check(event_of(made))
                 found.append(made)
             except (Refused, EncodingError) as error:
@@ -171,17 +173,6 @@ class World:
                 "Declare entity=, or give strategies={Begun: a strategy of entities}."
             )
         return form
-
-
-class _Simplest(Dice):
-    def __init__(self, dice: SeededDice) -> None:
-        self._dice = dice
-
-    def below(self, bound: int) -> int:
-        return 0
-
-    def draw(self, strategy: st.SearchStrategy[Any]) -> Any:
-        return self._dice.examples(strategy)[0]
 
 
 def event_of(move: Any) -> Any:
