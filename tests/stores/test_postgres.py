@@ -308,6 +308,25 @@ def test_a_frozen_process_holds_no_lock_and_loses_its_work(postgres):
             frozen.kill()
 
 
+def test_the_last_commit_before_closing_is_announced(postgres):
+    runner, listener = postgres.runner(), postgres.connect(autocommit=True)
+    ((channel,),) = postgres.sql("SELECT id FROM {}.saga_store")
+    listener.execute(f'LISTEN "{channel}"')
+    runner.publish(Opened("a", send=("x",)))
+    runner.close()
+    assert list(listener.notifies(timeout=60, stop_after=1))
+
+
+def test_a_program_that_never_closes_its_store_ends_quietly(postgres):
+    code = (
+        "import sys; from occurrent_saga.stores.postgres import PostgresStore\n"
+        "store = PostgresStore(sys.argv[1], schema=sys.argv[2]); store.join(); store.changes()"
+    )
+    command = [sys.executable, "-c", code, postgres.dsn, postgres.schema]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_deadlock_is_a_conflict_and_is_tried_again(postgres):
     # Each session looks for a deadlock once, this long after it began to wait.
     dsn = make_conninfo(postgres.dsn, options="-c deadlock_timeout=2s")

@@ -11,6 +11,7 @@ import orjson
 
 from ...model.errors import ConflictError
 from ..interface import Batch, Entry, Event, RewoundError, Row
+from .notices import Announcer, is_news
 from .server import REWOUND, STALE, Connection, Server
 
 Columns: TypeAlias = tuple[tuple[str, Any], ...]
@@ -82,7 +83,7 @@ NOT_DURABLE = "set_config('synchronous_commit', 'off', true)"
 
 
 @cache
-def _statement(parts: tuple[str, ...], wakes: bool, own: bool, durable: bool) -> str:
+def _statement(parts: tuple[str, ...], own: bool, durable: bool) -> str:
     """The tests run the parts in turn. With sorted keys, all writers lock rows in one order."""
     returning = {"removed": "i.saga, i.id, i.born"}
     writes = [f"{it} AS ({_PARTS[it]} RETURNING {returning.get(it, 1)})" for it in parts]
@@ -93,15 +94,11 @@ def _statement(parts: tuple[str, ...], wakes: bool, own: bool, durable: bool) ->
         writes.append(_RECEIPT)
         uptime = "(SELECT id FROM uptime WHERE one) IS DISTINCT FROM ?"
         tests.insert(0, f"WHEN {uptime} THEN refuse('{REWOUND}')")
-    return (
-        f"WITH {', '.join(writes)} SELECT CASE {' '.join(tests)} END"
-        f"{', pg_notify(?, NULL)' if wakes else ''}{'' if durable else f', {NOT_DURABLE}'}"
-    )
+    setting = "" if durable else f", {NOT_DURABLE}"
+    return f"WITH {', '.join(writes)} SELECT CASE {' '.join(tests)} END{setting}"
 
 
-def statement(
-    batch: Batch, channel: str, receipt: tuple[str, int, str] | None = None
-) -> tuple[str, list[Any]]:
+def statement(batch: Batch, receipt: tuple[str, int, str] | None = None) -> tuple[str, list[Any]]:
     """`receipt` is a writer, its serial number and an uptime. It is for a commit of our own."""
     updated: list[tuple[Any, ...]] = [(*row, None) for row in batch.changed]
     advanced, worker = [], batch.worker or ""
@@ -118,21 +115,15 @@ def statement(
         batch.entries,
     )
     parts = {name: rows for name, rows in zip(_PARTS, every, strict=True) if rows}
-    wakes = any(
-        (row.ready is not None and row.owner is None) or (row.due is not None and not advanced)
-        for rows in (batch.created, batch.changed, batch.worked)
-        for row in rows
-    )
-    sql = _statement(tuple(parts), wakes, bool(receipt), batch.durable or not receipt)
-    params = [*map(packed, parts.values()), *(receipt or ()), *map(len, parts.values())]
-    return sql, [*params, channel] if wakes else params
+    sql = _statement(tuple(parts), bool(receipt), batch.durable or not receipt)
+    return sql, [*map(packed, parts.values()), *(receipt or ()), *map(len, parts.values())]
 
 
 class Writer:
     """Commits on the store's own connections."""
 
-    def __init__(self, server: Server) -> None:
-        self._server, self.run = server, server.run
+    def __init__(self, server: Server, announcer: Announcer) -> None:
+        self._server, self.run, self._announcer = server, server.run, announcer
         self._id, self._serials = uuid4().hex, count()
         self._uptime = ""
 
@@ -146,7 +137,7 @@ class Writer:
 
     def commit(self, batch: Batch) -> None:
         server, receipt = self._server, (f"{self._id}-{get_ident()}", next(self._serials))
-        sql, params = statement(batch, server.store_id, (*receipt, self._uptime))
+        sql, params = statement(batch, (*receipt, self._uptime))
 
         def work(connection: Connection, cut_off: bool) -> None:
             stored = "SELECT 1 FROM receipts WHERE writer = ? AND serial = ?"
@@ -160,3 +151,5 @@ class Writer:
                 raise
             self.prepare()
             raise RewoundError(f"{server} has crashed or failed over since it was read.") from None
+        if is_news(batch):
+            self._announcer.announce()

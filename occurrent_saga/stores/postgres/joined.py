@@ -13,6 +13,7 @@ from psycopg.rows import tuple_row
 from ...model.errors import ConflictError, StoreError
 from ..interface import Batch
 from .commits import statement
+from .notices import NOTIFY, is_news
 from .server import Server
 
 _RETRY = "Roll your transaction back, and run it again."
@@ -65,7 +66,7 @@ class Joined:
     def commit(self, batch: Batch) -> None:
         self.run("SAVEPOINT occurrent_saga")
         try:
-            self.run(*statement(batch, self._server.store_id))
+            self.run(*statement(batch))
         except StoreError as error:
             with suppress(StoreError):  # The connection is lost, which the first error says.
                 self.run("ROLLBACK TO occurrent_saga")
@@ -77,6 +78,8 @@ class Joined:
                 ) from error
             raise
         self.run("RELEASE occurrent_saga")
+        if is_news(batch):
+            self.run(NOTIFY, [self._server.store_id])
 
 
 async def _fetch(connection: AsyncConnection[Any], sql: str, params: Sequence[Any]) -> list[Any]:

@@ -47,9 +47,7 @@ class Leases:
     def leave(self, worker: str) -> None:
         with self._lock:
             self._ends.pop(worker, None)
-        server = self._server
-        sql = "WITH gone AS (DELETE FROM workers WHERE id = ?) SELECT pg_notify(?, NULL)"
-        server.attempt(lambda it, _: server.execute(it, sql, [worker, server.store_id]), _FAREWELL)
+        self._server.run("DELETE FROM workers WHERE id = ?", [worker], patience=_FAREWELL)
 
     def _beat(self) -> None:
         while not self._closing.wait(self._seconds / _BEATS):

@@ -28,7 +28,7 @@ T = TypeVar("T")
 STALE, REWOUND = "SG001", "SG002"
 """The codes with which our own statements refuse a commit."""
 _CONFLICTS = (STALE, REWOUND, errors.UniqueViolation.sqlstate, errors.DeadlockDetected.sqlstate)
-_RECONNECT = 0.5
+RECONNECT = 0.5
 """Seconds between tries to connect. Left alone, the pool would wait longer each time."""
 
 _DEFAULTS = {
@@ -79,7 +79,7 @@ class Server:
             min_size=1,
             max_size=connections,
             num_workers=1,
-            reconnect_timeout=_RECONNECT,
+            reconnect_timeout=RECONNECT,
             open=False,
         )
         try:
@@ -110,11 +110,18 @@ class Server:
             [connection.badge, list(self._settings), list(self._settings.values())],
         )
 
-    def run(self, sql: str, params: Sequence[Any] = (), *, often: bool = False) -> list[Any]:
+    def run(
+        self,
+        sql: str,
+        params: Sequence[Any] = (),
+        *,
+        often: bool = False,
+        patience: float | None = None,
+    ) -> list[Any]:
         """Run a statement that does no harm when it is run twice."""
         if connection := getattr(self._thread, "connection", None):
             return self.execute(connection, sql, params, often=often)
-        return self.attempt(lambda it, _: self.execute(it, sql, params, often=often))
+        return self.attempt(lambda it, _: self.execute(it, sql, params, often=often), patience)
 
     def execute(
         self, connection: Connection, sql: str, params: Sequence[Any], *, often: bool = False
@@ -132,7 +139,7 @@ class Server:
         while True:
             connection = None
             try:
-                connection = self._pool.getconn(_RECONNECT)
+                connection = self._pool.getconn(RECONNECT)
                 for badge in lost:
                     self._terminate(connection, badge)
                 return work(connection, bool(lost))

@@ -16,7 +16,7 @@ from ..sql import ROW, SqlStore
 from .commits import NOT_DURABLE, Writer, packed, unpacked
 from .joined import Joined
 from .leases import Leases
-from .listener import Listener
+from .notices import Announcer, Listener
 from .schema import Schema
 from .server import Connection, Server
 
@@ -62,13 +62,14 @@ class PostgresStore(SqlStore):
             connections=connections,
         )
         self._leases, self._listener = Leases(server, lease), Listener(server)
-        self._claims, writer = count(), Writer(server)
+        self._claims, self._announcer = count(), Announcer(server)
+        writer = Writer(server, self._announcer)
         self._session: Writer | Joined = writer
         try:
             if not read_only:
                 writer.prepare()
         except BaseException:
-            server.close()
+            self.close()
             raise
 
     def __repr__(self) -> str:
@@ -122,6 +123,7 @@ class PostgresStore(SqlStore):
 
     def leave(self, worker: str) -> None:
         self._leases.leave(worker)
+        self._announcer.announce()
 
     def holds(self, worker: str) -> bool:
         return not self._server.is_inherited() and self._leases.holds(worker)
@@ -147,7 +149,7 @@ class PostgresStore(SqlStore):
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         super().release(worker, keep)
-        self._run("SELECT pg_notify(?, NULL)", [self._server.store_id])
+        self._announcer.announce()
 
     def changes(self) -> int:
         return self._listener.changes()
@@ -155,6 +157,7 @@ class PostgresStore(SqlStore):
     def close(self) -> None:
         if not self._server.is_inherited():  # Or else the connections are the parent's.
             self._leases.close()
+            self._announcer.close()
             self._server.close()
             self._listener.close()
 
