@@ -117,6 +117,8 @@ def tell(record: Record) -> Entry:
             return Entry(record, f"{record.audit.actor}: {record.audit.action}{detail}", "operator")
         case "migrated":
             return Entry(record, "Migrated", "operator")
+        case "requeued":
+            return Entry(record, "Queued again for the new version", "quiet")
         case "ended":
             return Entry(record, "Ended", "quiet")
     assert_never(record.kind)

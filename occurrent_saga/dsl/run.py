@@ -26,7 +26,7 @@ from ..model.inputs import (
     Succeeded,
     Uncertainty,
 )
-from ..model.saga import HasSteps
+from ..model.saga import HasSteps, Saga
 from ..model.storage import stored
 from .builder import T
 
@@ -46,7 +46,10 @@ class Phase(Enum):
 @stored("saga.Finished")
 @frozen
 class Finished(HasSteps):
-    """A step that took effect and has not been undone. `output` is None if it equals `input`."""
+    """A step that took effect and has not been undone.
+
+    `output` is None while that is the next finished step's `input`, or else the run's entity.
+    """
 
     step: str
     input: Any
@@ -122,6 +125,7 @@ class Step:
     undo: Handler | None
     when: Callable[[Any], bool] | None
     query: bool
+    output: tuple[type, ...] = ()
 
 
 class Rules:
@@ -141,17 +145,36 @@ class Rules:
             return step.run if isinstance(command, RunStep) else step.undo
         return None
 
-    def checked(self, entity: object, giver: str) -> Any:
-        if entity is None or not isinstance(entity, self._entities or object):
+    def checked(self, entity: object, giver: str, step: str | None = None) -> Any:
+        allowed = (step and self._step(step).output) or self._entities or object
+        if entity is None or not isinstance(entity, allowed):
             raise ReactionError(
                 f"Transaction {self._name!r}: {giver} gave a {type(entity).__name__}, which is not "
-                "a declared entity. Name it in entity=, or in the step's output=."
+                "a declared entity here. Name it in entity=, or in the step's output=."
             )
         return entity
 
-    def misfit(self, run: Run) -> str | None:
-        gone = [it.step for it in run.finished if it.step not in self._positions]
-        return f"It may have to undo step {gone[0]!r}, which is gone." if gone else None
+    def adopt(self, old: Run, run: Run, commands: tuple[Any, ...], was: Saga) -> tuple[Any, ...]:
+        """Refuse a migration that would repeat, skip or lose a step."""
+        order, at = [step.name for step in was.outline.steps], self._positions[run.step or ""]
+        pending = order[order.index(old.step or "") + 1 :] if run.direction is FORWARD else []
+        faults = {
+            "would move to another step": [run.step] if run.step in {*order} - {old.step} else [],
+            "may have to undo a step that is gone": [
+                it.step for it in run.finished if it.step not in self._positions
+            ],
+            "would repeat a step": [
+                it.step
+                for it in run.finished
+                if run.direction is FORWARD and self._positions.get(it.step, -1) >= at
+            ],
+            "would skip a step": [it for it in pending if self._positions.get(it, at) < at],
+        }
+        for fault, steps in faults.items():
+            if steps:
+                raise ReactionError(f"It {fault}: {steps[0]!r}. Let it finish on its own version.")
+        self.checked(run.entity, "the migration")
+        return (_command(run),) if commands else ()
 
     def start(self, begun: Begun) -> Transition[Run]:
         entity = self.checked(begun.entity, "begin")
@@ -192,15 +215,15 @@ class Rules:
         forward = run.reason is None
         match input:
             case Resolved(Succeeded(entity)) if forward:
-                given = run.entity if entity is None else self.checked(entity, "the decision")
-                return self._succeeded(run, given)
+                given = run.entity if entity is None else entity
+                return self._succeeded(run, self.checked(given, "the decision", run.step))
             case Resolved(Succeeded()):
                 return self._undone(run, {})
             case Resolved(FailedNoEffect()) if forward:
                 return self._failed(run, f"Step {run.step!r} was found to have had no effect.")
             case RetryRequested() if forward and run.repeatable:
                 run = evolve(run, phase=Phase.IN_PROGRESS, doubt=None, repeatable=False)
-                return _calling(run, RunStep(run.step or "", run.entity))
+                return _calling(run)
             case Resolved(FailedNoEffect()):
                 return self._backward(run, run.key)
             case RetryRequested() if run.repeatable:
@@ -212,8 +235,10 @@ class Rules:
 
     def _succeeded(self, run: Run, entity: object) -> Transition[Run]:
         step, finished = self._step(run.step), run.finished
-        if not step.query:
-            finished += (Finished(step.name, run.entity, None if entity == run.entity else entity),)
+        if step.query:
+            finished = _with_output(finished, run.entity)
+        else:
+            finished += (Finished(step.name, run.entity),)
         if run.cancelled:
             return self._failed(evolve(run, entity=entity, finished=finished), "cancelled")
         following = self._positions[step.name] + 1
@@ -225,14 +250,15 @@ class Rules:
         for step in self._steps[position:]:
             if step.when is None or step.when(entity):
                 run = Run(id, phase, entity, step.name, self._key(id, step.name, FORWARD), finished)
-                return _calling(run, RunStep(step.name, entity))
+                return _calling(run)
         return Transition(Run(id, Phase.COMPLETED, entity))
 
     def _failed(self, run: Run, reason: str) -> Transition[Run]:
         return self._backward(evolve(run, reason=reason))
 
     def _undone(self, run: Run, hints: Mapping[str, Any]) -> Transition[Run]:
-        return self._backward(evolve(run, finished=run.finished[:-1], hints={**run.hints, **hints}))
+        finished = _with_output(run.finished[:-1], run.finished[-1].input)
+        return self._backward(evolve(run, finished=finished, hints={**run.hints, **hints}))
 
     def _backward(self, run: Run, key: str = "") -> Transition[Run]:
         run = evolve(run, doubt=None, repeatable=False)
@@ -244,14 +270,25 @@ class Rules:
         if self._step(last.step).undo is None:
             doubt = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
             return _unknown(run, doubt, True)
-        output = last.input if last.output is None else last.output
-        return _calling(
-            run, UndoStep(last.step, last.input, output, run.entity, run.reason or "", run.hints)
-        )
+        return _calling(run)
 
 
-def _calling(run: Run, command: RunStep | UndoStep) -> Transition[Run]:
-    return Transition(run, (Issue(command, request_id=run.key),))
+def _with_output(finished: tuple[Finished, ...], output: object) -> tuple[Finished, ...]:
+    if finished and finished[-1].output is None:
+        return (*finished[:-1], evolve(finished[-1], output=output))
+    return finished
+
+
+def _command(run: Run) -> RunStep | UndoStep:
+    if run.reason is None:
+        return RunStep(run.step or "", run.entity)
+    last = run.finished[-1]
+    output = run.entity if last.output is None else last.output
+    return UndoStep(last.step, last.input, output, run.entity, run.reason, run.hints)
+
+
+def _calling(run: Run) -> Transition[Run]:
+    return Transition(run, (Issue(_command(run), request_id=run.key),))
 
 
 def _unknown(run: Run, doubt: str, repeatable: bool) -> Transition[Run]:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeAlias, cast, get_args, get_origin, ge
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
-from typing_extensions import TypeForm, TypeVar
+from typing_extensions import TypeForm, TypeVar, is_typeddict
 
 from ..model.errors import ReactionError
 from ..model.handlers import Context, Handler, Reply, Retry
@@ -99,6 +99,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
 
     def _add(self, step: Step, output: object, fn: Callable[..., Any]) -> "TransactionBuilder[Any]":
         output = _promised(fn) if output is UNDECLARED else output
+        step = evolve(step, output=_runtime_classes(output))
         return evolve(self, steps=(*self._steps, step), entities=(*self._entities, output))
 
     def _named_types(self) -> Iterable[type]:
@@ -127,7 +128,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
                     f"Step {command.step!r} of {self._name!r} returned {type(result).__name__}, "
                     "not a Result. Return Success(entity), or Failure(why) if it had no effect."
                 )
-            entity = rules.checked(result.unwrap(), f"step {command.step!r}")
+            entity = rules.checked(result.unwrap(), f"step {command.step!r}", command.step)
             return Reply(StepSucceeded(command.step, entity))
 
         steps = tuple(
@@ -138,9 +139,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             )
             for step in self._steps
         )
-        declared = classes(self._entities[0]) and tuple(
-            cls for form in self._entities for cls in classes(form)
-        )
+        declared = classes(self._entities[0]) and _runtime_classes(self._entities)
         rules = Rules(self._name, steps, declared, self._key_of)
         outlines = tuple(
             StepOutline(
@@ -161,7 +160,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             is_terminal=lambda state: state.phase in (Phase.COMPLETED, Phase.FAILED),
             stored_types=(Run, RunStep, UndoStep, *self._entities),
             step_of=lambda state: state.step,
-            misfit=rules.misfit,
+            adopt=rules.adopt,
             check_entity=lambda entity: rules.checked(entity, "begin"),
             handler_for=rules.handler_for,
             attention=lambda state: state.doubt,
@@ -170,6 +169,10 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             result=run.result,
             id_prefix=prefix.lower(),
         )
+
+
+def _runtime_classes(form: object) -> tuple[type, ...]:
+    return tuple(dict if is_typeddict(cls) else cls for cls in classes(form))
 
 
 def _promised(fn: Callable[..., Any]) -> object:

@@ -40,6 +40,10 @@ class HasSteps:
         return evolve(value, step=new) if value.step == old else value
 
 
+def _as_they_are(_: object, __: object, commands: tuple[Any, ...], ___: object) -> tuple[Any, ...]:
+    return commands
+
+
 def _nothing(*_: object) -> None:
     return None
 
@@ -69,8 +73,9 @@ class Saga(Generic[E, S, C]):
     """Each event gets an instance of its own, which is removed once its commands have left."""
 
     step_of: Callable[[S], str | None] = _nothing
-    misfit: Callable[[S], str | None] = _nothing
-    """Why a state that a migration made cannot be run by this saga, if it cannot."""
+    adopt: Callable[[Any, S, tuple[Any, ...], "Saga"], tuple[Any, ...]] = _as_they_are
+    """Given a state before and after a migration, its unsent commands and its old saga: gives the
+    commands to send, or raises if this saga cannot take it on."""
     detach: Callable[[S], object] | None = None
     attach: Callable[[Any, Trail, int], S] | None = None
     """For a state that holds its events: what to save, and how to join that to the events."""

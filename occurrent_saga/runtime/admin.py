@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, overload
 
 from returns.result import Failure, Result, Success
 
-from ..model.errors import StoreError, UnreadableError
+from ..model.errors import EncodingError, SagaError, StoreError, UnreadableError
 from ..model.inputs import Decision, FailedNoEffect, Succeeded, Unresolved
 from ..model.moments import MICROSECOND, require_duration
 from ..model.saga import SagaId
@@ -163,7 +163,7 @@ class Admin:
                 except StoreError:
                     raise
                 except Exception as error:
-                    why = str(error) if isinstance(error, Refusal) else repr(error)
+                    why = str(error) if isinstance(error, SagaError) else repr(error)
                 if why or dry_run:
                     unit.processes.pop(key).stale = True
                 results.append((key[1], why))
@@ -221,7 +221,7 @@ class Admin:
 
         try:
             more = self._desk.transact(lambda unit: work(unit, True))
-        except (Refusal, UnreadableError) as refusal:
+        except (Refusal, UnreadableError, EncodingError) as refusal:
             return _refused(key, refusal)
         while more:
             more = self._desk.transact(lambda unit: work(unit, False))

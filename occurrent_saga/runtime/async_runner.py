@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from datetime import datetime, timedelta
 from functools import partial, wraps
 from threading import Lock
@@ -18,7 +19,6 @@ from .clock import Clock
 from .dispatcher import BATCH
 from .intake import enveloped
 from .runner import WAIT, Runner
-from .shift import Shift
 from .views import Instance, Receipt, Totals
 
 P = ParamSpec("P")
@@ -69,7 +69,6 @@ class AsyncRunner:
         self._threads = ThreadPoolExecutor(8, "async-runner")
         self._publishing: list[tuple[object, asyncio.Future[Receipt]]] = []
         self._flusher: asyncio.Task[None] | None = None
-        self._shifts: dict[Shift, asyncio.Future[int | None]] = {}
 
     @property
     def sync(self) -> Runner:
@@ -104,7 +103,7 @@ class AsyncRunner:
         self._runner._desk.check_open()
         self._runner._desk.loop = loop = asyncio.get_running_loop()
         if within is None:
-            return await loop.run_in_executor(self._threads, fn)
+            return await loop.run_in_executor(self._threads, copy_context().run, fn)
         # It may wait for another user's transaction, whose next call must not queue behind it.
         # And its own transaction must not be rolled back while it still uses the connection.
         return await _to_the_end(_on_its_own_thread(fn, "async-runner"))
@@ -155,12 +154,24 @@ class AsyncRunner:
         self, events: Iterable[object] | AsyncIterable[object], *, within: object = None
     ) -> Totals:
         """As `Runner.publish_all`. Also takes an async iterable."""
-        if isinstance(events, AsyncIterable):
-            events = _pulled(events, asyncio.get_running_loop())
-        return await self._call(partial(self._publish_all, events, within), within)
+        if not isinstance(events, AsyncIterable):
+            return await self._call(lambda: self.sync.publish_all(events, within=within), within)
+        totals, batch = list[Totals](), list[object]()
 
-    def _publish_all(self, events: Iterable[object], within: object) -> Totals:
-        return self.sync.publish_all(events, within=within)
+        async def commit() -> None:
+            full, batch[:] = batch[:], []
+            totals.append(
+                await _to_the_end(asyncio.create_task(self.publish_all(full, within=within)))
+            )
+
+        try:
+            async for event in events:
+                batch.append(event)
+                if len(batch) == BATCH:
+                    await commit()
+        finally:
+            await commit()
+        return Totals(sum(it.stored for it in totals), sum(it.duplicates for it in totals))
 
     async def run_pending(
         self, *, limit: int | None = None, timers: bool = True
@@ -168,8 +179,7 @@ class AsyncRunner:
         """As `Runner.run_pending`, with the handlers of different instances running together."""
         shift = await self._call(lambda: self.sync._shift(pooled=True, limit=limit, timers=timers))
         # On a thread of its own, as its handlers may need all of ours in order to publish.
-        self._shifts[shift] = work = _on_its_own_thread(shift.run_pending, "saga-runner")
-        work.add_done_callback(lambda _: self._shifts.pop(shift))
+        work = _on_its_own_thread(shift.run_pending, "saga-runner")
         try:
             wake = await asyncio.shield(work)
         finally:
@@ -229,13 +239,9 @@ class AsyncRunner:
         await _to_the_end(asyncio.ensure_future(self._close()))
 
     async def _close(self) -> None:
-        for shift in self._shifts:
-            shift.stop()
-        await asyncio.to_thread(self._runner.stop)
-        await asyncio.gather(*self._shifts.values(), return_exceptions=True)
         await asyncio.gather(*filter(None, [self._flusher]), return_exceptions=True)
-        await asyncio.to_thread(self._threads.shutdown)
         await asyncio.to_thread(self._runner.close)
+        self._threads.shutdown(wait=False)
 
     async def __aenter__(self) -> Self:
         await self._call(lambda: self.sync)
@@ -263,23 +269,3 @@ async def _to_the_end(work: asyncio.Future[T]) -> T:
     if cancelled:
         raise cancelled from None if work.cancelled() else work.exception()
     return work.result()
-
-
-def _pulled(events: AsyncIterable[T], loop: asyncio.AbstractEventLoop) -> Iterable[T]:
-    """An async iterable, for a thread other than its loop's to read."""
-    source = aiter(events)
-
-    async def pull(into: list[T]) -> None:
-        async for event in source:
-            into.append(event)
-            if len(into) == BATCH:
-                return
-
-    while True:
-        batch: list[T] = []
-        error = asyncio.run_coroutine_threadsafe(pull(batch), loop).exception()
-        yield from batch
-        if error:
-            raise error
-        if len(batch) < BATCH:
-            return

@@ -6,11 +6,14 @@ set it, knows only that the call may have happened.
 
 from datetime import datetime
 from enum import Enum, auto
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from attrs import define
+from returns.io import IOResult
 from returns.result import Failure
 
+from ..model.errors import UnreadableError
 from ..model.handlers import Context, Handler, Reply
 from ..model.inputs import (
     CommandFailed,
@@ -22,6 +25,7 @@ from ..model.inputs import (
 )
 from ..model.moments import MICROSECOND, to_micros, to_moment
 from ..model.storage import stored_name
+from ..stores.codec import Leftovers
 from ..stores.interface import Key
 from .catalog import Definition
 from .engine import Process
@@ -39,6 +43,7 @@ class Call:
     context: Context
     token: tuple[int, ...]
     """Says which attempt at which command this is, so that a late outcome counts for nothing."""
+    leftovers: Leftovers | None = None
     worker: str = ""
     started: datetime | None = None
     is_review: bool = False
@@ -47,6 +52,8 @@ class Call:
 
 class Ending(Enum):
     DONE = auto()
+    HINDERED = auto()
+    """The handler met a fault of the store, and that alone must not park it."""
     REFUSED = auto()
     """The handler returned `Failure`."""
     RAISED = auto()
@@ -74,17 +81,24 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
             return None
         head, attempt = process.head(), ledger.attempts + 1
         try:
-            definition, issue = process.definition(), process.issue(head)
+            definition = process.definition()
+            leftovers = definition.serializer.leftovers() if process.is_foreign() else None
+            issue = process.issue(head, leftovers)
             handler = definition.handler_for(issue.command)
+            # An interpreter gives the command's values back, and their leftovers go with them.
+            if leftovers and process.is_outranked() and not handler.interpret:
+                raise UnreadableError("The command has fields that this code would not send.")
         except Exception as error:
             process.fault("command", "a queued command", error, now)
             return None
         context = Context(*key, attempt, head.cause, head.number, issue)
         token = head.position, head.number, attempt
-        call = Call(key, definition, handler, issue.command, context, token)
-        if not ledger.calling:
+        call = Call(key, definition, handler, issue.command, context, token, leftovers)
+        if not (ledger.calling or (handler.once and ledger.attempts)):
             return call
         lost = "The process stopped during the call, before its outcome was stored."
+        if not ledger.calling:
+            lost = "An earlier attempt failed, and the call is no longer declared repeatable."
         _failed(process, Outcome(call, Ending.GARBLED, (), _trouble("Interrupted", lost)), now)
     if reviews and ledger.review_at is not None and ledger.review_at <= now and not ledger.troubles:
         try:
@@ -120,6 +134,10 @@ def is_current(process: Process, call: Call) -> bool:
 def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
     """What a handler's return value comes to. `events` is the serializer for a reply's events."""
     try:
+        if isinstance(result, IOResult):
+            result = result._inner_value
+        if isinstance(result, GeneratorType | AsyncGeneratorType):
+            raise TypeError("The handler is a generator, so none of it ran. Make it a function.")
         if call.is_review:
             if not isinstance(result, Succeeded | FailedNoEffect | Unresolved):
                 raise TypeError(f"The reconciler returned {type(result).__name__}, not a decision.")
@@ -143,14 +161,19 @@ def _reply(call: Call, number: int, item: object, events: Any, now: datetime) ->
     envelope = Envelope(
         given.event,
         id=given.id,
-        source=given.source or ("" if given.id else "reply"),
-        time=given.time,
+        source=given.source or ("reply" if given.id is None else ""),
+        # The calls of one run share its time, so each keeps its derived id if it is made anew.
+        time=given.time or (context._cause.time if own and call.handler.interpret else None),
         headers={**context.headers, **(given.headers or {})},
         correlation_id=given.correlation_id or context.correlation_id,
         causation_id=given.causation_id or context._issue.request_id or command_id,
     )
     serializer = call.definition.serializer if own else events
     message = seal(serializer, envelope, f"{command_id}-{number}", now, logged=not own)
+    if own and call.leftovers:
+        call.leftovers.inherit(call.command, given.event)
+        body = serializer.restored(given.event, call.leftovers)
+        message.event = message.event._replace(body=body)
     if own:
         started = to_micros(call.started or now)
         message.call = {"attempt": context.attempt, "started": started, "ended": to_micros(now)}
@@ -191,9 +214,9 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     process.write("failed", now, call=timing, step=process.step or None, **trouble)
     refused = outcome.ending is Ending.REFUSED
     _note(process, "refused" if refused else "failed", call, now, trouble["class"])
-    process.reread_commands()
     ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
-    if outcome.ending is Ending.RAISED and not call.handler.once and attempt < retry.attempts:
+    raised = outcome.ending is Ending.RAISED and attempt < retry.attempts
+    if (raised or outcome.ending is Ending.HINDERED) and not call.handler.once:
         ledger.retry_at = now + retry.pause(attempt, call.context.command_id) // MICROSECOND
     elif ledger.ended or CommandFailed not in call.definition.signals:
         process.park("command", trouble, now)

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Awaitable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from datetime import timedelta
 from inspect import isawaitable
 from threading import Lock, Thread
 from time import monotonic
 from typing import Any
 
+from ..model.errors import StoreError
 from ..model.handlers import DuplicateRequest
 from ..model.moments import require_duration
 from .calls import Call, Ending, Outcome, returned
@@ -47,12 +49,16 @@ class Crew:
         except DuplicateRequest as duplicate:
             result = duplicate
         except faults as error:
-            return Outcome(call, Ending.RAISED, (), describe(error))
+            ending = Ending.HINDERED if isinstance(error, StoreError) else Ending.RAISED
+            return Outcome(call, ending, (), describe(error))
         return returned(call, result, desk.catalog.events, desk.clock.now())
 
     def _on_a_loop(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def awaited() -> Any:
-            return await awaitable
+            try:
+                return await awaitable
+            except SystemExit as exit:  # It would stop the loop, and every other handler on it.
+                raise RuntimeError("The handler called sys.exit.") from exit
 
         loop = self._desk.loop
         # This thread is about to block, so it must not be the one that runs the loop.
@@ -90,7 +96,7 @@ def _on_its_own_thread(call: Call) -> Future[Any]:
         except BaseException as error:
             future.set_exception(error)
 
-    Thread(target=run, name="saga-handler", daemon=True).start()
+    Thread(target=copy_context().run, args=[run], name="saga-handler", daemon=True).start()
     return future
 
 

@@ -124,7 +124,13 @@ class Desk:
         self._young[key] = process
         self._weight += size + _BYTES_PER_WRITE
         if self._weight > _GENERATION_BYTES:
-            self._young, self._old, self._weight = {}, self._young, 0
+            # A few with long histories stay, as reading those again would cost the most.
+            long = [
+                it
+                for it in self._old.items()
+                if it[1].ledger.heard > 1000 and it[0] not in self._young
+            ]
+            self._young, self._old, self._weight = {}, dict(long[-64:]) | self._young, 0
 
     def evict(self, key: Key) -> None:
         self._young.pop(key, None)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
-from threading import Event
+from threading import Condition
+from typing import Protocol
 
 from ..model.errors import StoreError
 from ..model.moments import FOREVER, require_zone, to_micros
@@ -24,12 +25,19 @@ _NEAR = 60 * 10**6
 _WHEEL_SIZE = 10 * BATCH
 
 
+class Serving(Protocol):
+    def ring(self) -> None:
+        """A commit here has made new work."""
+
+    def stop(self) -> None: ...
+
+
 class Dispatcher:
     def __init__(self, desk: Desk, reviews: bool) -> None:
         self.desk, self._store = desk, desk.store
         self.reviews = reviews
-        self._bells: set[Event] = set()
-        """Rung when a commit here makes new work."""
+        self._shifts: tuple[Serving, ...] = ()
+        self._roster = Condition()
         self.stirs = 0
         self._holds: dict[int, list[int]] = {}
         self._unsaved: list[Outcome] = []
@@ -66,18 +74,19 @@ class Dispatcher:
         return min(list(self._holds.values()))[0] if self._holds else FOREVER
 
     @contextmanager
-    def serving(self, outcomes: list[Outcome], bell: Event | None) -> Iterator[None]:
+    def serving(self, shift: Serving, outcomes: list[Outcome]) -> Iterator[None]:
         """For the length of a shift, which takes over earlier shifts' unsaved outcomes."""
-        with self.desk.lock:
+        with self._roster:
+            self.desk.check_open()
             outcomes += self._unsaved
-            self._unsaved = []
-            self._bells |= {bell} if bell else set()
+            self._unsaved, self._shifts = [], (*self._shifts, shift)
         try:
             yield
         finally:
-            with self.desk.lock:
-                self._bells -= {bell}
+            with self._roster:
+                self._shifts = tuple(it for it in self._shifts if it is not shift)
                 self._unsaved += outcomes
+                self._roster.notify_all()
 
     def _on_commit(self, written: Written) -> None:
         wheel, stirred = self._wheel, False
@@ -95,9 +104,8 @@ class Dispatcher:
 
     def stir(self) -> None:
         self.stirs += 1
-        for bell in tuple(self._bells):
-            if not bell.is_set():
-                bell.set()
+        for shift in self._shifts:
+            shift.ring()
 
     def claim(self, limit: int) -> tuple[list[Call], Work]:
         """Calls for up to `limit` instances that are ready, and the store's outlook after that."""
@@ -134,8 +142,9 @@ class Dispatcher:
             for key, outcome in items:
                 if outcome and key in claimed and is_current(claimed[key], outcome.call):
                     claimed[key].dirty = True
-                    replies += record(claimed[key], outcome, unit.now)
-                    unit.inputs += len(outcome.replies)
+                    events = record(claimed[key], outcome, unit.now)
+                    unit.inputs += len(outcome.replies) - len(events)
+                    replies += events
                     unit.batch.durable |= outcome.call.handler.once
             if replies:
                 unit.publish(replies)
@@ -197,7 +206,14 @@ class Dispatcher:
             self.stir()
         return len(keys)
 
-    def leave(self) -> None:
+    def close(self) -> None:
+        """End every shift, store what they could not, and give up all claims."""
+        with self._roster:
+            while self._shifts:
+                for shift in self._shifts:
+                    shift.stop()
+                self._roster.wait()
+            self.desk.closed = True
         list(self.settle(self._unsaved, False))
         if self._worker:
             with suppress(StoreError):  # Then its claims lapse as a dead worker's do.

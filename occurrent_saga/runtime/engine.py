@@ -21,7 +21,7 @@ from ..model.moments import MICROSECOND
 from ..model.storage import stored_name
 from ..stores.interface import Event
 from .catalog import Definition, Route
-from .journal import Line, issue_doc, issue_of, timer_doc
+from .journal import Line, issue_doc, parsed, timer_doc
 from .messages import Message, checked_id, metadata_of
 from .outbox import Outbox
 from .working_copy import AT_ONCE
@@ -178,7 +178,10 @@ class Process(Outbox):
         if starting:
             transition = saga.on_start(message.value, message.metadata, True)
         else:
-            transition = saga.on_input(self.state(), message.value, message.metadata, True)
+            state, value = self.state(), message.value
+            if self.leftovers is not None:
+                value = self.read_input(message.event, message.logged, self.leftovers)
+            transition = saga.on_input(state, value, message.metadata, True)
         self.check_reads()
         doc = {"timer": timer} if timer else {}
         self.enact(definition, "applied", transition.state, transition.effects, message, now, doc)
@@ -207,19 +210,21 @@ class Process(Outbox):
         saved = saga.detach(state) if saga.detach else state
         text = write(saved, copy=False)[0]
         if leftovers := self.leftovers:
-            text = leftovers.restore(text, successor=True)
+            leftovers.inherit(None if saga.detach else self._state, saved)
+            text = definition.serializer.restored(saved, leftovers)
         ended, step, attention = saga.is_terminal(state), saga.step_of(state), saga.attention(state)
         timers, event = dict(ledger.timers), cause.event
         timers.pop(doc.get("timer", ""), None)
-        docs, issues = [], []
+        docs, issues = [], list[Issue | dict[str, Any]]()
         for effect in effects:
             if isinstance(effect, Issue):
                 body, command = write(effect.command, learn=True)
                 if leftovers:
-                    body = leftovers.restore(body, successor=False)
+                    body = definition.serializer.restored(effect.command, leftovers)
                 docs.append(issue_doc(effect, body))
-                unchanged = command is effect.command and len(docs[-1]) == 1
-                issues.append(effect if unchanged else issue_of(docs[-1], command))
+                # What a handler could change is read anew for each attempt.
+                fixed = command is effect.command and not leftovers
+                issues.append(effect if fixed and len(docs[-1]) == 1 else parsed(docs[-1]))
             elif isinstance(effect, CancelTimeout):
                 docs.append({"cancel": checked_id(effect.name, "A timer's name")})
                 timers.pop(effect.name, None)
@@ -233,11 +238,11 @@ class Process(Outbox):
         )
         self._state, self.text, self.step = state, text, step or ""
         ledger.kind, ledger.timers = stored_name(type(saved)), timers
-        if self.leftovers or ledger.foreign:
-            ledger.foreign = bool(self.leftovers)
-            self.forget_state()
         if issues:
             self.enqueue(position, issues, cause.metadata)
+        if leftovers:
+            ledger.foreign = True
+            self.forget_state()
         if ended:
             self.end()
         if attention or ledger.attention:

@@ -34,7 +34,7 @@ class Outgoing(NamedTuple):
     number: int
     """Among the commands of its journal entry."""
     issue: Issue | dict[str, Any]
-    """Still as stored, if it was read back from the journal."""
+    """Or as it is stored."""
     cause: Metadata
 
 
@@ -106,6 +106,12 @@ def issue_doc(issue: Issue, command: str) -> dict[str, Any]:
     if issue.headers is not None:
         doc["headers"] = orjson.loads(checked_headers(issue.headers))
     return doc
+
+
+def parsed(doc: dict[str, Any]) -> dict[str, Any]:
+    """A doc as it will be read back."""
+    read: dict[str, Any] = orjson.loads(orjson.dumps(doc))
+    return read
 
 
 def timer_doc(effect: StartTimeout | StartTimeoutAt, now: int) -> dict[str, Any]:

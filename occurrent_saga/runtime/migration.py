@@ -6,15 +6,15 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
-from ..model.effects import CancelTimeout, Effect, Issue, StartTimeoutAt
-from ..model.handlers import Context
+from ..model.effects import CancelTimeout, Effect, StartTimeoutAt
 from ..model.ids import digest
-from ..model.inputs import Envelope
+from ..model.inputs import Envelope, Metadata
 from ..model.moments import to_moment
 from ..model.saga import HasSteps
 from .catalog import Definition
 from .engine import Process
-from .messages import seal
+from .journal import issue_doc, parsed
+from .messages import Message, seal
 from .operations import Refusal, audit, origin
 
 
@@ -54,7 +54,7 @@ def migrate(
 ) -> None:
     """If this raises, the working copy must be thrown away."""
     ledger, saga = process.ledger, target.saga
-    if ledger.calling or any(not line.logged for line in process.inbox()):
+    if ledger.calling or process.owner or any(not line.logged for line in process.inbox()):
         raise Refusal("A call of it is under way. Migrate again when that has ended.")
     unsent = list(process.unsent())
     issues = list(map(process.issue, unsent))
@@ -69,34 +69,32 @@ def migrate(
         raise Refusal(f"Version {saga.version} has no handler for timer {lost[0]!r}.")
     if len(after.commands) != len(issues):
         raise Refusal("A migration may change unsent commands, but not add or drop any.")
-    if why := saga.misfit(after.state):
-        raise Refusal(why)
+    commands = saga.adopt(before.state, after.state, after.commands, process.definition().saga)
 
     effects: list[Effect] = [CancelTimeout(name) for name in timers if name not in after.timers]
     effects += [
         StartTimeoutAt(name, at) for name, at in after.timers.items() if timers.get(name) != at
     ]
-    cause = unsent[0].cause if unsent else origin(process)
-    for outgoing, issue, command in zip(unsent, issues, after.commands, strict=True):
-        target.handler_for(command)
-        # Issued again, in the new version's terms, under the key that it may have been sent with.
-        context = Context(saga.name, process.id, 1, outgoing.cause, outgoing.number, issue)
-        key, headers = context.idempotency_key, context.headers
-        effects.append(Issue(command, target=issue.target, request_id=key, headers=headers))
-    envelope = Envelope(
-        None,
-        source="migration",
-        time=cause.time,
-        headers=cause.headers,
-        correlation_id=cause.correlation_id or None,
-    )
-    id = digest(saga.name, process.id, saga.version)
-    message = seal(target.serializer, envelope, id, to_moment(now), logged=False)
+    cause = origin(process)._replace(source="migration", id=digest(process.id, saga.version))
     attempts, retry_at = ledger.attempts, ledger.retry_at
     audit(process, actor, "migrate", now, f"from version {ledger.version} to {saga.version}")
-    process.drop_commands()
     process.leftovers = None
-    process.enact(target, "migrated", after.state, effects, message, now, {})
+    process.enact(target, "migrated", after.state, effects, _stand_in(target, cause, now), now, {})
+    process.drop_commands()
+    for outgoing, issue, command in zip(unsent, issues, commands, strict=True):
+        # Written again in the new version's terms, with the cause and number that make its key.
+        target.handler_for(command)
+        doc = issue_doc(issue, target.serializer.write(command, learn=True)[0])
+        message = _stand_in(target, outgoing.cause, now)
+        position = process.write("requeued", now, message, effects=[doc], number=outgoing.number)
+        process.enqueue(position, [parsed(doc)], outgoing.cause, outgoing.number)
     ledger.attempts, ledger.retry_at = attempts, retry_at
     ledger.version, ledger.fingerprint = saga.version, target.fingerprint
     process.forget_state()
+
+
+def _stand_in(definition: Definition, cause: Metadata, now: int) -> Message:
+    """An input with no content, that only passes its metadata on."""
+    fields: dict[str, Any] = cause._asdict() | {"correlation_id": cause.correlation_id or None}
+    envelope = Envelope(None, **fields)
+    return seal(definition.serializer, envelope, "", to_moment(now), logged=False)

@@ -80,7 +80,9 @@ def cancel(process: Process, actor: str, now: int) -> None:
         message = _tried(process, CancelRequested(), "It is already being wound down.", now)
         unbegun = _unbegun(process)
         audit(process, actor, "cancel", now)
-        process.receive(message, now)
+        # It goes ahead of inputs that wait, as one of them may be what it must get past.
+        process.apply(process.definition(), message, now)
+        ledger.troubles = {side: it for side, it in ledger.troubles.items() if side == "command"}
         if unbegun:
             process.pop_command()
             failure = CommandFailed(unbegun.command, "cancelled", certain=True)
@@ -131,12 +133,13 @@ def _tried(process: Process, signal: Signal, pointless: str | None, now: int) ->
     envelope = Envelope(
         signal,
         source="operator",
+        time=start.time,
         headers=start.headers,
         correlation_id=start.correlation_id or None,
     )
     try:
         message = seal(process.definition().serializer, envelope, id, to_moment(now), logged=False)
-        if process.ledger.version and not process.ledger.troubles:
+        if process.ledger.version:
             state = process.state()
             after = process.definition().saga.handle(state, message.value, message.metadata)
             if pointless and after.state == state and not after.effects:

@@ -1,11 +1,14 @@
 """An instance's unsent commands, which leave one at a time and in order."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from ..model.effects import Issue
 from ..model.inputs import Metadata
 from ..model.storage import stored_name
+from ..stores.codec import Leftovers
 from .journal import Outgoing, issue_of
 from .messages import metadata_of
 from .working_copy import WorkingCopy
@@ -16,18 +19,19 @@ _IN_MEMORY = 1000
 class Outbox(WorkingCopy):
     __slots__ = ()
 
-    def enqueue(self, position: int, issues: list[Issue], cause: Metadata) -> None:
+    def enqueue(
+        self, position: int, issues: list[Issue | dict[str, Any]], cause: Metadata, first: int = 0
+    ) -> None:
         ledger = self.ledger
         if not ledger.unsent:
-            ledger.outbox, self._head = position, []
-        head = self._head
-        if head is not None and len(head) == ledger.unsent < _IN_MEMORY:
-            for number, issue in enumerate(issues):
+            ledger.outbox, self._head = position, deque()
+        head = self._head if len(self._head or ()) == ledger.unsent < _IN_MEMORY else None
+        for number, issue in enumerate(issues, first):
+            if head is not None:
                 head.append(Outgoing(position, number, issue, cause))
-        ledger.unsent += len(issues)
-        for issue in issues:
-            if (name := stored_name(type(issue.command))) not in ledger.commands:
+            if (name := _name(issue)) not in ledger.commands:
                 ledger.commands = (*ledger.commands, name)
+        ledger.unsent += len(issues)
 
     def unsent(self) -> Iterator[Outgoing]:
         """All of them, from the journal."""
@@ -37,22 +41,29 @@ class Outbox(WorkingCopy):
             if issues and line.event:
                 cause = metadata_of(line.event)
                 first = ledger.sent if line.position == ledger.outbox else 0
-                for number in range(first, len(issues)):
-                    yield Outgoing(line.position, number, issues[number], cause)
+                for number, issue in enumerate(issues, line.doc.get("number", 0)):
+                    if number >= first:
+                        yield Outgoing(line.position, number, issue, cause)
 
     def head(self) -> Outgoing:
         if not self._head:
-            self._head = list(islice(self.unsent(), min(self.ledger.unsent, _IN_MEMORY)))
+            head: deque[Outgoing] = deque()
+            for outgoing in islice(self.unsent(), self.ledger.unsent):
+                # An entry is taken whole, so that a long one is parsed only once.
+                if len(head) >= _IN_MEMORY and outgoing.position != head[-1].position:
+                    break
+                head.append(outgoing)
+            self._head = head
         return self._head[0]
 
     def is_cold(self) -> bool:
         return bool(self.ledger.unsent) and not self._head
 
-    def issue(self, outgoing: Outgoing) -> Issue:
+    def issue(self, outgoing: Outgoing, leftovers: Leftovers | None = None) -> Issue:
         doc = outgoing.issue
         if isinstance(doc, Issue):
             return doc
-        return issue_of(doc, self.definition().serializer.read(doc["issue"]))
+        return issue_of(doc, self.definition().serializer.read(doc["issue"], leftovers))
 
     def pop_command(self) -> None:
         ledger = self.ledger
@@ -60,7 +71,7 @@ class Outbox(WorkingCopy):
             return self.drop_commands()
         head = self.head()
         assert self._head
-        del self._head[0]
+        self._head.popleft()
         ledger.outbox, ledger.sent, ledger.unsent = (
             head.position,
             head.number + 1,
@@ -73,6 +84,9 @@ class Outbox(WorkingCopy):
         self.ledger.reset("outbox", "sent", "unsent", "attempts", "retry_at", "calling")
         self.ledger.commands, self._head, self.dirty = (), None, True
 
-    def reread_commands(self) -> None:
-        """A handler may have changed the object that it was given."""
-        self._head = None
+
+def _name(issue: Issue | dict[str, Any]) -> str:
+    if isinstance(issue, Issue):
+        return stored_name(type(issue.command))
+    data = issue["issue"]
+    return str(data.get("$type", "dict") if type(data) is dict else type(data).__name__)

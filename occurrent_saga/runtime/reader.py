@@ -111,7 +111,7 @@ class Reader:
         trail, heard, state, step = Trail([]), 0, None, None
         for line in Journal(*row[:3], row.version, self.store.journal).lines(first):
             doc, fields = line.doc, _fields(line)
-            if line.event and doc["kind"] != "migrated":
+            if line.event and doc["kind"] not in ("migrated", "requeued"):
                 read = self._read_event if line.logged else own
                 fields["input"] = input = read(orjson.loads(line.event.body))
                 fields["metadata"] = metadata_of(line.event)
@@ -123,7 +123,7 @@ class Reader:
                 fields["before"], fields["step_before"] = state, step
                 state, step = own(doc["state"]), doc["step"]
                 fields["state"] = state = attach(state, trail, heard) if attach else state
-                fields["effects"] = tuple(effect_of(it, own) for it in doc["effects"])
+            fields["effects"] = tuple(effect_of(it, own) for it in doc.get("effects", ()))
             yield Record(**fields)
 
     def events(self, after: int = 0) -> Iterator[Envelope]:

@@ -20,7 +20,18 @@ from ..model.moments import FOREVER
 from ..model.outline import Outline
 from ..model.saga import Saga
 from ..model.storage import Codec
-from ..stores.interface import ACTIVE, COMPLETED, PARKED, Edition, Group, Query, Row, Store
+from ..stores.interface import (
+    ACTIVE,
+    COMPLETED,
+    EARLY,
+    GONE,
+    PARKED,
+    Edition,
+    Group,
+    Query,
+    Row,
+    Store,
+)
 from .catalog import Catalog, Handlers, Program
 from .engine import Process
 from .ledger import Shape
@@ -56,14 +67,21 @@ class Report:
     findings: tuple[Finding, ...]
     checked: int
     """The number of live instances."""
+    unchecked: tuple[str, ...] = ()
+    """Sagas that have live instances in the store, and are not among the definitions."""
 
     @property
     def ok(self) -> bool:
-        return not any(finding.blocking for finding in self.findings)
+        """Whether this code can run every live instance, with no help from another release."""
+        return not self.findings
 
     def __str__(self) -> str:
         fine = f"All {self.checked:,} live instances can go on with these definitions."
-        return "\n".join(map(str, self.findings)) or fine
+        lines = list(map(str, self.findings)) or [fine]
+        lines += [
+            f"Saga {it!r} has live instances, and is not defined here." for it in self.unchecked
+        ]
+        return "\n".join(lines)
 
 
 def check_release(
@@ -77,7 +95,11 @@ def check_release(
     catalog = Catalog(sagas, handlers, codec)
     _rank(catalog, store)
     live = (Query(statuses=(ACTIVE, PARKED), saga=name) for name in catalog.programs)
-    return Report(_findings(catalog, store, thorough=True), sum(map(store.count, live)))
+    others = {it.saga for it in store.groups() if it.status in (ACTIVE, PARKED)} - {
+        *catalog.programs
+    }
+    findings = _findings(catalog, store, thorough=True)
+    return Report(findings, sum(map(store.count, live)), tuple(sorted(others)))
 
 
 def enrol(catalog: Catalog, store: Store) -> None:
@@ -159,7 +181,7 @@ def _findings(catalog: Catalog, store: Store, *, thorough: bool) -> tuple[Findin
     counts = Counter[tuple[str, str, str, bool]]()
     for group in store.groups():
         program = catalog.programs.get(group.saga)
-        if program is None or group.status not in (ACTIVE, PARKED, COMPLETED):
+        if program is None or group.status == GONE or (group.status == EARLY and not thorough):
             continue
         shape = Shape.parse(group.shape)
         if thorough or shape.edition != program.edition:
@@ -206,7 +228,7 @@ class _Survey:
             return
         definition = self.program.versions.get(shape.version)
         if definition is None:
-            remedy = "Register it again until they have finished, or move them with Admin.migrate"
+            remedy = "Register it again until they have finished, or have been migrated"
             yield f"They run on version {shape.version}, which is not registered.", remedy
         elif self.group.status == COMPLETED:
             return
@@ -234,6 +256,8 @@ class _Survey:
                     else:
                         process.fetch_start()
                 for line in process.inbox() if thorough else ():
+                    process.message(line)
+                for line in process.journal.lines() if row.status == EARLY else ():
                     process.message(line)
                 remedy = "Keep that command and its handler until they have left"
                 for outgoing in process.unsent() if self.has_handlers else ():

@@ -1,9 +1,10 @@
 """The runner: the one object that an application talks to."""
 
+import atexit
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
-from threading import Thread, current_thread
+from threading import Thread
 from time import sleep
 from typing import Any, Self, TypeVar
 
@@ -28,7 +29,7 @@ from .intake import Intake, enveloped
 from .observe import Observer
 from .reader import Reader, key_of
 from .release import enrol
-from .shift import Shift
+from .shift import INSIDE, Shift
 from .views import Instance, Receipt, Totals
 
 T = TypeVar("T")
@@ -82,7 +83,7 @@ class Runner(Reader):
         """An event from its fields as JSON data; or, given a `saga`, one of its own values."""
         catalog = self._desk.catalog
         own = saga and catalog.program(saga.name).versions[saga.version].serializer
-        value = (own or catalog.events).read({**data, "$type": type_name})
+        value = (own or catalog.events).read({**data, "$type": type_name, "$class": None})
         (own or catalog.events).validate(value)
         return value
 
@@ -160,6 +161,7 @@ class Runner(Reader):
                 thread = Thread(target=shift.run_forever, name="saga-runner", daemon=True)
                 self._background = shift, thread
                 thread.start()
+                atexit.register(self.stop)
         return self
 
     def stop(self, timeout: timedelta | float | None = None) -> None:
@@ -167,17 +169,16 @@ class Runner(Reader):
         if background := self._background:
             shift, thread = background
             shift.stop()
-            if current_thread().name.startswith("saga-"):
-                return  # A handler cannot wait for itself.
-            thread.join(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
-            if thread.is_alive():
-                raise TimeoutError("Handlers are still running. Their outcomes will be stored.")
-            self._background = None
+            if INSIDE.get() is not self._dispatcher:
+                thread.join(waits.seconds(timeout) if timeout is not None else None)
+                if thread.is_alive():
+                    raise TimeoutError("Handlers are still running. Their outcomes will be stored.")
+                atexit.unregister(self.stop)
 
     @property
     def running(self) -> bool:
         """Whether it has been started, and not stopped."""
-        return self._background is not None and self._background[1].is_alive()
+        return self._background is not None and not self._background[0].stopping
 
     def holding_timers(self) -> AbstractContextManager[Callable[[datetime], None]]:
         """Keep this runner from firing timers, such as while a backlog of events drains.
@@ -228,9 +229,12 @@ class Runner(Reader):
         """Let running handlers finish, store their outcomes, and close the store."""
         if self._desk.closed or self._desk.is_inherited():
             return
+        if INSIDE.get() is self._dispatcher:  # The runner closes once that handler has returned.
+            self.stop()
+            return Thread(target=self.close, name="saga-closer").start()
         try:
             self.stop()
-            self._dispatcher.leave()
+            self._dispatcher.close()
         finally:
             self._desk.closed = True
             self._crew.close()

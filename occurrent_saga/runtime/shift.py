@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from math import inf
 from threading import Event
 from time import monotonic
@@ -19,6 +20,7 @@ from .calls import Call, Ending, Outcome
 from .crew import Crew
 from .dispatcher import BATCH, Dispatcher
 from .interrupts import deferring_ctrl_c
+from .ledger import Ledger
 from .observe import log
 
 ROUND = 0.02
@@ -29,7 +31,10 @@ CHAIN = 10_000
 """Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
 _PER_BACKLOG = 100
 _STREAK = 8
-_LONGEST_SLEEP = 1.0
+_LONGEST_SLEEP = 0.25
+
+INSIDE: ContextVar[Dispatcher | None] = ContextVar("inside", default=None)
+"""Set for the handlers and observers that a shift runs, which cannot wait for it to end."""
 
 
 class Shift:
@@ -55,18 +60,20 @@ class Shift:
         self._moved, self._streak = 0.0, 0
         self._bell = Event() if pooled else None
         self._ctrl_c: ExitStack | None = None
-        self._stopping = False
+        self.stopping = False
 
     def stop(self) -> None:
-        self._stopping = True
-        self._ring()
+        self.stopping = True
+        self.ring()
 
     def run_pending(self) -> int | None:
         """Work until nothing is ready, and give the time at which something will be."""
         desk = self._desk
         began, allowance = desk.inputs, inf if self._budget < inf else None
         with self._working():
-            while not self._stopping and (self._budget > 0 or self._queued or self._lanes):
+            if self._budget < inf:  # So that due timers get their share of it.
+                self._outlook = self._dispatcher.claim(0)[1]
+            while not self.stopping and (self._budget > 0 or self._queued or self._lanes):
                 if not self._turn():
                     if not self._lanes:
                         return self._wake()
@@ -75,39 +82,44 @@ class Shift:
                     allowance = CHAIN + _PER_BACKLOG * (desk.inputs - began + self._backlog())
                 if desk.inputs - began >= allowance:
                     break
-        self._outlook = self._dispatcher.claim(0)[1]
-        return self._wake()
+            self._finish()
+            self._outlook = self._dispatcher.claim(0)[1]
+            return self._wake()
 
     def run_forever(self) -> None:
         pause = 0.0
         with self._working():
-            while not self._stopping:
+            while not self.stopping:
                 try:
                     changes = self._desk.store.changes()
                     if not self._turn():
                         self._sleep(changes)
                     pause = 0.0
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     pause = min(pause * 2 or 0.05, 5)
                     trace = not isinstance(error, StoreError)
                     log.error("Work waits for %g s: %s", pause, error, exc_info=trace)
                     self._hand_back()
-                    if self._bell and not self._stopping:
+                    if self._bell and not self.stopping:
                         self._bell.wait(pause)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with ExitStack() as stack, self._dispatcher.serving(self._unsaved, self._bell):
+        with ExitStack() as stack, self._dispatcher.serving(self, self._unsaved):
+            stack.callback(INSIDE.reset, INSIDE.set(self._dispatcher))
             self._ctrl_c = stack
             try:
                 yield
             finally:
-                self._stopping = True
-                self._hand_back()
-                while self._lanes and wait(self._lanes, GLANCE).not_done:
-                    with suppress(StoreError):  # Tried again below, when the last call has ended.
-                        self._settle()
+                self._finish()
+
+    def _finish(self) -> None:
+        self.stopping = True
+        self._hand_back()
+        while self._lanes and wait(self._lanes, GLANCE).not_done:
+            with suppress(StoreError):  # Tried again below, when the last call has ended.
                 self._settle()
+        self._settle()
 
     def _turn(self) -> bool:
         """False if there is nothing to do until something rings the bell or falls due."""
@@ -116,6 +128,9 @@ class Shift:
             self._bell.clear()
             self._tend_lanes()
         busy = self._settle()
+        if self._is_due():
+            self._budget -= dispatcher.fire(self._outlook, int(min(BATCH, self._budget)))
+            busy, self._stirs = True, -1
         if (
             dispatcher.stirs != self._stirs
             or monotonic() - self._polled > ROUND
@@ -131,12 +146,11 @@ class Shift:
         elif self._queued:
             busy = True
             self._work_alone()
-        if self._next_due() is not None and self._budget > 0 and not self._stopping:
-            busy |= self._settle()
-            fired = dispatcher.fire(self._outlook, int(min(BATCH, self._budget)))
-            self._budget -= fired
-            busy |= fired > 0
-        return busy
+        return busy or self._is_due()
+
+    def _is_due(self) -> bool:
+        due = self._next_due()
+        return due is not None and due <= self._desk.now() and self._budget > 0
 
     def _room(self) -> int:
         return int(max(min(self._size - len(self._queued) - len(self._lanes), self._budget), 0))
@@ -160,12 +174,13 @@ class Shift:
         for _ in range(min(len(self._queued), self._width - len(self._lanes))):
             self._moved = monotonic()
             self._lanes.append(self._crew.pool.submit(self._lane))
-            self._lanes[-1].add_done_callback(self._ring)
+            self._lanes[-1].add_done_callback(self.ring)
 
     def _lane(self) -> None:
+        INSIDE.set(self._dispatcher)
         while call := _take(self._queued):
             self._make(call, BaseException)
-            self._ring()
+            self.ring()
 
     def _tend_lanes(self) -> None:
         for lane in [lane for lane in self._lanes if lane.done()]:
@@ -179,7 +194,7 @@ class Shift:
         outcome, began = None, monotonic()
         ending = Ending.UNSTARTED
         try:
-            allowed = not self._stopping and self._desk.store.holds(call.worker)
+            allowed = not self.stopping and self._desk.store.holds(call.worker)
             if allowed and (not call.handler.once or self._dispatcher.mark(call)):
                 ending = Ending.INTERRUPTED
                 outcome = self._crew.perform(call, faults)
@@ -207,13 +222,13 @@ class Shift:
         self._streak += held >= self._size and self._is_ready()
         if crowded := self._streak > _STREAK or held > 2 * self._size:
             self._streak = 0
-        keep = not (self._stopping or self._budget < len(outcomes) or crowded)
+        keep = not (self.stopping or self._budget < len(outcomes) or crowded)
         for call in self._dispatcher.settle(outcomes, keep):
             self._queued.append(call)
             self._budget -= 1
         return True
 
-    def _ring(self, *_: object) -> None:
+    def ring(self, *_: object) -> None:
         if self._bell and not self._bell.is_set():
             self._bell.set()
 
@@ -231,10 +246,11 @@ class Shift:
         return max(min(times), self._desk.now()) if times else None
 
     def _backlog(self) -> int:
-        """How many instances have work now. The store is only asked if it has hinted at some."""
-        store, now, due = self._desk.store, self._desk.now(), self._next_due()
-        ready = store.count(Query(ready_by=now)) if self._is_ready() else len(self._outlook.rows)
-        return ready + (store.count(Query(due_by=now)) if due is not None and due <= now else 0)
+        """Roughly how much work there is. The store is only asked if it has hinted at some."""
+        store, now = self._desk.store, self._desk.now()
+        ready = store.count(Query(ready_by=now)) if self._is_ready() else 0
+        claimed = sum(max(Ledger(row).unsent, 1) for row in self._outlook.rows)
+        return ready + claimed + (store.count(Query(due_by=now)) if self._is_due() else 0)
 
     def _sleep(self, changes: int | None = None) -> None:
         """Until the bell rings, something falls due, or another process has committed."""
@@ -242,7 +258,7 @@ class Shift:
         wake = self._wake() if self._room() else self._next_due() if self._budget > 0 else None
         while changes is None or changes == desk.store.changes():
             left = min(end - monotonic(), GLANCE if wake is None else (wake - desk.now()) / 1e6)
-            if left <= 0 or self._stopping or not self._bell:
+            if left <= 0 or self.stopping or not self._bell:
                 break
             if self._bell.wait(min(left, GLANCE)):
                 return

@@ -68,7 +68,16 @@ class Record:
     """One entry of an instance's timeline. Fields that its `kind` has no use for are empty."""
 
     kind: Literal[
-        "applied", "waiting", "early", "ignored", "failed", "parked", "audit", "migrated", "ended"
+        "applied",
+        "waiting",
+        "early",
+        "ignored",
+        "failed",
+        "parked",
+        "audit",
+        "migrated",
+        "requeued",
+        "ended",
     ]
     version: int
     at: datetime

@@ -19,15 +19,18 @@ from .views import Receipt
 Stage: TypeAlias = Literal["dispatched", "settled"]
 
 
+def seconds(timeout: timedelta | float) -> float:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
 def pauses(timeout: timedelta | float) -> Iterator[float]:
     """How long to sleep before each further check, until the time is up."""
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    end, pause = monotonic() + seconds, 0.0005
+    end, pause = monotonic() + seconds(timeout), 0.0005
     while (left := end - monotonic()) > 0:
         pause = min(pause * 1.5, 0.05)
         yield min(pause, left)
     raise TimeoutError(
-        f"Gave up after {seconds:g} s of waiting. "
+        f"Gave up after {seconds(timeout):g} s of waiting. "
         "The work goes on if a runner is started, or calls run_pending."
     )
 

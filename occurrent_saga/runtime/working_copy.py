@@ -1,5 +1,6 @@
 """A working copy of one instance: what was loaded, what has changed, and the row to commit."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from traceback import format_exception, format_exception_only
@@ -12,7 +13,7 @@ from ..model.inputs import NO_METADATA, Metadata
 from ..model.moments import to_moment
 from ..model.trail import Trail
 from ..stores.codec import Leftovers
-from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Row
+from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Event, Row
 from .catalog import Definition, Program
 from .journal import Journal, Line, Outgoing, Read
 from .ledger import Ledger
@@ -62,7 +63,7 @@ class WorkingCopy:
         self.notes: list[Observation] | None = None
         self.leftovers: Leftovers | None = None
         self._state = UNREAD
-        self._head: list[Outgoing] | None = None
+        self._head: deque[Outgoing] | None = None
         """The first of the unsent commands, as far as they are in memory."""
         self._trail: Trail | None = None
         self._earlier: tuple[Trail, Row] | None = None
@@ -98,11 +99,8 @@ class WorkingCopy:
         saga, ledger, data = definition.saga, self.ledger, orjson.loads(self.text or "null")
         if (self.step or None) not in definition.steps:
             raise UnreadableError(f"Saga {saga.name!r} has no step {self.step!r}.")
-        state, self.leftovers = definition.serializer.read(data), None
-        if ledger.foreign or ledger.edition != self.program.edition:
-            leftovers = Leftovers(strict=ledger.edition > self.program.edition)
-            definition.serializer.leftovers(leftovers, data, state)
-            self.leftovers = leftovers or None
+        self.leftovers = definition.serializer.leftovers() if self.is_foreign() else None
+        state = definition.serializer.read(data, self.leftovers)
         if saga.attach is None:
             return state
         if self._earlier:
@@ -113,6 +111,13 @@ class WorkingCopy:
             trail = Trail([], ledger.heard, self._first_inputs)
         self._trail, self._earlier = trail, None
         return saga.attach(state, trail, ledger.heard)
+
+    def is_foreign(self) -> bool:
+        """Whether another release may have written fields that this one does not know."""
+        return self.ledger.foreign or self.ledger.edition not in (0, self.program.edition)
+
+    def is_outranked(self) -> bool:
+        return self.ledger.edition > self.program.edition
 
     def fetch_events(self) -> None:
         if self._trail:
@@ -156,10 +161,13 @@ class WorkingCopy:
             self._failed_read = None
             raise error
 
+    def read_input(self, event: Event, logged: bool, leftovers: Leftovers | None = None) -> Any:
+        serializer = self.program.events if logged else self.definition().serializer
+        return serializer.read(orjson.loads(event.body), leftovers)
+
     def message(self, line: Line) -> Message:
         assert line.event
-        serializer = self.program.events if line.logged else self.definition().serializer
-        value = serializer.read(orjson.loads(line.event.body))
+        value = self.read_input(line.event, line.logged)
         return Message(
             value, line.event, metadata_of(line.event), line.logged, line.doc.get("call")
         )
@@ -188,7 +196,7 @@ class WorkingCopy:
         """Park the instance, or leave it alone if a newer release may be able to run it."""
         self.check_store(error)
         self.forget_state()
-        if isinstance(error, UnreadableError) and self.ledger.edition > self.program.edition:
+        if isinstance(error, UnreadableError) and self.is_outranked():
             self.needs, self.dirty = self.ledger.edition, True
             self.note("left", now, subject, error=type(error).__name__)
         else:

@@ -332,3 +332,45 @@ def test_a_handler_can_begin_a_run_and_a_caller_wait_for_it(world):
     with Runner([checkout, puppet().build()], handlers=handlers).start() as runner:
         runner.publish(Opened("r", send=("x",)))
         assert runner.result(checkout, "r") == Success(Order(1, ("a", "b", "c")))
+
+
+def test_an_undo_gets_its_steps_own_output_across_queries(run, world):
+    builder = transaction("checkout", entity=Order)
+    for name in "ab":
+        builder = builder.step(name, world.call(name), undo=world.call(f"undo {name}"))
+        builder = builder.query(name.upper(), world.call(name.upper()))
+    run(builder.step("c", refuse))
+    outputs = [world.given[f"undo {name}"][1].output.trail for name in "ab"]
+    assert outputs == [("a",), ("a", "A", "b")]
+
+
+def test_cancel_gets_past_a_condition_that_raises(run, world):
+    runner = run(world.builder(b={"when": boom}))
+    admin(runner).cancel("checkout", "r").unwrap()
+    runner.run_pending()
+    assert (world, state(runner).phase) == (["a", "undo a"], Phase.FAILED)
+
+
+def test_a_step_keeps_its_derived_id_when_an_operator_retries_it(run, world):
+    ids = []
+    world.script["b"] = lambda _, context: ids.append(context.derived_id) or boom()
+    runner = run(world.builder(b={"idempotent": True}))
+    admin(runner).retry("checkout", "r").unwrap()
+    runner.run_pending()
+    assert (len(ids), len(set(ids))) == (4, 1)
+
+
+def test_a_step_that_is_no_longer_idempotent_is_not_retried(start, world, clock):
+    world.script["a"] = boom
+    first = start(world.builder(a={"idempotent": True}))
+    first.begin("checkout", Order(), id="r")
+    first.run_pending()
+    drain(start(world.builder()), clock)
+    assert (world, state(first).phase) == (["a"], Phase.UNKNOWN)
+
+
+def test_a_decision_must_give_what_the_step_would_have(run):
+    runner = run(transaction("checkout", entity=Order).step("bill", boom, output=Invoice))
+    version = runner.instance("checkout", "r").version
+    refusal = admin(runner).resolve("checkout", "r", Succeeded(), at_version=version).failure()
+    assert "gave a Order" in refusal

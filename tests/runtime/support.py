@@ -36,7 +36,7 @@ class Count:
     ended: bool = False
 
 
-def puppet(name="puppet", poison=()):
+def puppet(name="puppet", poison=(), version=1):
     """An event that would send something in `poison` makes the reaction raise; so does a timer."""
 
     def react(_, told):
@@ -59,7 +59,7 @@ def puppet(name="puppet", poison=()):
         return [Issue(Do(timer.saga_id, timer.name))]
 
     return (
-        saga(name, state=Count, initial=Count(), commands=Do)
+        saga(name, state=Count, initial=Count(), commands=Do, version=version)
         .correlate_all(lambda told: told.key)
         .starts_on(Opened)
         .evolve(Told, lambda count, told: Count(count.inputs + 1, told.end))

@@ -137,3 +137,32 @@ def test_publish_all_takes_an_async_iterable(run):
             yield Opened(str(n))
 
     assert run(lambda runner: runner.publish_all(events())).stored == 1001
+
+
+def test_a_cancelled_stream_stops_being_read_and_keeps_what_it_gave(run):
+    async def test(runner):
+        waiting = asyncio.Event()
+
+        async def events():
+            yield Opened("k")
+            waiting.set()
+            await asyncio.Event().wait()
+
+        task = asyncio.create_task(runner.publish_all(events()))
+        await waiting.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() and await runner.instance("puppet", "k")
+
+    run(test)
+
+
+def test_a_handler_may_stop_its_runner(run):
+    runners = []
+
+    async def test(runner):
+        runners.append(await runner.start())
+        await runner.wait(await runner.publish(Opened("k", send=("x",))))
+        assert not runner.running
+
+    run(test, lambda *_: runners[0].stop())

@@ -1,4 +1,5 @@
 import pytest
+from returns.io import IOFailure
 from returns.result import Failure, Success
 
 from occurrent_saga import (
@@ -258,3 +259,27 @@ def test_the_observer_hears_of_each_thing_and_cannot_break_it(start, sent, clock
         ("dispatched", "Do"),
         ("audit", "cancel"),
     ]
+
+
+def test_a_store_fault_that_a_handler_meets_never_parks_it(start, sent, clock):
+    def publishes(_, context):
+        if context.attempt < 4:
+            raise StoreError("busy")
+
+    sent.script["x"] = publishes
+    runner = start(retry=ONCE)
+    runner.publish(Opened("k", send=("x",)))
+    drain(runner, clock)
+    assert (len(sent), runner.instance("puppet", "k").status) == (4, Status.ACTIVE)
+
+
+async def exits(*_):
+    raise SystemExit
+
+
+@pytest.mark.parametrize("handler", [lambda *_: (yield), lambda *_: IOFailure("no"), exits])
+def test_a_handler_that_did_not_do_its_work_is_not_taken_for_sent(start, handler):
+    runner = start(handlers={Do: handler}, retry=ONCE)
+    runner.publish_all(Opened(key, send=("x",)) for key in "ab")
+    runner.run_pending()
+    assert [instance.status for instance in runner.instances()] == [Status.PARKED] * 2

@@ -203,3 +203,49 @@ def test_a_plain_runner_awaits_async_handlers():
         runner.publish(Opened("k", send=("x",)))
         runner.run_pending()
         assert runner.instance("puppet", "k").status is Status.COMPLETED
+
+
+@pytest.mark.parametrize("who", ["another thread", "the handler"])
+def test_close_saves_the_outcome_of_a_call_in_run_pending(start, sent, gate, who):
+    runner = start()
+    wait = gate.wait if who == "another thread" else runner.close
+    sent.script["x"] = lambda *_: [wait(), Reply(Told("k"))][1]
+    runner.publish(Opened("k", send=("x",)))
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(runner.run_pending)
+        eventually(lambda: sent)
+        threading.Timer(0.05, gate.set).start()
+        runner.close()
+        running.result()
+    assert start().instance("puppet", "k").state == Count(2)
+
+
+def test_a_runner_starts_again_while_its_last_calls_are_still_running(start, sent, gate):
+    sent.script["slow"] = lambda *_: gate.wait()
+    runner = start().start()
+    runner.publish(Opened("a", send=("slow",)))
+    eventually(lambda: sent)
+    with pytest.raises(TimeoutError):
+        runner.stop(timeout=0)
+    runner.start().wait(runner.publish(Opened("b", send=("x",))))
+    gate.set()
+    assert sent == ["slow", "x"]
+
+
+def test_a_limit_does_not_starve_timers(runner, sent, clock):
+    runner.publish_all([Opened("busy", send=("x",) * 50), Opened("k", arm=(("A", HOUR),))])
+    clock.advance(HOUR)
+    for _ in range(4):
+        runner.run_pending(limit=1)
+    assert "A" in sent
+
+
+def test_a_wide_fan_out_is_sent_whole_and_its_entry_read_once(start, sent, clock, monkeypatch):
+    monkeypatch.setattr(shift, "CHAIN", 5)
+    monkeypatch.setattr("occurrent_saga.runtime.outbox._IN_MEMORY", 5)
+    sent.script["x"] = lambda _, context: Reply(Told("other")) if context.attempt > 1 else boom()
+    start().publish(Opened("k", send=("x",) * 40))
+    runner, reads = start(retry=Retry(first=timedelta(0))), []
+    journal = runner.store.journal
+    monkeypatch.setattr(runner.store, "journal", lambda spans: reads.append(1) or journal(spans))
+    assert (runner.run_pending(), len(sent), len(reads)) == (None, 80, 1)

@@ -2,8 +2,8 @@ import subprocess
 import sys
 
 import pytest
-from attrs import evolve, field, frozen, make_class
-from returns.result import Success
+from attrs import astuple, evolve, field, frozen, make_class
+from returns.result import Failure, Success
 
 from examples import orders
 from occurrent_saga import (
@@ -22,12 +22,13 @@ from occurrent_saga import (
     flow,
     on,
     saga,
+    stateless,
     stored,
     timeout,
     transaction,
     when,
 )
-from tests.runtime.support import HOUR, MINUTE, Do, Opened, Told, drain, puppet
+from tests.runtime.support import HOUR, MINUTE, Do, Opened, Told, boom, drain, puppet
 
 
 def record(name, *, schema=None, **fields):
@@ -267,7 +268,7 @@ def test_what_old_code_cannot_run_it_leaves_in_order(start, sent, clock, version
     assert (older.run_pending(), sent) == (None, [])
     assert {instance.status for instance in older.instances()} == {Status.ACTIVE}
     report = check_release([old], older.store)
-    assert report.ok and "2 instances must wait for a newer release" in str(report)
+    assert not report.ok and "2 instances must wait for a newer release" in str(report)
     start(new).run_pending()
     assert [
         (it.saga_id, what)
@@ -333,3 +334,107 @@ def test_a_waiting_input_that_cannot_be_decoded_parks_and_can_be_skipped(start):
     admin = Admin(start(taking(record("Other", key=str))), actor="ops")
     assert "'Unknown'" in admin.skip("puppet", "k").unwrap().reason
     assert admin.skip("puppet", "k").unwrap().status is Status.ACTIVE
+
+
+def test_unknown_fields_stay_with_their_members_of_a_set(start):
+    _, old_item, _, item = carts()
+    old = record("Bag", n=int, items=frozenset[old_item])
+    new = record("Bag", n=int, items=frozenset[item])
+    items = frozenset(item(str(n), 1, n) for n in range(20))
+    older, newer = (
+        start(keeper(old, None, lambda it: evolve(it, n=1))),
+        start(keeper(new, new(0, items))),
+    )
+    newer.publish(Opened("k"))
+    older.publish(Told("k"))
+    assert newer.instance("keeper", "k").state == new(1, items)
+
+
+def test_an_entitys_unknown_fields_survive_the_steps_and_reach_the_undos_of_old_code(start):
+    undone = []
+
+    def release(cls, first):
+        return (
+            transaction("t", entity=cls)
+            .step("a", first, undo=lambda it, context: undone.append((it, context.output)))
+            .step("b", lambda it, _: Success(evolve(it, n=it.n + 1)), undo=lambda *_: None)
+            .step("c", lambda *_: Failure("no"))
+            .build()
+        )
+
+    old, new = record("Order", n=int), record("Order", n=int, auth=(str, ""))
+    older = start(release(old, boom))
+    newer = start(release(new, lambda it, _: Success(evolve(it, auth="A-1"))))
+    newer.begin("t", new(0, "none"), id="r")
+    newer.run_pending(limit=1)
+    older.run_pending(limit=3)
+    newer.run_pending()
+    assert newer.instance("t", "r").state.entity == new(1, "A-1")
+    assert undone == [(new(0, "none"), new(0, "A-1"))]
+
+
+def test_old_code_does_not_send_a_command_without_its_new_fields(start):
+    sent = []
+
+    def release(cls, *fields):
+        paying = stateless("pay", commands=cls).on(Told, lambda _: cls(*fields)).build()
+        return start(paying, handlers={cls: lambda command, _: sent.append(astuple(command))})
+
+    older = release(record("Pay", sum=int), 5)
+    newer = release(record("Pay", sum=int, unit=(str, "EUR")), 5, "JPY")
+    newer.publish(Told("k"))
+    assert (older.run_pending(), newer.run_pending(), sent) == (None, None, [(5, "JPY")])
+
+
+@pytest.mark.parametrize(
+    ("names", "step", "why"),
+    [("bac", "b", "repeat a step: 'a'"), ("acb", "b", "skip a step: 'c'"), ("abc", "c", "move to")],
+)
+def test_a_migration_cannot_repeat_or_skip_a_step(start, names, step, why):
+    runner = start(steps(*"abc", called=[]))
+    runner.begin("t", 0, id="r")
+    runner.run_pending(limit=1)
+    admin = Admin(start(steps(*"abc"), steps(*names, version=2)), actor="ops")
+    report = admin.migrate(
+        "t", lambda it: evolve(it, state=evolve(it.state, step=step)), from_version=1
+    )
+    assert why in report.unwrap().refused["r"]
+
+
+def test_a_migrated_entity_reaches_the_queued_step(start):
+    start(steps("a")).begin("t", 0, id="r")
+    runner = start(steps("a"), steps("a", version=2, called=[]))
+    Admin(runner, actor="ops").migrate(
+        "t", lambda it: evolve(it, state=evolve(it.state, entity=100)), from_version=1
+    )
+    runner.run_pending()
+    assert runner.result("t", "r") == Success(101)
+
+
+def test_migrated_commands_keep_their_whole_context(start, new_store, sent):
+    def contexts(store, migrating):
+        old = start(puppet().build(), store=store())
+        old.publish(Opened("k", send=("x", "y")), id="1", headers={"by": "one"})
+        old.publish(Told("k", send=("z",)), id="2", headers={"by": "other"})
+        old.run_pending(limit=1)
+        if migrating:
+            both = start(puppet().build(), puppet(version=2).build(), store=store())
+            assert (
+                Admin(both, actor="ops")
+                .migrate("puppet", lambda it: it, from_version=1)
+                .unwrap()
+                .migrated
+            )
+        start(puppet().build(), puppet(version=2).build(), store=store()).run_pending()
+        names = "idempotency_key", "headers", "causation_id", "correlation_id", "derived_id"
+        return [[getattr(it, name) for name in names] for it in sent.contexts[-3:]]
+
+    assert contexts(new_store(), True) == contexts(new_store(), False)
+    assert sent == [*"xyzxyz"]
+
+
+def test_the_check_reads_early_events_and_names_sagas_that_it_was_not_given(start):
+    runner = start(puppet().evolve(Unknown, lambda state, _: state).build(), waiter().build())
+    runner.publish_all([Unknown("early"), Opened("k")])
+    report = check_release([puppet().build()], runner.store)
+    assert ("'Unknown'" in str(report), report.ok, report.unchecked) == (True, False, ("f",))

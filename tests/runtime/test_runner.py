@@ -295,3 +295,29 @@ def test_a_closed_runner_says_so(runner):
     runner.close()
     with pytest.raises(SagaError, match="closed"):
         runner.publish(Opened("k"))
+
+
+def test_an_undeclared_command_reads_back_as_its_own_class_among_namesakes(start):
+    @frozen
+    class Tick:
+        key: str
+
+    sent, mapper = [], stateless("mapper").on(Told, lambda e: Tick(e.key)).build()
+    handlers = {object: lambda command, _: sent.append(command)}
+    start(mapper, handlers=handlers).publish(Told("k"))
+    start(mapper, handlers=handlers).run_pending()
+    assert sent == [Tick("k")]
+
+
+def test_each_attempt_gets_the_command_as_it_was_issued(start, clock):
+    seen, mapper = [], stateless("mapper").on(Told, lambda e: Basket(e.key, ["tea"])).build()
+    runner = start(
+        mapper,
+        handlers={
+            Basket: lambda it, context: seen.append(it.items.pop()) or 1 / (context.attempt - 1)
+        },
+    )
+    runner.publish(Told("k"))
+    clock.set(runner.run_pending())
+    runner.run_pending()
+    assert seen == ["tea", "tea"]

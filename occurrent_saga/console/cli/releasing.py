@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from attrs import asdict
 from typer import Argument, Option
 
 from ... import Admin, check_release
@@ -53,7 +54,7 @@ def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
         handlers, codec = given.get("handlers"), given.get("codec")
         report = check_release(given["sagas"], reader.store, handlers=handlers, codec=codec)
     if json:
-        say_json({"ok": report.ok, "checked": report.checked, "findings": report.findings})
+        say_json({"ok": report.ok, **asdict(report, recurse=False)})
     else:
         for line in str(report).splitlines():
             say(line)

@@ -17,6 +17,7 @@ from typing_extensions import is_protocol, is_typeddict
 from ...model.storage import Codec, schema_of
 from ...model.types import members
 from .evolution import cast
+from .leftovers import Carrier
 from .names import Names
 from .pairs import (
     MAX_ITEMS,
@@ -34,7 +35,7 @@ from .pairs import (
     pydantic_type,
     tag_of,
 )
-from .records import Record, is_record
+from .records import is_record
 from .scalars import SCALARS
 
 _JSON: tuple[type, ...] = (str, bool, NoneType, int, float)
@@ -46,7 +47,7 @@ _ANYTHING = (*_JSON, *SCALARS, *_COLLECTIONS, *_MAPPINGS)
 class Hooks:
     def __init__(self, codec: Codec, names: Names) -> None:
         self._names, self._conversions = names, codec.conversions
-        self._budget = Budget()
+        self._budget, self.carrier = Budget(), Carrier()
         self._part = cache(self._pair)
         self._record: Callable[[type], Pair] = cache(self._record_pair)
 
@@ -166,7 +167,11 @@ class Hooks:
         fields = [(field.name, *self._part(field.form)) for field in record.fields]
         required = {field.name for field in record.fields if field.required}
         aliases = {field.name: field.alias for field in record.fields}
-        head, may_hold_more = heading(cls, record), cls.__dictoffset__ != 0
+        head, may_hold_more, carrier = (
+            self._names.heading(cls),
+            cls.__dictoffset__ != 0,
+            self.carrier,
+        )
 
         def dump(value: Any) -> Any:
             data = head.copy()
@@ -177,11 +182,12 @@ class Hooks:
                 raise Misfit.of(error, f".{name}") from None
             if may_hold_more and (stray := record.stray(value)):
                 raise Misfit("it is not a field, so it would be lost; declare it", f".{stray}")
-            return data
+            return data | carrier.writing.of(value) if carrier.writing else data
 
         def load(data: Any) -> Any:
             if type(data) is not dict:
                 raise misfit(data, cls.__name__)
+            stored = data
             if data.get("$v", 1) != schema.version:
                 data = cast(data, schema)
             values = {}
@@ -195,7 +201,11 @@ class Hooks:
                         raise Misfit("it is missing; give the field a default, or add an upcaster")
             except Exception as error:
                 raise Misfit.of(error, f".{name}") from None
-            return record.make(values)
+            value = record.make(values)
+            if carrier.reading is not None:
+                newer = stored.get("$v", 1) > schema.version
+                carrier.reading.note(value, stored, dump(value) if newer else head | aliases)
+            return value
 
         return dump, load
 
@@ -216,17 +226,6 @@ class Hooks:
             return {key: self._part(forms.get(key, Any))[side](it) for key, it in items.items()}
 
         return lambda value: through(0, value), lambda data: through(1, data)
-
-
-def heading(cls: type, record: Record) -> dict[str, Any]:
-    """What a record's data says of itself. "$hide" lets a reader with no classes mask fields."""
-    schema = schema_of(cls)
-    head: dict[str, Any] = {"$type": schema.name}
-    if schema.version != 1:
-        head["$v"] = schema.version
-    if hidden := [field.name for field in record.fields if field.hidden]:
-        head["$hide"] = hidden
-    return head
 
 
 def _alternatives(form: Any) -> Iterator[tuple[type, Any]]:

@@ -132,16 +132,18 @@ class Names:
                 )
             self.learn(cls)
 
-    def find(self, name: str) -> type:
+    def find(self, name: str, place: str | None = None) -> type:
+        """With a `place`, the class may also be the loaded one that is defined exactly there."""
         if name not in self.classes:
             found = {
                 cls
                 for base in self._declared
+                if place or base is not object
                 for cls in _descendants(base)
-                if self.is_named(cls) and name in (stored_name(cls), *schema_of(cls).former)
+                if self.is_named(cls)
+                and name in (stored_name(cls), *schema_of(cls).former)
+                and (base is not object or ":".join(_place(cls)) == place)
             }
-            modules = {cls.__module__ for cls in self._declared}
-            found = {cls for cls in found if cls.__module__ in modules} or found
             if len(found) != 1:
                 raise ValueError(
                     f"{'several classes are' if found else 'no class is'} known as {name!r}; "
@@ -149,6 +151,18 @@ class Names:
                 )
             self.learn(found.pop())
         return self.classes[name]
+
+    def heading(self, cls: type) -> dict[str, Any]:
+        """What a record's data says of itself. "$hide" lets a reader with no classes mask it."""
+        schema = schema_of(cls)
+        head: dict[str, Any] = {"$type": schema.name}
+        if schema.version != 1:
+            head["$v"] = schema.version
+        if hidden := [field.name for field in self.record(cls).fields if field.hidden]:
+            head["$hide"] = hidden
+        if object in self._declared and self._declared.isdisjoint(cls.__mro__[:-1]):
+            head["$class"] = ":".join(_place(cls))  # Among all classes, a name is not enough.
+        return head
 
     def is_named(self, cls: type) -> bool:
         return is_record(cls) or issubclass(cls, Enum) or cls in self._converted

@@ -11,8 +11,8 @@ import orjson
 
 from ...model.errors import EncodingError, UnreadableError
 from ...model.storage import Codec, stored_name
-from .evolution import Leftovers
 from .hooks import Hooks
+from .leftovers import Leftovers
 from .names import Names
 from .pairs import Misfit
 from .records import is_record, validate
@@ -32,7 +32,8 @@ class Serializer:
             self.names.declare(form)
         for cls in self._codec.conversions:
             self.names.learn(cls)
-        self._dump, self._load = Hooks(self._codec, self.names).pair(Any)
+        hooks = Hooks(self._codec, self.names)
+        (self._dump, self._load), self._carrier = hooks.pair(Any), hooks.carrier
         self._shortcuts = Shortcuts(self.names, self._codec.conversions)
         self._fields = cache(lambda cls: [it.name for it in self.names.record(cls).fields])
 
@@ -74,19 +75,31 @@ class Serializer:
     def knows(self, cls: type) -> bool:
         return self.names.classes.get(stored_name(cls)) is cls
 
-    def read(self, data: Any) -> Any:
-        """The value of parsed JSON data."""
+    def read(self, data: Any, leftovers: Leftovers | None = None) -> Any:
+        """The value of parsed JSON data. What it has no place for is added to `leftovers`."""
+        self._carrier.reading = leftovers
         try:
+            if type(data) is dict and data.get("$class"):
+                self.names.find(data["$type"], data["$class"])
             return self._load(data)
         except Exception as error:
             misfit = Misfit.of(error)
             name = data.get("$type", "A value") if type(data) is dict else "A value"
             message = f"{name}{misfit.path} cannot be read: {misfit.why}."
             raise UnreadableError(message) from None
+        finally:
+            self._carrier.reading = None
 
-    def leftovers(self, into: Leftovers, data: Any, value: Any) -> None:
-        """Note the parts of `data` that `value`, which was read from it, does not hold."""
-        into.collect(data, self._dump(value))
+    def leftovers(self) -> Leftovers:
+        return Leftovers(self._fields)
+
+    def restored(self, value: Any, leftovers: Leftovers) -> str:
+        """The text of a value that `write` has accepted, with its parts' leftovers put back."""
+        self._carrier.writing = leftovers
+        try:
+            return _dumps(self._dump(value)).decode()
+        finally:
+            self._carrier.writing = None
 
     def validate(self, value: Any) -> None:
         """Run the validators that reading leaves out. For data that another program made."""

@@ -17,9 +17,8 @@ from uuid import UUID
 import orjson
 
 from ...model.types import members
-from .hooks import heading
 from .names import Names
-from .records import Record, is_record
+from .records import is_record
 
 JSON_EXACT = frozenset({str, int, bool, NoneType})
 _LEAVES = JSON_EXACT | {float, bytes, UUID, date, timedelta}
@@ -82,13 +81,13 @@ class Shortcuts:
             record = self._names.record(cls)
             options = [set(members(field.form)) for field in record.fields]
             if all(each <= JSON_EXACT & self._leaves for each in options):
-                self.flat[cls] = _flat_writer(cls, record, options)
+                self.flat[cls] = _flat_writer(cls, self._names, options)
 
 
-def _flat_writer(cls: type, record: Record, options: list[set[Any]]) -> Callable[[Any], Any]:
+def _flat_writer(cls: type, known: Names, options: list[set[Any]]) -> Callable[[Any], Any]:
     """Compiled for its class, as attrs compiles an `__init__`: it runs three times an event."""
-    names = [field.name for field in record.fields]
-    items = [f"{key!r}: {it!r}" for key, it in heading(cls, record).items()]
+    names = [field.name for field in known.record(cls).fields]
+    items = [f"{key!r}: {it!r}" for key, it in known.heading(cls).items()]
     items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
     tests = [f"type(f{at} := value.{name}) in types[{at}]" for at, name in enumerate(names)]
     tests.append(f"len(vars(value)) <= {len(names)}" if cls.__dictoffset__ else "True")
