@@ -142,6 +142,7 @@ class Notify:
 
 
 def buy_labels(event: Packed, received) -> list[BuyLabels]:
+    # Wrong on purpose: no parcels raise here, which shows what a poison event looks like.
     return [BuyLabels(event.id, received.initiating(OrderPaid).kilos / event.parcels)]
 
 

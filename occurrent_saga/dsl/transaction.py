@@ -139,7 +139,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             )
             for step in self._steps
         )
-        declared = classes(self._entities[0]) and _runtime_classes(self._entities)
+        declared = _runtime_classes(self._entities[0]) and _runtime_classes(self._entities)
         rules = Rules(self._name, steps, declared, self._key_of)
         outlines = tuple(
             StepOutline(
@@ -172,7 +172,12 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
 
 
 def _runtime_classes(form: object) -> tuple[type, ...]:
-    return tuple(dict if is_typeddict(cls) else cls for cls in classes(form))
+    """What `isinstance` can check of an annotation. Empty, if it can check nothing."""
+    try:
+        found = [dict if is_typeddict(cls) else cls for cls in classes(form)]
+    except TypeError:
+        return ()
+    return (*found, int) if float in found else tuple(found)
 
 
 def _promised(fn: Callable[..., Any]) -> object:

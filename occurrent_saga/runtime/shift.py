@@ -173,7 +173,12 @@ class Shift:
     def _open_lanes(self) -> None:
         for _ in range(min(len(self._queued), self._width - len(self._lanes))):
             self._moved = monotonic()
-            self._lanes.append(self._crew.pool.submit(self._lane))
+            try:
+                self._lanes.append(self._crew.pool.submit(self._lane))
+            except RuntimeError as error:
+                if "shutdown" not in str(error):
+                    raise
+                return self.stop()  # The interpreter is exiting.
             self._lanes[-1].add_done_callback(self.ring)
 
     def _lane(self) -> None:

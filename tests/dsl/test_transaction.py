@@ -373,4 +373,4 @@ def test_a_decision_must_give_what_the_step_would_have(run):
     runner = run(transaction("checkout", entity=Order).step("bill", boom, output=Invoice))
     version = runner.instance("checkout", "r").version
     refusal = admin(runner).resolve("checkout", "r", Succeeded(), at_version=version).failure()
-    assert "gave a Order" in refusal
+    assert "gave the type Order" in refusal
