@@ -68,8 +68,10 @@ def wheel() -> dict[str, str]:
 
 
 def exploring() -> dict[str, str]:
-    runs = [{"`explore`": timed(lambda n=n: explore(orders.by_flow, runs=n))} for n in (200, 2000)]
-    return table("200 / 2,000 runs", runs)
+    runs = [
+        {"`explore`": timed(lambda n=n: explore(orders.by_flow, runs=n))} for n in (1000, 10_000)
+    ]
+    return table("1,000 / 10,000 runs", runs)
 
 
 def _on_a_store(n: int) -> dict[str, float]:

@@ -149,8 +149,8 @@ class Rules:
         allowed = (step and self._step(step).output) or self._entities or object
         if entity is None or not isinstance(entity, allowed):
             raise ReactionError(
-                f"Transaction {self._name!r}: {giver} gave the type {type(entity).__name__}, which is not "
-                "a declared entity here. Name it in entity=, or in the step's output=."
+                f"Transaction {self._name!r}: {giver} gave the type {type(entity).__name__}, "
+                "which is not a declared entity here. Name it in entity=, or in output=."
             )
         return entity
 
