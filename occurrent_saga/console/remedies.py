@@ -54,8 +54,7 @@ def needing_attention(
 ) -> Iterator[Instance]:
     """Those that are parked, then those whose command keeps failing. `among` bounds each search."""
     yield from reader.instances(saga, status=Status.PARKED, limit=among, **filters)
-    sending = reader.instances(saga, backlog=True, limit=among, **filters)
-    yield from (it for it in sending if it.attempts)
+    yield from reader.instances(saga, retrying=True, limit=among, **filters)
 
 
 def remedies(instance: Instance) -> list[Remedy]:

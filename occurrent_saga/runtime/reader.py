@@ -22,6 +22,7 @@ from .journal import Journal, Line, effect_of
 from .ledger import Ledger, Shape
 from .messages import checked_id, metadata_of
 from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
+from .working_copy import AT_ONCE
 
 _PAGE = 500
 _SENDING = (ACTIVE, COMPLETED)
@@ -62,16 +63,19 @@ class Reader:
         id_prefix: str | None = None,
         overdue: bool = False,
         backlog: bool = False,
+        retrying: bool = False,
         after: Key | None = None,
         limit: int | None = None,
     ) -> Iterator[Instance]:
         """Instances in order of saga and id, from the one that follows `after`, fetched as read.
 
         `stalled_for` keeps those unchanged for that long, and not completed unless that is asked.
-        `overdue` and `backlog` keep those that `stats` counts as such.
+        `overdue` and `backlog` keep those that `stats` counts as such, and `retrying` those with a
+        command that has failed and will be tried again.
         """
         statuses: tuple[str, ...] = VISIBLE if status is None else (Status(status).value,)
         now, changed_by = to_micros(self.clock.now()), None
+        backlog |= retrying
         if backlog and status is None:
             statuses = _SENDING
         if stalled_for is not None:
@@ -85,6 +89,7 @@ class Reader:
             changed_by=changed_by,
             due_by=now if overdue else None,
             ready_by=FOREVER if backlog else None,
+            ready_from=-AT_ONCE // 2 if retrying else None,
         )
         rows = scan(self.store, query, after, min(limit or _PAGE, _PAGE))
         return (self._instance(row, eager=False) for row in islice(rows, limit))

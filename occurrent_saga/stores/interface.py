@@ -136,6 +136,8 @@ class Query:
     changed_by: int | None = None
     due_by: int | None = None
     ready_by: int | None = None
+    ready_from: int | None = None
+    """Only given along with `ready_by`."""
 
 
 class Group(NamedTuple):

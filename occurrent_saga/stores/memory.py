@@ -213,6 +213,7 @@ class MemoryStore:
             and by(row.changed, query.changed_by)
             and by(row.due, query.due_by)
             and by(row.ready, query.ready_by)
+            and (query.ready_from is None or by(query.ready_from, row.ready))
         )
 
     def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:

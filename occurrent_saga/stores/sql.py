@@ -132,6 +132,7 @@ class SqlStore:
             "changed <= ?": query.changed_by,
             "due <= ?": query.due_by,
             "ready <= ?": query.ready_by,
+            "ready >= ?": query.ready_from,
         }
         given = {test: [value] for test, value in tests.items() if value is not None}
         marks = ", ".join("?" for _ in query.statuses) or "NULL"

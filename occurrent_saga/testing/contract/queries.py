@@ -51,6 +51,8 @@ class Queries:
             Query(changed_by=0): "",
             Query(due_by=5): "a",
             Query(ready_by=5): "b",
+            Query(ready_by=5, ready_from=5): "b",
+            Query(ready_by=5, ready_from=6): "",
             Query(statuses=(ACTIVE,), saga="s", step="pay", changed_by=9, due_by=9): "a",
         }.items():
             assert ids(store.select(query, 10)) == list(expected), query
