@@ -42,7 +42,7 @@ def _flow(outline: Outline) -> Iterator[str]:
         yield 'done((("end")))'
     yield _edge("start", "s0", *map(_label, outline.starts))
     for step in outline.steps:
-        # A step's loops share one arrow, as several would be drawn over each other.
+        # A step's loops share one arrow, which keeps a busy step readable.
         loops = [it for it in step.branches if it.then == "stay" or it.target == step.name]
         yield from _loop(
             nodes[step.name], [_label(it) + (" (again)" if it.target else "") for it in loops]

@@ -144,6 +144,14 @@ def test_coverage_names_what_was_missed_and_what_can_wait_forever():
     ]
 
 
+def test_a_long_chain_of_narrow_guards_is_reached():
+    chain = steps().anytime(on(Cancelled, then=END))
+    for code in range(100, 1300, 100):
+        guard = on(Approved, then=NEXT, only_if=lambda e, _, code=code: e.level == code)
+        chain = chain.step(str(code), guard, timeout(after=HOUR, then=goto("100")))
+    assert explore(chain.build(), runs=150).missed_steps == ()
+
+
 def test_a_core_state_with_no_timer_can_wait_forever():
     assert explore(core().build(), runs=5).waits_forever == ("Order",)
 

@@ -1,7 +1,7 @@
 """Searching a saga's runs for a fault.
 
-Each run that gets somewhere new is kept. Later runs go on from the kept ones that were least tried,
-so a fault that lies deep costs little more than one near the start.
+Each run that gets somewhere new is kept. Later runs go on from the kept ones, so a fault that lies
+deep costs little more than one near the start.
 """
 
 from collections import Counter
@@ -25,6 +25,7 @@ from .walk import Walk
 from .world import Replies, Strategies, World, is_named
 
 _SHRINKING_INPUTS = 30_000
+_AIMS = 30
 
 
 @frozen(kw_only=True)
@@ -57,7 +58,13 @@ class _Search:
         self._kept: dict[Hashable, list[Any]] = {}
         """The shortest script to each mark."""
         self._untried: list[Hashable] = []
-        self._marks: list[Hashable] = []
+        self._places: dict[Hashable, list[Hashable]] = {}
+        """The marks in groups, so that one place with many does not crowd out the others."""
+        self._guarded: dict[str | None, list[BranchOutline]] = {
+            step.name: [it for it in step.branches if it.guarded]
+            for step in world.saga.outline.steps
+        }
+        self._aims = Counter[str | None]()
         self._steps: set[str | None] = set()
         self._branches: set[BranchOutline | None] = set()
         self._timeless: dict[str, None] = {}
@@ -69,23 +76,34 @@ class _Search:
     def run(self, max_moves: int) -> None:
         """Raises `Fault` if it finds one."""
         dice, walk = self._dice, Walk(self._world, self._engine)
-        self.script, moves = [], max_moves
+        self.script, moves = [], dice.among([12, 12, 12, max_moves])
         if self._kept and dice.below(4):
-            mark = (
-                self._untried.pop() if self._untried and dice.below(2) else dice.among(self._marks)
-            )
-            for move in self._kept[mark][: max_moves - 1]:
+            for move in self._kept[self._mark_to_go_on_from()][: max_moves - 1]:
                 self.script.append(move)
                 walk.take(move)
             moves = 1 + dice.below(8)
-        elif dice.below(4):
-            moves = 12
         steering = dice.below(4)
         for _ in range(min(moves, max_moves - len(walk.script))):
-            if (move := walk.choose(dice, dice.below(4) < steering)) is None:
+            if (move := self._aimed(walk)) is None:
+                move = walk.choose(dice, dice.below(4) < steering)
+            if move is None:
                 break
             self.script.append(move)
             self._note(walk, self._checked(walk, move))
+
+    def _mark_to_go_on_from(self) -> Hashable:
+        dice = self._dice
+        if self._untried and dice.below(2):
+            return self._untried.pop()
+        return dice.among(dice.among(list(self._places.values())))
+
+    def _aimed(self, walk: Walk) -> Any:
+        """An event that takes a guarded branch which no run has taken yet, or None."""
+        missed = [it for it in self._guarded.get(walk.step, ()) if it not in self._branches]
+        if not missed or self._aims[walk.step] >= _AIMS:
+            return None
+        self._aims[walk.step] += 1
+        return walk.aim(self._dice, self._dice.among(missed))
 
     def _checked(self, walk: Walk, move: object) -> list[Applied]:
         applied = walk.take(move)
@@ -112,17 +130,16 @@ class _Search:
             self._timeless[walk.step or _kind_of(walk.state)] = None
         inputs = Counter(type(each.input) for each in walk.applied)
         issued = Counter(type(it) for each in walk.applied for it in each.transition.commands)
-        place = walk.step, type(walk.state)
-        counts = [(cls, min(count, 8)) for cls, count in (inputs + issued).items()]
-        history = (
-            (place, timers),
-            (place, frozenset(issued)),
-            (place, applied[-1].transition.branch),
-        )
-        for mark in (*walk.marks, *history, *counts):
+        place, branch = (walk.step, type(walk.state)), applied[-1].transition.branch
+        history = [(place, each) for each in (timers, frozenset(issued), branch)]
+        self._keep(walk, walk.marks[0], [*walk.marks, *history])
+        self._keep(walk, "counts", [(cls, min(n, 8)) for cls, n in (inputs + issued).items()])
+
+    def _keep(self, walk: Walk, place: Hashable, marks: list[Hashable]) -> None:
+        for mark in marks:
             if mark not in self._kept:
                 self._untried.append(mark)
-                self._marks.append(mark)
+                self._places.setdefault(place, []).append(mark)
             elif len(self._kept[mark]) <= len(walk.script):
                 continue
             self._kept[mark] = list(walk.script)

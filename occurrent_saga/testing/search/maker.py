@@ -47,7 +47,7 @@ class Refused(Exception):
 
 
 def _number(dice: Dice) -> int:
-    return dice.below(10 ** (1 + dice.below(6))) * dice.among([1, 1, 1, 1, -1])
+    return dice.below(10 ** dice.among([1, 2, 2, 2, 3, 4, 5, 6])) * dice.among([1, 1, 1, 1, -1])
 
 
 def _text(dice: Dice) -> str:

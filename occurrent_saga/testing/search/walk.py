@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from contextlib import suppress
 from copy import deepcopy
 from datetime import timedelta
 from enum import Enum
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 from returns.result import Failure, Success
 
 from ...dsl.flow import FlowState
+from ...model.effects import Transition
 from ...model.errors import SagaError
 from ...model.inputs import (
     Begun,
@@ -24,18 +26,20 @@ from ...model.inputs import (
     Succeeded,
     Timeout,
 )
+from ...model.outline import BranchOutline
 from ..checks import detached
 from ..script import Fault, Impossible, Play
 from ..simulation import Applied, Engine
 from ..values import fields
 from .dice import Dice
 from .maker import USUAL, Memory
-from .world import World, event_of
+from .world import World, event_of, is_named
 
 Option: TypeAlias = Callable[[Dice], Any]
 """Makes a move, or gives None if it could not."""
 
 _HIGHEST_COUNT = 30
+_SHOTS = 100
 
 
 class Walk(Play):
@@ -46,7 +50,7 @@ class Walk(Play):
         """The commands that are not answered yet."""
         self._events: list[Any] = []
         self.marks: list[Hashable] = []
-        """Those of the present state."""
+        """Those of the present state. The first is the coarsest."""
         self._visited: set[Hashable] = set()
 
     def take(self, move: object) -> list[Applied]:
@@ -94,6 +98,25 @@ class Walk(Play):
                 return move
         return None
 
+    def aim(self, dice: Dice, branch: BranchOutline) -> Any:
+        """An event that takes this branch, if one turns up in many tries."""
+        options = [self._event(*it) for it in self._possible() if is_named(it[0], branch.events)]
+        for _ in range(_SHOTS if options and not self._is_overdue() else 0):
+            move = dice.among(options)(dice)
+            if (transition := self._dry_run(move)) and transition.branch == branch:
+                return move
+        return None
+
+    def _possible(self) -> list[tuple[type, Any]]:
+        """The types of event that can come now, each with the command that it would answer."""
+        world = self._world
+        free = [] if self.saga.transient else [it for it in world.events if it not in world.answers]
+        answers = [(cls, command) for command in self._open for cls in self._answers(command)]
+        return [*((cls, None) for cls in free), *answers]
+
+    def _is_overdue(self) -> bool:
+        return any(due <= self.simulation.now for due in self.timers.values())
+
     def _options(self) -> tuple[list[Option], list[Option]]:
         """The moves that the instance waits for, and the others that can befall it."""
         world, saga, timers = self._world, self.saga, self.timers
@@ -101,12 +124,12 @@ class Walk(Play):
             starts = [cls for cls in world.starts if cls not in world.answers] or world.starts
             begin: list[Option] = [self._begun] * (Begun in saga.starts)
             return [*begin, *(self._event(cls, None) for cls in starts)], []
-        answers = [(cls, command) for command in self._open for cls in self._answers(command)]
+        possible = self._possible()
         if saga.transient:
-            return [self._event(*each) for each in answers], []
+            return [self._event(*each) for each in possible], []
         if self.completed:
             return [], []
-        if timers and min(timers.values()) <= self.simulation.now:
+        if self._is_overdue():
             return [], _just(timedelta(0))
         cancel = _just(CancelRequested()) * (CancelRequested in saga.events)
         if saga.attention(self.state):
@@ -118,7 +141,6 @@ class Walk(Play):
             successes: list[Option] = [partial(self._success, Success)] * len(saga.outline.steps)
             return [*successes, *failures], cancel
 
-        possible = [*((cls, None) for cls in world.events if cls not in world.answers), *answers]
         awaited = world.awaited.get(self.step or "", world.events)
         onward = [self._event(cls, command) for cls, command in possible if cls in awaited]
         onward += _just(*(Timeout(self.saga_id, name) for name in list(timers)[:1]))
@@ -163,18 +185,22 @@ class Walk(Play):
         return dice.among([left / 2, max(left / 2, left - timedelta(seconds=1))])
 
     def _leads_on(self, move: object) -> bool:
-        """Whether a dry run ends in a state that is new to this run, and not its last."""
+        """Whether a move gives a state that is new to this run, and not its last."""
+        if (transition := self._dry_run(move)) is None:
+            return True
+        state = transition.state
+        return not self.saga.is_terminal(state) and not self._visited.issuperset(self._marks(state))
+
+    def _dry_run(self, move: object) -> Transition | None:
+        """With no reaction called. None if it is no plain input, or if the saga raises."""
         saga, input = self._world.saga, event_of(move)
-        if not isinstance(input, (Timeout, *saga.events)):
-            return True
-        try:
-            metadata = Metadata(time=self.simulation.now)
-            state = saga.on_input(
-                detached(saga, self.state), deepcopy(input), metadata, False
-            ).state
-            return not saga.is_terminal(state) and not self._visited.issuperset(self._marks(state))
-        except Exception:
-            return True
+        if isinstance(input, (Timeout, *saga.events)):
+            with suppress(Exception):
+                state, metadata = detached(saga, self.state), Metadata(time=self.simulation.now)
+                transition = saga.on_input(state, deepcopy(input), metadata, False)
+                saga.is_terminal(transition.state)
+                return transition
+        return None
 
     def _marks(self, state: Any) -> list[Hashable]:
         """What tells a state from others, leaving out the details that any event may bring."""
