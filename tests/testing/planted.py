@@ -192,6 +192,21 @@ def eight_stages():
     )
 
 
+def passwords():
+    words = ["gold", "silver", "bronze", "iron", "tin", "lead"]
+
+    def approve(state, e):
+        return Order(stage=state.stage + (e.by == words[state.stage]))
+
+    return (
+        core()
+        .evolve(Approved, approve)
+        .evolve(Paid | Packed | Cancelled, lambda *_: Order(stage=-1))
+        .react(Approved, lambda state, _: [Issue(Refund())] * (state.stage == 6))
+        .is_terminal(lambda state: state.stage in (-1, 6))
+    )
+
+
 serial = count()
 
 # name: (builder, invariant, what the message says, the fewest moves that show it)
@@ -372,5 +387,6 @@ BUGS = {
         4,
     ),
     "six steps deep": (six_steps(), never_refunds, "never_refunds does not hold", 7),
+    "six guarded stages": (passwords(), never_refunds, "never_refunds does not hold", 7),
     "eight stages deep": (eight_stages(), never_refunds, "never_refunds does not hold", 9),
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 from attrs import frozen
 
+from ...model.effects import Transition
 from ...model.outline import BranchOutline
 from ...model.saga import Saga
 from ...model.storage import Codec
@@ -65,6 +66,9 @@ class _Search:
             for step in world.saga.outline.steps
         }
         self._aims = Counter[str | None]()
+        self._met: set[Hashable] = set()
+        self._probes: dict[Hashable, int] = {}
+        """How often each mark of a core saga's states was probed from."""
         self._steps: set[str | None] = set()
         self._branches: set[BranchOutline | None] = set()
         self._timeless: dict[str, None] = {}
@@ -77,10 +81,10 @@ class _Search:
         """Raises `Fault` if it finds one."""
         dice, walk = self._dice, Walk(self._world, self._engine)
         self.script, moves = [], dice.among([12, 12, 12, max_moves])
+        if self._probes and not dice.below(10):
+            return self._probe(walk, max_moves)
         if self._kept and dice.below(4):
-            for move in self._kept[self._mark_to_go_on_from()][: max_moves - 1]:
-                self.script.append(move)
-                walk.take(move)
+            self._resume(walk, self._mark_to_go_on_from(), max_moves)
             moves = 1 + dice.below(8)
         steering = dice.below(4)
         for _ in range(min(moves, max_moves - len(walk.script))):
@@ -88,8 +92,28 @@ class _Search:
                 move = walk.choose(dice, dice.below(4) < steering)
             if move is None:
                 break
+            self._extend(walk, move)
+
+    def _probe(self, walk: Walk, max_moves: int) -> None:
+        """A core saga's guards are not in its outline, so try hard for any state not yet met."""
+
+        def is_new(transition: Transition) -> bool:
+            return not self._met.issuperset(walk.marks_of(transition.state))
+
+        mark = min(reversed(self._probes), key=self._probes.__getitem__)
+        self._probes[mark] += 1
+        self._resume(walk, mark, max_moves)
+        while len(walk.script) < max_moves and (move := walk.aim(self._dice, is_new)) is not None:
+            self._extend(walk, move)
+
+    def _resume(self, walk: Walk, mark: Hashable, max_moves: int) -> None:
+        for move in self._kept[mark][: max_moves - 1]:
             self.script.append(move)
-            self._note(walk, self._checked(walk, move))
+            walk.take(move)
+
+    def _extend(self, walk: Walk, move: object) -> None:
+        self.script.append(move)
+        self._note(walk, self._checked(walk, move))
 
     def _mark_to_go_on_from(self) -> Hashable:
         dice = self._dice
@@ -103,7 +127,8 @@ class _Search:
         if not missed or self._aims[walk.step] >= _AIMS:
             return None
         self._aims[walk.step] += 1
-        return walk.aim(self._dice, self._dice.among(missed))
+        branch = self._dice.among(missed)
+        return walk.aim(self._dice, lambda transition: transition.branch == branch, branch.events)
 
     def _checked(self, walk: Walk, move: object) -> list[Applied]:
         applied = walk.take(move)
@@ -123,15 +148,18 @@ class _Search:
             if each is walk.applied[0] or saga.transient:
                 starts = saga.outline.starts
                 self._branches.update(it for it in starts if is_named(type(each.input), it.events))
+        self._met.update(walk.marks)
         if walk.completed and not saga.transient:
             return
+        for mark in walk.marks if saga.outline.kind == "core" else ():
+            self._probes.setdefault(mark, 0)
         timers = tuple(walk.timers)
         if not (timers or walk.completed or saga.outline.kind == "transaction"):
             self._timeless[walk.step or _kind_of(walk.state)] = None
         inputs = Counter(type(each.input) for each in walk.applied)
         issued = Counter(type(it) for each in walk.applied for it in each.transition.commands)
         place, branch = (walk.step, type(walk.state)), applied[-1].transition.branch
-        history = [(place, each) for each in (timers, frozenset(issued), branch)]
+        history: list[Hashable] = [(place, each) for each in (timers, frozenset(issued), branch)]
         self._keep(walk, walk.marks[0], [*walk.marks, *history])
         self._keep(walk, "counts", [(cls, min(n, 8)) for cls, n in (inputs + issued).items()])
 

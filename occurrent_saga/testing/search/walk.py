@@ -26,7 +26,6 @@ from ...model.inputs import (
     Succeeded,
     Timeout,
 )
-from ...model.outline import BranchOutline
 from ..checks import detached
 from ..script import Fault, Impossible, Play
 from ..simulation import Applied, Engine
@@ -71,7 +70,7 @@ class Walk(Play):
             self._open += each.transition.commands
             for record in (each.input, *each.transition.commands):
                 self._memory.note(record)
-        self.marks = self._marks(self.state)
+        self.marks = self.marks_of(self.state)
         self._visited.update(self.marks)
         return applied
 
@@ -98,13 +97,16 @@ class Walk(Play):
                 return move
         return None
 
-    def aim(self, dice: Dice, branch: BranchOutline) -> Any:
-        """An event that takes this branch, if one turns up in many tries."""
-        options = [self._event(*it) for it in self._possible() if is_named(it[0], branch.events)]
-        for _ in range(_SHOTS if options and not self._is_overdue() else 0):
-            move = dice.among(options)(dice)
-            if (transition := self._dry_run(move)) and transition.branch == branch:
-                return move
+    def aim(
+        self, dice: Dice, wanted: Callable[[Transition], bool], names: tuple[str, ...] = ("object",)
+    ) -> Any:
+        """An event of these types that gives a wanted transition, if one turns up in many tries."""
+        options = [self._event(*it) for it in self._possible() if is_named(it[0], names)]
+        if options and self.saga_id and not self.completed and not self._is_overdue():
+            for _ in range(_SHOTS):
+                move = dice.among(options)(dice)
+                if (transition := self._dry_run(move)) and wanted(transition):
+                    return move
         return None
 
     def _possible(self) -> list[tuple[type, Any]]:
@@ -189,7 +191,9 @@ class Walk(Play):
         if (transition := self._dry_run(move)) is None:
             return True
         state = transition.state
-        return not self.saga.is_terminal(state) and not self._visited.issuperset(self._marks(state))
+        return not self.saga.is_terminal(state) and not self._visited.issuperset(
+            self.marks_of(state)
+        )
 
     def _dry_run(self, move: object) -> Transition | None:
         """With no reaction called. None if it is no plain input, or if the saga raises."""
@@ -202,7 +206,7 @@ class Walk(Play):
                 return transition
         return None
 
-    def _marks(self, state: Any) -> list[Hashable]:
+    def marks_of(self, state: Any) -> list[Hashable]:
         """What tells a state from others, leaving out the details that any event may bring."""
         step = self.saga.step_of(state) if self.saga_id else None
         if isinstance(state, FlowState):
