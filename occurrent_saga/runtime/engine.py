@@ -21,7 +21,7 @@ from ..model.moments import MICROSECOND
 from ..model.storage import stored_name
 from ..stores.interface import Event
 from .catalog import Definition, Route
-from .journal import Line, issue_doc, parsed, timer_doc
+from .journal import Line, is_as_stored, issue_doc, parsed, timer_doc
 from .messages import Message, checked_id, metadata_of
 from .outbox import Outbox
 from .working_copy import AT_ONCE
@@ -223,8 +223,10 @@ class Process(Outbox):
                     body = definition.serializer.restored(effect.command, leftovers)
                 docs.append(issue_doc(effect, body))
                 # What a handler could change is read anew for each attempt.
-                fixed = command is effect.command and not leftovers
-                issues.append(effect if fixed and len(docs[-1]) == 1 else parsed(docs[-1]))
+                fixed = (
+                    command is effect.command and not leftovers and is_as_stored(effect, docs[-1])
+                )
+                issues.append(effect if fixed else parsed(docs[-1]))
             elif isinstance(effect, CancelTimeout):
                 docs.append({"cancel": checked_id(effect.name, "A timer's name")})
                 timers.pop(effect.name, None)

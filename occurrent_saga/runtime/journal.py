@@ -108,6 +108,15 @@ def issue_doc(issue: Issue, command: str) -> dict[str, Any]:
     return doc
 
 
+def is_as_stored(issue: Issue, doc: dict[str, Any]) -> bool:
+    """Whether an issue's options are immutable, and just as they will be read back."""
+    return len(doc) == 1 or (
+        issue.headers is None
+        and issue.target is doc.get("target")
+        and issue.request_id is doc.get("request_id")
+    )
+
+
 def parsed(doc: dict[str, Any]) -> dict[str, Any]:
     """A doc as it will be read back."""
     read: dict[str, Any] = orjson.loads(orjson.dumps(doc))

@@ -90,7 +90,7 @@ class SqliteStore(SqlStore):
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")
             db.execute("PRAGMA cache_size = -32768")
-            db.execute("PRAGMA wal_autocheckpoint = 4000")
+            db.execute("PRAGMA temp_store = MEMORY")
             db.execute("PRAGMA journal_size_limit = 67108864")
         except BaseException:
             db.close()
@@ -204,7 +204,7 @@ class SqliteStore(SqlStore):
                 (_INSERT_ENTRY, batch.entries),
             ):
                 if values:
-                    db.executemany(sql, values)
+                    db.executemany(sql, map(tuple, values))  # A plain tuple binds faster.
             if rows := batch.removed:
                 where = "WHERE saga = ? AND id = ? AND born = ?"
                 stale = f"DELETE FROM instances {where} AND revision = ? - 1"

@@ -22,6 +22,7 @@ from .records import is_record
 
 JSON_EXACT = frozenset({str, int, bool, NoneType})
 _LEAVES = JSON_EXACT | {float, bytes, UUID, date, timedelta}
+_TEXT = frozenset({str})
 _MOST_PROOFS = 10_000
 
 
@@ -50,17 +51,19 @@ class Shortcuts:
         cls: Any = value.__class__
         leaves = self._leaves
         if get := self._getters.get(cls):
-            return cls, *[
-                type(it) if type(it) in leaves else self._signature(it) for it in get(value)
-            ]
+            parts = [cls]
+            for part in get(value):
+                kind = type(part)
+                parts.append(kind if kind in leaves else self._signature(part))
+            return tuple(parts)
         if cls in leaves:
             return cls
         if cls in self._converted:
             raise _Unprovable
         if cls is tuple or cls is list:
-            return cls, frozenset(map(self._signature, value))
-        if cls is dict and {str}.issuperset(map(type, value)):
-            return cls, frozenset(map(self._signature, value.values()))
+            return cls, frozenset(map(self._signature, value)) if value else None
+        if cls is dict and _TEXT.issuperset(map(type, value)):
+            return cls, frozenset(map(self._signature, value.values())) if value else None
         if isinstance(value, Enum):
             return cls, value._name_
         if cls is Decimal and value.is_finite():
