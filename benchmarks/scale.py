@@ -65,7 +65,7 @@ def order_flow(patience: timedelta):
 
 
 def timer_storm(n: int = 100_000) -> dict[str, str]:
-    inputs = 2 * ours.order("sqlite", n, 1000)
+    bulk = ours.order("sqlite", n, 1000)
     clock = ManualClock()
     with place("sqlite") as where, order_runner("sqlite", where, clock=clock) as runner:
         runner.publish_all(OrderPlaced(id, 100) for id in new_ids(n))
@@ -73,7 +73,7 @@ def timer_storm(n: int = 100_000) -> dict[str, str]:
         began = perf_counter()
         assert runner.run_pending() is None and calls["CancelOrder"] == n
         rate = n / (perf_counter() - began)
-    share = f"{rate:,.0f} per second, {rate / inputs:.0%} of the bulk rate of events"
+    share = f"{rate:,.0f} per second, {rate / bulk:.0%} of the bulk rate of orders"
     return {"100,000 timers due at one instant, with their commands": share}
 
 

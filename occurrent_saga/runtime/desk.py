@@ -132,7 +132,8 @@ class Desk:
             ]
             self._young, self._old, self._weight = {}, dict(long[-64:]) | self._young, 0
 
-    def evict(self, key: Key) -> None:
+    def evict(self, key: Key, process: Process) -> None:
+        process.forget_state()  # Its trail refers back to it, which would keep it from being freed.
         self._young.pop(key, None)
         self._old.pop(key, None)
 
@@ -218,7 +219,7 @@ class Unit:
                 process.notes = None
             if not process.dirty:
                 if process.ledger.ended and not process.ledger.unsent:
-                    desk.evict(key)
+                    desk.evict(key, process)
                 continue
             spent = process.ledger.ended and process.is_spent()
             if spent and process.ledger.audited:
@@ -242,7 +243,7 @@ class Unit:
         desk.on_commit(written)
         for key, process, row in written:
             if process.ledger.ended and not process.ledger.unsent:
-                desk.evict(key)
+                desk.evict(key, process)
             else:
                 desk.keep(key, process, process.journal.weight)
             process.committed(row)

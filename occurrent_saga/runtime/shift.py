@@ -25,13 +25,13 @@ from .observe import log
 
 ROUND = 0.02
 """Seconds that claimed calls may queue, so that slow ones keep no work from other workers."""
-GLANCE = 0.025
+GLANCE = 0.05
 """Seconds between looks at the clock and at other processes' commits, while idle."""
 CHAIN = 10_000
 """Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
 _PER_BACKLOG = 100
 _STREAK = 8
-_LONGEST_SLEEP = 0.25
+_LONGEST_SLEEP = 0.5
 
 INSIDE: ContextVar[Dispatcher | None] = ContextVar("inside", default=None)
 """Set for the handlers and observers that a shift runs, which cannot wait for it to end."""
