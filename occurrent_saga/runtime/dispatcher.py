@@ -14,7 +14,7 @@ from typing import Protocol
 from ..model.errors import StoreError
 from ..model.moments import FOREVER, require_zone, to_micros
 from ..stores.interface import Key, Scope, Work
-from .calls import Call, Outcome, is_current, next_call, record
+from .calls import Call, Ending, Outcome, is_current, next_call, record
 from .desk import Desk, Unit, Written
 from .engine import Process
 from .wheel import TimerWheel
@@ -136,8 +136,9 @@ class Dispatcher:
     def _advance(
         self, worker: str, items: Sequence[tuple[Key, Outcome | None]], keep: bool
     ) -> list[Call]:
-        def work(unit: Unit) -> list[Call]:
+        def work(unit: Unit, items: Sequence[tuple[Key, Outcome | None]]) -> list[Call]:
             claimed = self._claimed(unit, worker, [key for key, _ in items])
+            returned = {key for key, it in items if it and it.ending is Ending.UNSTARTED}
             replies = []
             for key, outcome in items:
                 if outcome and key in claimed and is_current(claimed[key], outcome.call):
@@ -149,16 +150,22 @@ class Dispatcher:
             if replies:
                 unit.publish(replies)
             calls = []
-            for process in claimed.values():
+            for key, process in claimed.items():
                 process.resume(unit.now)
-                if keep and (call := next_call(process, unit.now, self.reviews)):
+                if (
+                    keep
+                    and key not in returned
+                    and (call := next_call(process, unit.now, self.reviews))
+                ):
                     call.worker = worker
                     calls.append(call)
                 else:
                     process.owner, process.dirty = None, True
             return calls
 
-        calls = self.desk.transact(work) if items else []
+        calls: list[Call] = []
+        if items:
+            self.desk.transact_all(items, work, calls)
         self._held.difference_update([key for key, _ in items])
         self._held.update([call.key for call in calls])
         return calls

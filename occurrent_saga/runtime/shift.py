@@ -1,6 +1,6 @@
 """The loop under `run_pending`, the background thread and `AsyncRunner`.
 
-Each turn stores the outcomes that are in, claims what is ready, and fires what is due. Lanes take
+Each turn stores the outcomes that are in, fires what is due, and claims what is ready. Lanes take
 the claimed calls off one queue: the shift's own thread is the only lane, or else a pool has them.
 However a shift ends, running calls finish and every claim is handed back.
 """
@@ -31,6 +31,7 @@ CHAIN = 10_000
 """Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
 _PER_BACKLOG = 100
 _STREAK = 8
+"""Commits through which instances may keep their claims while others wait."""
 _LONGEST_SLEEP = 0.5
 
 INSIDE: ContextVar[Dispatcher | None] = ContextVar("inside", default=None)

@@ -241,7 +241,10 @@ class WorkingCopy:
         elif ledger.review_at is not None and not ledger.troubles:
             ready, review = ledger.review_at, True
         needs = self.needs if self.needs > edition else 0
-        work = ready, needs, review, ledger.text(), self.owner
+        text = ledger.text()
+        if old and text == old.ledger:
+            ready = old.ready  # It was only handed back, so it keeps its place in the queue.
+        work = ready, needs, review, text, self.owner
         if old and not journal.fresh:
             return Row._make((*old[:3], old.revision + 1, *old[4:11], *work))
         key = journal.saga, self.id, journal.born, old.revision + 1 if old else 1

@@ -7,6 +7,7 @@ import pytest
 
 from occurrent_saga import (
     Admin,
+    ConflictError,
     Handler,
     ParkedError,
     Reply,
@@ -249,3 +250,30 @@ def test_a_wide_fan_out_is_sent_whole_and_its_entry_read_once(start, sent, clock
     journal = runner.store.journal
     monkeypatch.setattr(runner.store, "journal", lambda spans: reads.append(1) or journal(spans))
     assert (runner.run_pending(), len(sent), len(reads)) == (None, 80, 1)
+
+
+def test_calls_queued_behind_hung_handlers_go_to_another_worker(start, sent, gate):
+    sent.script["hang"] = lambda *_: gate.wait()
+    stuck = start(concurrency=2).start()
+    stuck.publish_all(Opened(f"quick {n}", send=("x",) * 5) for n in range(20))
+    eventually(lambda: len(sent) == 100)
+    stuck.publish_all([Opened("a", ("hang",)), Opened("b", ("hang",)), Opened("c", ("behind",))])
+    eventually(lambda: sent.count("hang") == 2)
+    other = start()
+    eventually(lambda: other.run_pending() or "behind" in sent)
+    gate.set()
+
+
+def test_outcomes_are_stored_in_smaller_commits_while_others_keep_coming_first(
+    runner, sent, monkeypatch
+):
+    commit = runner.store.commit
+
+    def contended(batch):
+        if len(batch.worked) > 2:
+            raise ConflictError
+        commit(batch)
+
+    runner.publish_all(Opened(str(n), send=("x", "y")) for n in range(12))
+    monkeypatch.setattr(runner.store, "commit", contended)
+    assert (runner.run_pending(), len(sent)) == (None, 24)
