@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 from datetime import UTC, datetime, timedelta
@@ -312,6 +313,19 @@ def test_bad_lines_are_reported_by_number_and_the_others_are_stored():
     causes = {3: "one event on each line", 4: "no id", 5: "limit", 7: "UTF-8"}
     assert [it.number for it in report.bad_lines] == list(causes)
     assert all(causes[it.number] in it.reason for it in report.bad_lines)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (gzip.compress(line().encode(), mtime=0), "compressed: gunzip it first."),
+        (line().encode("cp1252"), "It is not text in UTF-8."),
+        (line().encode()[:20], "Unterminated string starting at: column 17"),
+    ],
+    ids=["compressed", "cp1252", "cut short"],
+)
+def test_a_file_that_cannot_be_read_gets_a_reason_in_plain_words(content, reason):
+    assert reason in import_log(new_runner(), io.BytesIO(content)).bad_lines[0].reason
 
 
 def test_a_file_cut_in_the_middle_of_a_character_is_reported():

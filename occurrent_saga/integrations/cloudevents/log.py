@@ -83,7 +83,7 @@ def _batches(
                 try:
                     batch.append(from_cloudevent(runner, structured(text)))
                 except UnreadableError as error:
-                    bad.append(BadLine(number, f"{error!s:.500}{_hint(text)}"))
+                    bad.append(BadLine(number, f"{error!s:.500}{_hint(line)}"))
             size += len(line)
             if number % _BATCH == 0 or size > MAX_BYTES:
                 yield batch, number
@@ -95,7 +95,10 @@ def _batches(
         yield batch, number
 
 
-def _hint(text: str) -> str:
+def _hint(line: str) -> str:
+    if line.startswith("\x1f\udc8b"):
+        return " The file is compressed: gunzip it first."
+    text = line.lstrip("\ufeff").strip()
     if text == "{" or text.startswith("["):
         return " Put one event on each line: jq -c . unfolds objects, and jq -c '.[]' an array."
     return ""

@@ -127,9 +127,11 @@ def json_object(data: object, what: str) -> dict[str, Any]:
         try:
             text = (data.encode() if isinstance(data, str) else data).decode("utf-8-sig")
             data = json.loads(text, parse_float=_exact, parse_constant=_not_json)
+        except UnicodeError:
+            raise UnreadableError(f"{what} is not text in UTF-8.") from None
         except (ValueError, ArithmeticError, RecursionError) as error:
-            why = getattr(error, "msg", error)
-            raise UnreadableError(f"{what} is not a JSON object in UTF-8: {why}.") from None
+            why = str(error).replace(": line 1 column", ": column")  # A file numbers its own lines.
+            raise UnreadableError(f"{what} is not a JSON object: {why}.") from None
     if not isinstance(data, dict):
         raise UnreadableError(f"{what} is a JSON {type(data).__name__}, not an object.")
     return data
