@@ -30,7 +30,16 @@ class Remedy:
         version = ["--at-version", str(instance.version)]
         dashed = any(name.startswith("-") for name in names)
         rest = [*version, "--", *names] if dashed else [*names, *version]
-        return shlex.join(["occurrent-saga", "resolve" if decides else self.action, *rest])
+        verb = "resolve" if decides else self.action
+        return " ".join(["occurrent-saga", verb, *map(_quoted, rest)])
+
+
+def _quoted(word: str) -> str:
+    """What cannot be printed is spelled out, so it needs quotes in which a shell reads it back."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = word.encode().decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + spelled.replace("'", r"\'") + "'"
 
 
 @frozen

@@ -1,4 +1,5 @@
 import shlex
+import subprocess
 from io import StringIO
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from attrs import evolve
 from examples import showcase
 from occurrent_saga import Admin, Runner, SqliteStore, Status, Succeeded
 from occurrent_saga.console.remedies import remedies
+from tests.console import hostile
 
 reconciling = evolve(showcase.checkout, reconciler=lambda doubt: Succeeded())
 
@@ -119,3 +121,10 @@ def test_every_command_that_is_suggested_works_as_pasted(cli, db, reader):
         copy.write_bytes(db.read_bytes())
         _, name, *rest = shlex.split(command)
         assert cli(f"{name} --yes --store {copy}", *rest).status == 0, command
+
+
+def test_a_shell_reads_back_an_id_that_had_to_be_spelled_out(cli):
+    shown = cli("show --store", hostile.fill("hostile.db"), "notes", hostile.ID).out
+    suggested = next(it for it in shown.splitlines() if it.startswith("  occurrent-saga retry"))
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {suggested}"])
+    assert words.decode().split("\0")[2:4] == ["notes", hostile.ID]

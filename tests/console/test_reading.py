@@ -104,6 +104,7 @@ def test_a_store_that_is_not_there_is_not_created(cli, command):
     ("command", "message"),
     [
         ("list --saga chekout", "no saga 'chekout'. It has 'checkout', 'delivery'"),
+        ("list --saga delivery --step charge-card", "no step 'charge-card'. It has 'in-transit'"),
         ("show checkout nobody", "has no instance 'nobody'"),
         ("list --stalled-for 5", "Write it like 90s"),
         ("list --status stuck", "stuck"),
@@ -167,6 +168,29 @@ def test_stored_text_stays_text_and_secrets_stay_hidden(cli, command):
     assert not re.search("^forged", outcome.out, re.M)
 
 
+def test_a_dash_exports_to_standard_output(cli):
+    assert cli("export -").objects == cli("export").objects != []
+    assert os.listdir() == ["sagas.db"]
+
+
+@pytest.mark.parametrize("before", ["--store list --json", "--json --store=list"])
+def test_shared_options_may_come_before_the_command(cli, db, before):
+    expected = cli("show --json checkout c-unknown")
+    db.rename("list")
+    assert cli(f"{before} show -- checkout c-unknown") == expected
+
+
+def test_a_step_that_no_instance_is_in_gives_an_empty_list(cli):
+    assert cli("list --json --step reserve-stock") == (0, "", "")
+
+
+@pytest.mark.parametrize("address", ["", "dbname=shop", "port=1 host=/nowhere"])
+def test_what_is_neither_path_nor_url_does_not_become_a_file(cli, address):
+    outcome = cli("import examples.showcase:app", os.devnull, "--store", address)
+    assert "a URL that begins with postgresql://" in outcome.error
+    assert os.listdir() == ["sagas.db"]
+
+
 def test_an_export_is_whole(cli):
     assert cli("export log.jsonl --store", hostile.fill("hostile.db")).status == 0
     with open("log.jsonl", encoding="utf-8") as log:
@@ -206,6 +230,7 @@ def test_every_command_has_help_with_an_example(cli):
     for command in app.registered_commands:
         assert f"\n  {command.name} " in cli("--help").out
         assert f"\n  occurrent-saga {command.name} " in cli(f"{command.name} --help").out
+    assert cli("list -h") == cli("list --help")
 
 
 def python(code):

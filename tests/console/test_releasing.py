@@ -52,6 +52,25 @@ def test_check_exits_with_1_for_a_release_that_would_strand_instances(cli):
     assert (report["ok"], report["findings"][0]["count"]) == (False, 16)
 
 
+def test_check_fails_a_release_that_must_leave_instances_to_a_newer_one(cli, db):
+    with Runner(**both, store=SqliteStore(db)) as runner:
+        runner.publish(OrderPaid("d-newer", 1))
+    outcome = cli("check")
+    assert outcome.status == 1 and "must wait for a newer release" in outcome.out
+
+
+def test_check_names_the_sagas_that_it_was_not_given(cli):
+    outcome = cli("check examples.showcase:delivery")
+    assert outcome.status == 0 and "'dunning' has live instances, and is not defined" in outcome.out
+    (report,) = cli("check examples.showcase:delivery --json").objects
+    assert (report["ok"], report["unchecked"]) == (True, ["checkout", "dunning"])
+
+
+def test_a_module_that_exits_as_it_loads_does_not_pass_the_check(cli):
+    Path("script.py").write_text("raise SystemExit(0)\n")
+    assert "Cannot load script:app: SystemExit" in cli("check script:app").error
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("unhandled", "has no handler"), ("misspelled", "has 'handler'"), ("unbuilt", ".build()")],

@@ -1,6 +1,7 @@
 import asyncio
 import html
 import re
+import signal
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -255,3 +256,16 @@ def test_it_mounts_behind_a_login_that_names_the_actor(db, reader):
     done = ask(site, page, SKIP, headers=OWN | {"x-user": "ops-1"}, follow_redirects=True)
     asyncio.run(runner.close())
     assert done.url.path == "/ops/sagas/instance" and "ops-1: skip" in text(done)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_it_stops_cleanly_however_soon_it_is_told_to(spawn, stop):
+    window = spawn("ui")
+    assert window.stdout.readline().startswith("http://127.0.0.1:")
+    window.send_signal(stop)
+    assert (window.communicate(), window.returncode) == (("", ""), 0)
+
+
+def test_a_page_before_the_first_entry_does_not_claim_that_history_was_pruned(window):
+    page = ask(window, f"{POISONED}&to=0")
+    assert 'id="v1"' in page.text and "pruned" not in page.text

@@ -11,7 +11,14 @@ from ... import SagaError
 from . import backtesting, operating, reading, releasing, serving
 from .terminal import complain
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_SHARED = {"--store": 2, "--app": 2, "--actor": 2, "--json": 1, "--yes": 1, "-y": 1}
+"""The options that may come before the command, and how many words each takes up."""
 
 for command in (
     *(reading.list_, reading.show, reading.stats, reading.export, serving.ui),
@@ -45,12 +52,20 @@ def overall(
         print(context.get_help())
 
 
+def _command_first(words: list[str]) -> list[str]:
+    """`--store sagas.db list` means `list --store sagas.db`."""
+    at = 0
+    while at < len(words) and (name := words[at].partition("=")[0]) in _SHARED:
+        at += 1 if "=" in words[at] else _SHARED[name]
+    return [words[at], *words[:at], *words[at + 1 :]] if at < len(words) else words
+
+
 def run(arguments: list[str]) -> int:
     """Run a command, and give its exit status."""
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # It may not be in UTF-8.
     try:
-        status = app(arguments, prog_name="occurrent-saga", standalone_mode=False)
+        status = app(_command_first(arguments), prog_name="occurrent-saga", standalone_mode=False)
         sys.stdout.flush()
         return status or 0
     except typer.TyperException as error:

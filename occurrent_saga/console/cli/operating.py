@@ -1,5 +1,6 @@
 """Commands that change a store, through `Admin`. Each is tied to the version that it showed."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Annotated, Literal, TypeAlias
 
@@ -46,40 +47,26 @@ def retry(
     say(f"Retried {counted(count, 'instance')}.")
 
 
-def skip(
-    saga: SagaName,
-    id: Id,
-    *,
-    at_version: AtVersion = None,
-    store: StoreAt,
-    app: App,
-    actor: Actor,
-    yes: Yes = False,
-) -> None:
-    """Drop what parked an instance, and go on.
+def _asking(action: Action, help: str) -> Callable[..., None]:
+    def command(
+        saga: SagaName,
+        id: Id,
+        *,
+        at_version: AtVersion = None,
+        store: StoreAt,
+        app: App,
+        actor: Actor,
+        yes: Yes = False,
+    ) -> None:
+        _request(action, saga, id, at_version, store, app, actor, yes)
 
-    \b
-    occurrent-saga skip delivery d-4
-    """
-    _request("skip", saga, id, at_version, store, app, actor, yes)
+    command.__name__ = action
+    command.__doc__ = f"{help}\n\n\b\noccurrent-saga {action} delivery d-4"
+    return command
 
 
-def cancel(
-    saga: SagaName,
-    id: Id,
-    *,
-    at_version: AtVersion = None,
-    store: StoreAt,
-    app: App,
-    actor: Actor,
-    yes: Yes = False,
-) -> None:
-    """End an instance. A transaction is undone.
-
-    \b
-    occurrent-saga cancel delivery d-4
-    """
-    _request("cancel", saga, id, at_version, store, app, actor, yes)
+skip = _asking("skip", "Drop what parked an instance, and go on.")
+cancel = _asking("cancel", "End an instance. A transaction is undone.")
 
 
 def resolve(

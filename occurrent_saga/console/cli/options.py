@@ -81,19 +81,30 @@ def open_store(address: str, *, read_only: bool) -> Store:
             dsn = (address[: named.start()] + address[named.end() :]).rstrip("?&")
             return PostgresStore(dsn, schema=unquote(named[1]), read_only=read_only)
         return PostgresStore(address, read_only=read_only)
-    if "://" in address or "password=" in address:
+    # Taken for a path, libpq's other spelling would have `run` work on a new, empty file.
+    if not address or re.search(r"://|(^|\s)(host|dbname|service|password) *=", address):
         raise RequestError("--store takes a file's path, or a URL that begins with postgresql://.")
     return SqliteStore(os.path.expanduser(address), read_only=read_only)
 
 
 @contextmanager
-def reading(address: str, saga: str | None = None) -> Iterator[Reader]:
-    """A misspelled `saga` is refused, as it would look like a saga with nothing wrong."""
+def reading(address: str, saga: str | None = None, step: str | None = None) -> Iterator[Reader]:
+    """A misspelled `saga` or `step` is refused, as it would look like one with nothing wrong."""
     with closing(open_store(address, read_only=True)) as store:
-        if saga is not None and saga not in (known := sorted({it for it, _ in outlines(store)})):
-            names = ", ".join(map(repr, known)) or "none"
-            raise RequestError(f"This store has no saga {saga!r}. It has {names}.")
-        yield Reader(store)
+        reader, known = Reader(store), outlines(store).values()
+        if saga is not None:
+            _require("saga", saga, {it.name for it in known})
+        # Instances may have ended in a step that has since been taken out.
+        if step is not None and not list(reader.instances(saga, step=step, limit=1)):
+            steps = (it.steps for it in known if saga in (None, it.name))
+            _require("step", step, {it.name for each in steps for it in each})
+        yield reader
+
+
+def _require(kind: str, name: str, known: set[str]) -> None:
+    if name not in known:
+        names = ", ".join(map(repr, sorted(known))) or "none"
+        raise RequestError(f"This store has no {kind} {name!r}. It has {names}.")
 
 
 @contextmanager
@@ -121,7 +132,7 @@ def load(name: str) -> Any:
         sys.path.insert(0, os.getcwd())
     try:
         return attrgetter(attribute)(import_module(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A module that exits with 0 must not pass `check`.
         raise RequestError(f"Cannot load {name}: {type(error).__name__}: {error}") from None
 
 

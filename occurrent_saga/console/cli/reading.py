@@ -24,7 +24,9 @@ _SCREENFUL = 100
 def list_(
     store: StoreAt,
     saga: Annotated[str | None, Option(help="Only this saga's.")] = None,
-    status: Annotated[Status | None, Option(case_sensitive=False, help="Only these.")] = None,
+    status: Annotated[
+        Status | None, Option(case_sensitive=False, help="Only these. An unknown run is parked.")
+    ] = None,
     step: Annotated[str | None, Option(help="Only those in this step.")] = None,
     id: Annotated[str | None, Option(metavar="PREFIX", help="Only ids that begin so.")] = None,
     stalled_for: Annotated[
@@ -45,10 +47,9 @@ def list_(
     occurrent-saga list --attention
     occurrent-saga list --saga delivery --step packing --stalled-for 2d --json
     """
-    filters: dict[str, Any] = {"step": step, "id_prefix": id, "stalled_for": stalled_for}
-    filters["overdue"] = overdue
+    filters = dict[str, Any](step=step, id_prefix=id, stalled_for=stalled_for, overdue=overdue)
     cut = limit is None and sys.stdout.isatty() and not json
-    with reading(store, saga) as reader:
+    with reading(store, saga, step) as reader:
         found = reader.instances(saga, status=status, **filters)
         if attention:
             troubled = needing_attention(reader, saga, **filters)
@@ -180,9 +181,9 @@ def stats(store: StoreAt, json: Json = False) -> None:
 
 def export(
     store: StoreAt,
-    file: Annotated[
-        Path | None, Argument(metavar="[FILE]", help="A new file. Default: standard output.")
-    ] = None,
+    name: Annotated[
+        str, Argument(metavar="[FILE]", help="A new file, or - for standard output.")
+    ] = "-",
 ) -> None:
     """Write the event log as CloudEvents JSON Lines.
 
@@ -194,6 +195,7 @@ def export(
     """
     from ...integrations.cloudevents import export_log
 
+    file = None if name == "-" else Path(name)
     if file is None and sys.stdout.isatty():
         raise RequestError("The log is not masked or fit for a terminal. Name a file, or pipe it.")
     if file and file.exists():

@@ -26,7 +26,7 @@ from .options import (
     reading,
     running,
 )
-from .terminal import confirm, progress, remark, say, say_json
+from .terminal import confirm, progress, remark, say, say_json, say_lines
 
 
 def diagram(app: Definitions, saga: Which = None) -> None:
@@ -37,14 +37,14 @@ def diagram(app: Definitions, saga: Which = None) -> None:
     """
     from ...model.diagram import diagram
 
-    for line in str(diagram(newest(app, saga))).splitlines():
-        say(line)
+    say_lines("", str(diagram(newest(app, saga))))
 
 
 def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
     """Check that definitions can run every live instance.
 
-    Changes nothing. Exits with 1 if any instance would be stranded, so it suits CI.
+    Changes nothing. Exits with 1 if any instance would be stranded or must wait for a newer
+    release, so it suits CI. Sagas that are not among the definitions are named, and not checked.
 
     \b
     occurrent-saga check shop.sagas:app --store "$PRODUCTION_URL"
@@ -56,8 +56,7 @@ def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
     if json:
         say_json({"ok": report.ok, **asdict(report, recurse=False)})
     else:
-        for line in str(report).splitlines():
-            say(line)
+        say_lines("", str(report))
     raise typer.Exit(0 if report.ok else 1)
 
 

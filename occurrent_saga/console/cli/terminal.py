@@ -42,7 +42,7 @@ def say(*parts: Part) -> None:
     print(line.rstrip())
 
 
-def say_lines(indent: str, text: str, style: str) -> None:
+def say_lines(indent: str, text: str, style: str = "") -> None:
     """Each line is indented, so that none can pass for a line of ours."""
     for line in text.splitlines():
         say(indent, (line, style))

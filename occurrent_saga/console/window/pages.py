@@ -76,7 +76,7 @@ def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
     total = length(reader, saga, id, found)
     if not (found or total):
         raise HTTPException(404, f"Saga {saga!r} has no instance {id!r}.")
-    last = min(total, number(query["to"], "to")) if "to" in query else total
+    last = min(total, number(query["to"], "to") or 1) if "to" in query else total
     first = max(1, last - PAGE + 1)
     context: dict[str, Any] = {
         "saga": saga,

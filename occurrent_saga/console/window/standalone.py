@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import sys
 from secrets import compare_digest, token_hex
 
 from starlette.responses import PlainTextResponse
@@ -25,12 +24,13 @@ def serve(store: Store, actions: Runner | None, actor: str, port: int) -> None:
         raise RequestError(f"Cannot listen on port {port}: {error}. Use another --port.") from None
     secret = token_hex(16)
     app = _behind(secret, trace_window(store, actions=actions, actor=actor))
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")
-    # uvicorn passes the signal on once it has stopped, and the store is yet to be closed.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+    # A signal may come before uvicorn listens for it, and is passed on after it has stopped.
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, lambda *_: setattr(server, "should_exit", True))
     with listener:
         print(f"http://127.0.0.1:{listener.getsockname()[1]}/{secret}/", flush=True)
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
 
 
 def _behind(secret: str, app: ASGIApp) -> ASGIApp:
