@@ -319,7 +319,7 @@ def test_bad_lines_are_reported_by_number_and_the_others_are_stored():
     ("content", "reason"),
     [
         (gzip.compress(line().encode(), mtime=0), "compressed: gunzip it first."),
-        (line().encode("cp1252"), "It is not text in UTF-8."),
+        (line().encode("cp1252"), "it is not UTF-8 text."),
         (line().encode()[:20], "Unterminated string starting at: column 17"),
     ],
     ids=["compressed", "cp1252", "cut short"],

@@ -128,7 +128,7 @@ def json_object(data: object, what: str) -> dict[str, Any]:
             text = (data.encode() if isinstance(data, str) else data).decode("utf-8-sig")
             data = json.loads(text, parse_float=_exact, parse_constant=_not_json)
         except UnicodeError:
-            raise UnreadableError(f"{what} is not text in UTF-8.") from None
+            raise UnreadableError(f"{what} is not a JSON object: it is not UTF-8 text.") from None
         except (ValueError, ArithmeticError, RecursionError) as error:
             why = str(error).replace(": line 1 column", ": column")  # A file numbers its own lines.
             raise UnreadableError(f"{what} is not a JSON object: {why}.") from None
