@@ -8,6 +8,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from ..model.effects import Issue
+from ..model.errors import EncodingError
 from ..model.inputs import Envelope, Timeout
 from ..model.moments import require_zone
 from ..model.saga import Saga
@@ -125,7 +126,7 @@ def backtest(
     if until is not None:
         require_zone(until, "until")
     trials = [_Trial(each, codec, on_command) for each in (saga, against) if each is not None]
-    count, late, now = 0, 0, _DAWN
+    count, late, now, taken = 0, 0, _DAWN, False
     for number, given in enumerate(events, 1):
         envelope = given if isinstance(given, Envelope) else Envelope(given)
         if envelope.time is None and time:
@@ -141,7 +142,17 @@ def backtest(
         for trial in trials:
             trial.simulation.advance(now)
             if isinstance(envelope.event, trial.saga.events):
-                trial.simulation.publish(envelope, f"e-{number}")
+                taken = True
+                try:
+                    trial.simulation.publish(envelope, f"e-{number}")
+                except EncodingError as error:
+                    error.add_note(f"It is event {number:,} of the log.")
+                    raise
+    if count and not taken:
+        raise ValueError(
+            f"Saga {saga.name!r} takes no event of the log, which ends with one of the type "
+            f"{type(envelope.event).__name__}. Give objects of the saga's own event classes."
+        )
     for trial in trials:
         trial.simulation.advance(until or now)
     first, *others = (trial.result(count, late) for trial in trials)

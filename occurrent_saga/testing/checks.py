@@ -4,7 +4,7 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from copy import deepcopy
 from itertools import takewhile
 from traceback import walk_stack
@@ -12,18 +12,15 @@ from types import FrameType
 from typing import Any, TypeAlias
 
 from attrs import evolve
+from returns.result import Failure
 
 from ..model.effects import CancelTimeout, Transition
 from ..model.inputs import Metadata
 from ..model.saga import Saga
-from .script import Fault, Trace
+from .script import Fault, Trace, Unsound
 from .values import snapshot, source
 
 Invariant: TypeAlias = Callable[[Trace], object]
-
-
-class Unsound(Exception):
-    """Raised in place of a transition, so that the engine parks the instance."""
 
 
 class Mutation(Unsound):
@@ -133,6 +130,11 @@ def check(invariant: Invariant, trace: Trace) -> None:
     except Exception as error:
         why = f"{type(error).__name__}: {error}".removesuffix(": ")
         raise Fault(invariant, f"{_broken(invariant, trace)}\n{why}") from error
+    if isinstance(verdict, Iterator | Awaitable | Failure):  # Each is true whatever it stands for.
+        raise TypeError(
+            f"An invariant gave a {type(verdict).__name__}, which would always pass. "
+            "Return a bool, as all(...) does, or assert."
+        )
     if verdict is not None and not verdict:
         raise Fault(invariant, _broken(invariant, trace))
 

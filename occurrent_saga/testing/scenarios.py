@@ -68,15 +68,13 @@ class Scenario:
     def then_commands(self, *commands: object) -> Self:
         """Exactly these commands, in this order, whatever happened to timers."""
         __tracebackhide__ = True
-        issued = [effect.command for effect in self._latest() if isinstance(effect, Issue)]
-        return self._expect("commands", commands, issued)
+        return self._expect("commands", commands, self._issued())
 
     def then_calls(self, *calls: str) -> Self:
         """A transaction asked for exactly these: a step's name, or "undo " and its name."""
         __tracebackhide__ = True
-        issued = [effect.command for effect in self._latest() if isinstance(effect, Issue)]
         verbs = {RunStep: "", UndoStep: "undo "}
-        made = [verbs[type(it)] + it.step if type(it) in verbs else it for it in issued]
+        made = [verbs[type(it)] + it.step if type(it) in verbs else it for it in self._issued()]
         return self._expect("calls", calls, made)
 
     def then_state(self, state: object) -> Self:
@@ -114,6 +112,9 @@ class Scenario:
         if self._effects is None:
             raise TypeError("There are no effects to check yet. Call .when(...) or .after(...).")
         return self._effects
+
+    def _issued(self) -> list[Any]:
+        return [effect.command for effect in self._latest() if isinstance(effect, Issue)]
 
     def _expect(self, what: str, expected: Sequence[object], actual: Sequence[object]) -> Self:
         __tracebackhide__ = True

@@ -20,7 +20,7 @@ from ..model.inputs import (
 from ..model.moments import require_duration, require_zone
 from ..runtime.clock import ManualClock
 from .simulation import Applied, Engine, Simulation
-from .values import source
+from .values import id_text, source
 
 START = ManualClock().now()
 
@@ -55,6 +55,10 @@ class Fault(AssertionError):
     def __init__(self, kind: object, message: str) -> None:
         super().__init__(message)
         self.kind = kind
+
+
+class Unsound(Exception):
+    """A broken rule that a runner would not notice. It is raised in place of a transition."""
 
 
 class Play:
@@ -97,7 +101,8 @@ class Play:
                 self.state = each.transition.state
         for error in self.simulation.errors.values():
             why = f"{type(error).__name__}: {error}"
-            message = f"Saga {self.saga.name!r} would be parked by {source(move)}.\n{why}"
+            verb = "breaks a rule on" if isinstance(error, Unsound) else "would be parked by"
+            message = f"Saga {self.saga.name!r} {verb} {source(move)}.\n{why}"
             raise Fault(type(error), message) from error
         return self.applied[before:]
 
@@ -106,7 +111,7 @@ class Play:
         if isinstance(move, timedelta):
             simulation.advance(simulation.now + require_duration(move, "The time that passes"))
         elif isinstance(move, Timeout):
-            self._fire(move)
+            self._fire(Timeout(id_text(move.saga_id), move.name))
         elif isinstance(move, Result | Reply | Exception):
             if simulation.awaited(self.saga_id) is None:
                 raise Impossible(f"No command is waiting for the outcome {source(move)}.")

@@ -26,7 +26,11 @@ def arguments(cls: Any) -> dict[str, str | None]:
         return {it.name: it.name if it.init else None for it in dataclasses.fields(cls)}
     if issubclass(cls, tuple):
         return {name: name for name in cls._fields}
-    return {name: it.alias or name for name, it in cls.model_fields.items()}
+    return {name: _alias(it.validation_alias) or name for name, it in cls.model_fields.items()}
+
+
+def _alias(alias: Any) -> str | None:
+    return next((it for it in getattr(alias, "choices", [alias]) if isinstance(it, str)), None)
 
 
 def fields(value: Any) -> dict[str, Any]:
@@ -54,6 +58,11 @@ def changed(value: object, changes: Mapping[Path, Any]) -> Any:
         for name, part in fields(value).items()
     }
     return construct(type(value), parts)
+
+
+def id_text(id: object) -> str:
+    """An instance's id, as a runner keeps it."""
+    return str.__str__(id) if isinstance(id, str) else str(id)
 
 
 def snapshot(value: Any) -> Any:

@@ -10,7 +10,17 @@ from examples.auction import AuctionOpened, BidPlaced, Sell, auction
 from examples.cart import Order, OrderConfirmed, RemoveFromCart, cart
 from examples.checkout import checkout
 from examples.traffic_fines import FineCreated, FinePaid, FineSent, FlagOverdue, Noted, overdue
-from occurrent_saga import END, Envelope, ManualClock, Runner, Status, flow, on, timeout
+from occurrent_saga import (
+    END,
+    EncodingError,
+    Envelope,
+    ManualClock,
+    Runner,
+    Status,
+    flow,
+    on,
+    timeout,
+)
 from occurrent_saga.testing import Difference, Issued, backtest
 
 
@@ -156,3 +166,13 @@ def test_backtests_and_scenarios_need_no_extra():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "loaded\n"
     assert "pip install 'occurrent-saga[testing]'" in done.stderr
+
+
+def test_a_log_with_none_of_the_sagas_events_is_refused():
+    with pytest.raises(ValueError, match=r"takes no event of the log.*dict"):
+        backtest(flagging(7), [at(0, {"case": "raw"})])
+
+
+def test_an_event_that_a_runner_would_refuse_is_named_by_its_place():
+    with pytest.raises(EncodingError, match="event 2 of the log"):
+        backtest(flagging(7), [at(0, FineCreated("a")), at(1, FineCreated(None))])

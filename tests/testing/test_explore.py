@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from importlib import import_module
 from pathlib import Path
-from typing import Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+from typing import Annotated, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 from uuid import UUID
 
 import pydantic
@@ -366,6 +366,52 @@ def test_events_of_every_ordinary_shape_are_made_valid():
     assert explore(rich, [valid], runs=20).missed_branches == ()
 
 
+def test_pydantic_events_keep_to_their_limits_and_reach_the_ends_of_a_range():
+    class Wired(pydantic.BaseModel):
+        reference: str = pydantic.Field(min_length=12, validation_alias="Ref")
+        iban: str = pydantic.Field(pattern=r"^DE[0-9]{20}$")
+        name: str = pydantic.Field(pattern=r"^\p{L}+$")
+        currency: pydantic.constr(min_length=3, max_length=3)
+        amount: int = pydantic.Field(ge=70_001, lt=70_005)
+        share: float = pydantic.Field(gt=0, lt=1)
+        fee: Annotated[Decimal, pydantic.Field(gt=10**9)] | None
+        codes: list[pydantic.constr(pattern="^[A-Z]{9}$")] = pydantic.Field(min_length=5)
+        by: str = pydantic.Field(validation_alias=pydantic.AliasChoices("user", "clerk"))
+        at: pydantic.AwareDatetime
+        receipt: pydantic.HttpUrl
+
+    seen = []
+    wiring = saga("wiring").correlate_all(lambda e: e.reference).starts_on(Wired).build()
+    explore(wiring, [lambda trace: seen.append(trace.inputs[-1])], runs=10)
+    assert {70_001, 70_004} <= {each.amount for each in seen}
+    assert {each.fee is None for each in seen} == {True, False}
+
+
+def test_a_field_type_that_cannot_be_made_asks_for_a_strategy():
+    class Connected(pydantic.BaseModel):
+        dsn: pydantic.PostgresDsn
+
+    with pytest.raises(TypeError, match=r"strategies=\{PostgresDsn: "):
+        explore(saga("s").correlate_all(lambda e: "one").starts_on(Connected).build())
+
+
+def test_a_fault_that_a_runner_would_not_notice_is_not_said_to_park():
+    cause, _ = fault_of(BUGS["mutated state"][0].build())
+    assert "breaks a rule on" in cause
+
+
+def test_an_enum_is_shrunk_to_its_first_member_that_shows_the_fault():
+    def is_normal(trace):
+        return trace.inputs[0].speed is Speed.NORMAL or trace.inputs[0].quantity != 2
+
+    def is_odd(trace):
+        return trace.inputs[0].quantity != 2
+
+    assert "Speed.EXPRESS" in fault_of(core().build(), [is_normal])[1]
+    for seed in range(5):
+        assert "Speed.NORMAL" in fault_of(core().build(), [is_odd], seed=seed)[1]
+
+
 def test_an_event_that_cannot_be_made_says_why():
     @frozen
     class Iban:
@@ -411,6 +457,10 @@ def test_a_seed_gives_the_same_search_every_time():
     [
         (lambda: explore(core()), r"Call \.build\(\)"),
         (lambda: explore(core().build(), [True]), "must be a function"),
+        (lambda: explore(core().build(), planted.charges_once), "in a list"),
+        (lambda: explore(core().build(), [lambda it: (False for _ in it.inputs)]), "always pass"),
+        (lambda: explore(core().build(), [lambda it: Failure("no")]), "always pass"),
+        (lambda: explore(core().build(), replies={Placed: Charge}), "Placed is an event"),
         (lambda: explore(core().build(), runs=0), "1 or more"),
         (lambda: explore(core().build(), strategies={int: [1]}), "st.just"),
     ],

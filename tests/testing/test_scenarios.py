@@ -1,5 +1,6 @@
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
+from uuid import UUID
 
 import pytest
 from attrs import evolve
@@ -37,6 +38,7 @@ from occurrent_saga import (
     flow,
     on,
     stateless,
+    timeout,
     transaction,
 )
 from occurrent_saga.testing import scenario
@@ -204,3 +206,10 @@ def test_an_exception_leaves_a_transaction_unknown_until_it_is_decided():
 def test_a_script_that_makes_no_sense_says_why(call, error, says):
     with pytest.raises(error, match=says):
         call()
+
+
+@pytest.mark.parametrize("id", [7, UUID(int=7)])
+def test_a_timeout_names_its_instance_as_the_correlation_does(id):
+    waiting = flow("waiting").correlate_all(lambda _: id).starts_on(OrderPlaced)
+    waiting = waiting.step("open", timeout(after=PATIENCE, then=END)).build()
+    scenario(waiting).given(PLACED).when(Timeout(id, "step:open")).then_completed()

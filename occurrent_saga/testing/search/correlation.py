@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 from uuid import UUID
 
 from ...model.saga import Saga
-from ..values import Path, changed, leaves
-from .maker import USUAL
+from ..values import Path, changed, id_text, leaves
+from .maker import USUAL, usual
 
 Pins: TypeAlias = dict[Path, Any]
 """The fields that make an event's id, with the values that they must have."""
@@ -57,7 +57,7 @@ class _Probe:
         for id, example in list(self.examples.items())[:3]:
             for path, value in leaves(example):
                 values = [each[path] for each in others if path in each]
-                for other in [*USUAL.get(type(value), ()), *values]:
+                for other in [*usual(type(value)), *values]:
                     if self._id(example, {path: other}, refused=id) != id:
                         self._paths[path] = None
                         break
@@ -69,7 +69,7 @@ class _Probe:
             return refused
         with suppress(Exception):
             if self._correlator and (id := self._correlator(event)) not in (None, ""):
-                text = str.__str__(id) if isinstance(id, str) else str(id)
+                text = id_text(id)
                 self.examples.setdefault(text, event)
                 return text
         return None

@@ -196,10 +196,8 @@ class _Search:
         return shrink(self._world, self.script, shows), fault
 
     def coverage(self, runs: int) -> Coverage:
-        outline = self._world.saga.outline
+        outline, branches = self._world.saga.outline, self._world.branches
         steps = [step.name for step in outline.steps]
-        branches = [*outline.starts, *outline.branches]
-        branches += [branch for step in outline.steps for branch in step.branches]
         if not self._branches:
             raise ValueError(
                 f"No input could be made that starts {outline.name!r}. Give strategies= for a "
@@ -237,6 +235,8 @@ def explore(
     Raises `AssertionError` with the shortest such run that it finds, written as a scenario.
     """
     __tracebackhide__ = True
+    if callable(invariants):
+        raise TypeError("Give the invariants in a list, even if there is only one.")
     invariants = list(invariants)
     if not all(map(callable, invariants)):
         raise TypeError("Each invariant must be a function of a trace.")

@@ -8,12 +8,13 @@ from decimal import Decimal
 from enum import Enum
 from inspect import isabstract
 from string import ascii_letters, digits
-from types import NoneType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from uuid import UUID
 
 from attrs import define, field
 from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
 from typing_extensions import is_typeddict
 
 from ...model.types import members, subclasses
@@ -22,9 +23,11 @@ from ...stores.codec.records import is_record
 from ..script import START
 from ..values import construct, leaves
 from .dice import Dice
+from .limits import within
 
 _DEEPEST = 5
 _HOUR = timedelta(hours=1)
+_STANDARD = "builtins", "collections", "collections.abc"
 
 
 @define
@@ -79,6 +82,17 @@ USUAL: dict[type, list[Any]] = {
 }
 """The simplest comes first."""
 
+_AS: dict[str, Any] = {
+    "AwareDatetime": datetime,
+    "EmailStr": Literal["a@example.com", "b@example.com"],
+    **dict.fromkeys(["AnyUrl", "AnyHttpUrl", "HttpUrl"], Literal["https://example.com/"]),
+}
+"""What to give for pydantic's own types."""
+
+
+def usual(cls: Any) -> list[Any]:
+    return list(cls) if isinstance(cls, type(Enum)) else USUAL.get(cls, [])
+
 
 class Maker:
     def __init__(
@@ -97,12 +111,17 @@ class Maker:
         def part(form: Any) -> Any:
             return self.make(form, dice, memory, depth + 1)
 
-        options = sorted(members(form), key=lambda it: (it is NoneType) != (depth > _DEEPEST))
-        if form not in self.strategies:
-            form = dice.among(options[: 1 if depth > _DEEPEST else None])
         if form in self.strategies:
             return dice.draw(self.strategies[form])
         cls, args = get_origin(form) or form, get_args(form)
+        if cls is Annotated:
+            notes = () if args[0] in self.strategies else args[1:]
+            return within(self.make(args[0], dice, memory, depth), notes, dice)
+        if (options := args if cls in (Union, UnionType) else members(form)) != (form,):
+            # None comes last, unless it is time to stop a value from growing.
+            ranked = sorted(options, key=lambda it: (it is NoneType) != (depth > _DEEPEST))
+            form = ranked[0] if depth > _DEEPEST else dice.among(ranked)
+            return self.make(form, dice, memory, depth)
         if form in _RANDOM or form in (datetime, date):
             return self._scalar(form, dice, memory)
         if form is NoneType:
@@ -111,23 +130,21 @@ class Maker:
             return part(str)
         if hasattr(form, "__supertype__"):
             return part(form.__supertype__)
-        if form is bool or cls is Literal or (isinstance(cls, type) and issubclass(cls, Enum)):
-            return dice.among([False, True] if form is bool else args or list(cls))
+        if cls is Literal or usual(cls):
+            return dice.among(args or usual(cls))
         if is_typeddict(cls):
             return {name: part(hint) for name, hint in self._names.hints(cls).items()}
         if cls is tuple and args and args[-1] is not ...:
             return tuple(map(part, args))
-        if isinstance(cls, type) and cls.__module__ in (
-            "builtins",
-            "collections",
-            "collections.abc",
-        ):
+        if isinstance(cls, type) and cls.__module__.startswith("pydantic") and cls.__name__ in _AS:
+            return part(_AS[cls.__name__])
+        if isinstance(cls, type) and cls.__module__ in _STANDARD:
             if issubclass(cls, Collection) and cls is not bytearray:
                 size = 0 if depth > _DEEPEST else dice.among([1, 0, 2, 3])
                 return _collection(cls, [*args, Any, Any], size, part)
         elif isinstance(cls, type) and (kinds := self.kinds(cls)):
             return self.record(dice.among(kinds), dice, memory, depth, args)
-        return dice.draw(st.from_type(form))
+        return dice.draw(_inferred(form))
 
     def record(
         self, cls: type, dice: Dice, memory: Memory, depth: int = 0, args: tuple[Any, ...] = ()
@@ -136,12 +153,14 @@ class Maker:
         if cls in self.strategies:
             return dice.draw(self.strategies[cls])
         if not is_record(cls):
-            return dice.draw(st.from_type(cls))
+            return dice.draw(_inferred(cls))
         bound = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
-        values = {
-            it.name: self.make(bound.get(it.form, it.form), dice, memory, depth + 1)
-            for it in self._names.record(cls).fields
-        }
+        declared, values = getattr(cls, "__pydantic_fields__", {}), {}
+        for it in self._names.record(cls).fields:
+            form = bound.get(it.form, it.form)
+            value = self.make(form, dice, memory, depth + 1)
+            limited = it.name in declared and form not in self.strategies
+            values[it.name] = within(value, [declared[it.name]], dice) if limited else value
         try:
             return construct(cls, values)
         except Exception as error:
@@ -150,7 +169,7 @@ class Maker:
     def _scalar(self, cls: type, dice: Dice, memory: Memory) -> Any:
         # Most often a usual value or one that this run has seen. Else a constant, or any at all.
         source = dice.among("uuusssccrr")
-        if source == "s" and cls in memory.values and memory.values[cls]:
+        if source == "s" and memory.values.get(cls):
             return dice.among(memory.values[cls])
         if cls in (datetime, date):
             offset = self._scalar(timedelta, dice, memory) * dice.among([1, 1, 1, -1])
@@ -158,6 +177,19 @@ class Maker:
         if source in "cs" and self.notable.get(cls):
             return dice.among(self.notable[cls])
         return dice.among(USUAL[cls]) if source in "us" else _RANDOM[cls](dice)
+
+
+def _inferred(form: Any) -> st.SearchStrategy[Any]:
+    strategy = st.from_type(form)
+    try:
+        strategy.validate()
+    except InvalidArgument as error:
+        raise TypeError(f"No value of {form} could be made. {remedy(form)}") from error
+    return strategy
+
+
+def remedy(form: Any) -> str:
+    return f"Say how to make one, with strategies={{{getattr(form, '__name__', form)}: ...}}."
 
 
 def _collection(cls: Any, args: list[Any], size: int, part: Callable[[Any], Any]) -> Any:

@@ -6,8 +6,7 @@ from inspect import currentframe
 from traceback import walk_stack
 
 from ...model.saga import Saga
-from ..checks import Unsound
-from ..script import Fault
+from ..script import Fault, Unsound
 from ..values import source
 
 

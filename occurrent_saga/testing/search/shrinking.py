@@ -10,7 +10,7 @@ from returns.result import Success
 from ...model.inputs import Begun
 from ...stores.codec.records import is_record
 from ..values import changed, leaves
-from .maker import USUAL
+from .maker import usual
 from .world import World
 
 
@@ -30,8 +30,8 @@ def _size(script: list[Any]) -> tuple[int, int]:
     def oddness(value: object) -> int:
         if isinstance(value, list | tuple):
             return sum(1 + oddness(item) for item in value)
-        usual = USUAL.get(type(value), [])
-        return usual.index(value) if value in usual else 10 + len(repr(value))
+        plain = usual(type(value))
+        return plain.index(value) if value in plain else 10 + len(repr(value))
 
     values = (it.unwrap() if isinstance(it, Success) else it for it in script)
     return len(script), sum(oddness(leaf) for value in values for _, leaf in leaves(value))
@@ -69,7 +69,7 @@ def _plain(value: Any) -> list[Any]:
             for instead in ([], *([it] for it in _plain(item)))
         ]
     halved = [type(value)(value // 2)] if type(value) is int else []
-    return [*USUAL.get(type(value), ()), *halved]
+    return [*usual(type(value)), *halved]
 
 
 def _free_fields(world: World, move: Any) -> list[tuple[Any, Any]]:
@@ -83,7 +83,7 @@ def _free_fields(world: World, move: Any) -> list[tuple[Any, Any]]:
         if path != ("saga_id",) and not any(type(it) in world.strategies for it in owners):
             free.append((path, value))
     # A strategy for a NewType or a container cannot be told from the value that it gave.
-    plain = all(is_record(it) or it in USUAL for it in world.strategies)
+    plain = all(is_record(it) or usual(it) for it in world.strategies)
     return free if plain else []
 
 

@@ -22,7 +22,7 @@ from ..values import changed, fields
 from .correlation import Pins, pin
 from .dice import Dice, Sampler
 from .literals import literals
-from .maker import Maker, Memory, Refused
+from .maker import Maker, Memory, Refused, remedy
 
 Strategies: TypeAlias = Mapping[Any, st.SearchStrategy[Any]]
 Replies: TypeAlias = Mapping[Any, Any]
@@ -43,6 +43,9 @@ class World:
         for form, strategy in self.strategies.items():
             if not isinstance(strategy, st.SearchStrategy):
                 raise TypeError(f"strategies= gives {form} no strategy. Try st.just(value).")
+        outline = saga.outline
+        self.branches = [*outline.starts, *outline.branches]
+        self.branches += [branch for step in outline.steps for branch in step.branches]
         self.entities = [it for it in saga.stored_types if it not in (Run, RunStep, UndoStep)]
         """A transaction's entity type, and then each step's output type."""
         names = Names(())
@@ -60,6 +63,12 @@ class World:
             for form, it in (replies or {}).items()
             for command in classes(form)
         )
+        for command, answers in self.replies.registered.items():
+            if not answers and self._takes(command):
+                raise TypeError(
+                    f"replies= maps a command to the events that answer it, but {command.__name__} "
+                    "is an event. Swap the two."
+                )
         self.answers = {cls for each in self.replies.registered.values() for cls in each or ()}
         self.awaited = {
             step.name: [
@@ -67,22 +76,17 @@ class World:
                 for cls in self.events
                 if any(is_named(cls, branch.events) for branch in step.branches)
             ]
-            for step in saga.outline.steps
+            for step in outline.steps
         }
 
     def _among(self, bases: tuple[type, ...]) -> list[type]:
         return [cls for cls in self.events if issubclass(cls, bases)]
 
     def _event_classes(self) -> list[type]:
-        outline, found = self.saga.outline, list[type]()
-        branches = [*outline.starts, *outline.branches]
-        branches += [branch for step in outline.steps for branch in step.branches]
-        named = {name for branch in branches for name in branch.events}
-        cls: Any
-        for cls in self.saga.events:
-            if not issubclass(cls, Signal):
-                itself = stored_name(cls) in named and is_record(cls) and not isabstract(cls)
-                found += [*[cls] * itself, *(self.maker.kinds(cls) or [cls])]
+        named, found = {name for it in self.branches for name in it.events}, list[type]()
+        for cls in filter(self._takes, self.saga.events):
+            itself = stored_name(cls) in named and is_record(cls) and not isabstract(cls)
+            found += [*[cls] * itself, *(self.maker.kinds(cls) or [cls])]
         found += [it for it in self.strategies if isinstance(it, type) and self._takes(it)]
         # The user's own strategies get the first say in what the instance's id is.
         return sorted(dict.fromkeys(found), key=lambda cls: cls not in self.strategies)
@@ -105,7 +109,7 @@ class World:
             if len(found) == _TRIES:
                 break
         if not found:
-            raise Fault(type(cause), f"{cause}\n{_remedy(cls)}") from cause
+            raise Fault(type(cause), f"{cause}\n{remedy(cls)}") from cause
         return found
 
     def _correlate(self) -> None:
@@ -120,7 +124,7 @@ class World:
             if ids != {None}:
                 raise ValueError(
                     f"No {cls.__name__} could be made that has the same id as the other events of "
-                    f"{self.saga.name!r}. {_remedy(cls)}"
+                    f"{self.saga.name!r}. {remedy(cls)}"
                 )
 
     def event(self, cls: type, dice: Dice, memory: Memory, command: object = None) -> Any:
@@ -181,7 +185,3 @@ def event_of(move: Any) -> Any:
 
 def is_named(cls: type, names: tuple[str, ...]) -> bool:
     return any(stored_name(base) in names for base in cls.__mro__)
-
-
-def _remedy(cls: type) -> str:
-    return f"Say how to make one, with strategies={{{cls.__name__}: ...}}."
