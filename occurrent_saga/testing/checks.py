@@ -6,10 +6,11 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from copy import deepcopy
+from functools import partial
 from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from attrs import evolve
 from returns.result import Failure
@@ -20,6 +21,7 @@ from ..model.saga import Saga
 from .script import Fault, Trace, Unsound
 from .values import snapshot, source
 
+T = TypeVar("T")
 Invariant: TypeAlias = Callable[[Trace], object]
 
 
@@ -55,7 +57,8 @@ def audited(saga: Saga) -> Saga:
         # A first state may share parts with `initial`, which must not come to harm.
         return _audit(saga, decide, detached(saga, state), input)
 
-    return evolve(saga, on_start=on_start, on_input=on_input)
+    filters = tuple(partial(_sealed, accepts) for accepts in saga.filters)
+    return evolve(saga, on_start=on_start, on_input=on_input, filters=filters)
 
 
 def detached(saga: Saga, state: Any) -> Any:
@@ -67,17 +70,12 @@ def _audit(
     saga: Saga, decide: Callable[[Any, Any, bool], Transition], state: object, input: object
 ) -> Transition:
     old_state, old_input = snapshot(state), snapshot(input)
-    live, reads = _watched(decide, state, input, True)
+    live = _sealed(decide, state, input, True)
     if snapshot(state) != old_state:
         raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
     if snapshot(input) != old_input:
         raise Mutation("It changed its input in place. Make a new value.")
-    # What happens only once, such as an import or a garbage collection, is not the saga's doing.
-    if reads and _watched(decide, state, input, True)[1]:
-        raise Nondeterminism(
-            f"It called {reads[0]}(), so the same input can give a different result. "
-            "Take times and ids from the event or its metadata."
-        )
+    _sealed(saga.is_terminal, live.state)
     new_state, again = snapshot(live.state), decide(state, input, True)
     if snapshot(again.state) != new_state or snapshot(again.effects) != snapshot(live.effects):
         raise Nondeterminism(
@@ -103,7 +101,19 @@ _HARMLESS = "logging", "structlog", "loguru", "hypothesis"
 _DICE: object = random.random.__self__  # type: ignore[attr-defined]
 
 
-def _watched(decide: Callable[..., Transition], *args: object) -> tuple[Transition, list[str]]:
+def _sealed(decide: Callable[..., T], *args: object) -> T:
+    """Call a function that must read no clock and no randomness."""
+    result, reads = _watched(decide, *args)
+    # What happens only once, such as an import or a garbage collection, is not the saga's doing.
+    if reads and _watched(decide, *args)[1]:
+        raise Nondeterminism(
+            f"It called {reads[0]}(), so the same input can give a different result. "
+            "Take times and ids from the event or its metadata."
+        )
+    return result
+
+
+def _watched(decide: Callable[..., T], *args: object) -> tuple[T, list[str]]:
     """Also gives the reads of a clock or of randomness, which two calls in a row may not show."""
     reads: list[str] = []
 

@@ -181,6 +181,21 @@ def test_a_fault_that_needs_time_to_pass_between_events_is_found():
     assert "timedelta(" in fault_of(racing, [short_comes_first])[1]
 
 
+def is_late(*_):
+    return datetime.now(UTC).year > 9000
+
+
+@pytest.mark.parametrize(
+    "builder",
+    [
+        saga("s").correlate_all(lambda e: e.order).starts_on(Placed).is_terminal(is_late),
+        core().only_if(lambda *_: not is_late()),
+    ],
+)
+def test_a_clock_read_outside_a_reaction_is_found(builder):
+    assert "It called datetime.now()" in fault_of(builder.build(), runs=5)[0]
+
+
 def test_logging_and_metadata_are_not_faults(caplog):
     def noted(state, event, metadata):
         logging.getLogger("shop").warning("paid")
@@ -378,6 +393,7 @@ def test_pydantic_events_keep_to_their_limits_and_reach_the_ends_of_a_range():
         codes: list[pydantic.constr(pattern="^[A-Z]{9}$")] = pydantic.Field(min_length=5)
         by: str = pydantic.Field(validation_alias=pydantic.AliasChoices("user", "clerk"))
         at: pydantic.AwareDatetime
+        extra: pydantic.JsonValue
         receipt: pydantic.HttpUrl
 
     seen = []

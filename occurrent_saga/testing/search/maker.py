@@ -84,6 +84,7 @@ USUAL: dict[type, list[Any]] = {
 
 _AS: dict[str, Any] = {
     "AwareDatetime": datetime,
+    "JsonValue": str | int | dict[str, str],
     "EmailStr": Literal["a@example.com", "b@example.com"],
     **dict.fromkeys(["AnyUrl", "AnyHttpUrl", "HttpUrl"], Literal["https://example.com/"]),
 }
@@ -114,6 +115,8 @@ class Maker:
         if form in self.strategies:
             return dice.draw(self.strategies[form])
         cls, args = get_origin(form) or form, get_args(form)
+        if getattr(cls, "__module__", "").startswith("pydantic") and cls.__name__ in _AS:
+            return self.make(_AS[cls.__name__], dice, memory, depth)
         if cls is Annotated:
             notes = () if args[0] in self.strategies else args[1:]
             return within(self.make(args[0], dice, memory, depth), notes, dice)
@@ -136,8 +139,6 @@ class Maker:
             return {name: part(hint) for name, hint in self._names.hints(cls).items()}
         if cls is tuple and args and args[-1] is not ...:
             return tuple(map(part, args))
-        if isinstance(cls, type) and cls.__module__.startswith("pydantic") and cls.__name__ in _AS:
-            return part(_AS[cls.__name__])
         if isinstance(cls, type) and cls.__module__ in _STANDARD:
             if issubclass(cls, Collection) and cls is not bytearray:
                 size = 0 if depth > _DEEPEST else dice.among([1, 0, 2, 3])
