@@ -81,6 +81,8 @@ class Reader:
         if stalled_for is not None:
             changed_by = now - stalled_for // MICROSECOND
             statuses = statuses if status else tuple(it for it in statuses if it != COMPLETED)
+        if any("\0" in text for text in (step, id_prefix, *(after or ())) if text):
+            return iter(())  # No name or id holds one, and PostgreSQL cannot be asked about it.
         query = Query(
             statuses=statuses,
             saga=saga.name if isinstance(saga, Saga) else saga,

@@ -72,12 +72,15 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether this code can run every live instance, with no help from another release."""
-        return not self.findings
+        """Whether this code can run every live instance, with no help from another release.
+
+        It is not, if all of them belong to other sagas: one may have been renamed.
+        """
+        return not self.findings and bool(self.checked or not self.unchecked)
 
     def __str__(self) -> str:
         fine = f"All {self.checked:,} live instances can go on with these definitions."
-        lines = list(map(str, self.findings)) or [fine]
+        lines = list(map(str, self.findings)) or [fine] * self.ok
         lines += [
             f"Saga {it!r} has live instances, and is not defined here." for it in self.unchecked
         ]

@@ -438,3 +438,12 @@ def test_the_check_reads_early_events_and_names_sagas_that_it_was_not_given(star
     runner.publish_all([Unknown("early"), Opened("k")])
     report = check_release([puppet().build()], runner.store)
     assert ("'Unknown'" in str(report), report.ok, report.unchecked) == (True, False, ("f",))
+
+
+def test_the_check_fails_for_a_renamed_saga(runner):
+    runner.publish(Opened("k"))
+    report = check_release([puppet("renamed").build()], runner.store)
+    assert (report.ok, str(report)) == (
+        False,
+        "Saga 'puppet' has live instances, and is not defined here.",
+    )

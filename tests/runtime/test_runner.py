@@ -100,7 +100,7 @@ def test_instances_are_listed_by_saga_status_step_and_age(start, clock):
     assert ids(step="awaiting-payment") == "bcd"
     assert ids("order-fulfillment", stalled_for=MINUTE) == "bc"
     assert ids(after=("order-fulfillment", "b"), limit=2) == "cd"
-    assert ids(id_prefix="c") == "c"
+    assert (ids(id_prefix="c"), ids(id_prefix="c\0")) == ("c", "")
     assert (ids(overdue=True), ids("order-fulfillment", backlog=True)) == ("bc", "abcd")
     stats = runner.stats()
     assert [(it.status, it.count) for it in stats.tallies if it.saga != "puppet"] == [

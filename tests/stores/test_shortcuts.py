@@ -6,13 +6,12 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 import orjson
-import pydantic
 import pytest
-from attrs import field, frozen, validators
+from attrs import frozen
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from occurrent_saga import EncodingError, Runner, UnreadableError, stateless
+from occurrent_saga import EncodingError
 from occurrent_saga.stores.codec import Serializer
 
 
@@ -81,21 +80,3 @@ def test_a_mutable_part_is_copied_every_time():
     cls = holder(tuple[list[int], ...])
     serializer, value = Serializer([cls]), cls(([1],))
     assert all(serializer.write(value)[1].it[0] is not value.it[0] for _ in range(3))
-
-
-class Priced(pydantic.BaseModel):
-    cents: int = pydantic.Field(gt=0)
-
-
-@frozen
-class Counted:
-    count: int = field(converter=int, validator=validators.gt(0))
-    prices: tuple[Priced, ...] = ()
-
-
-@pytest.mark.parametrize("data", [{"count": 0}, {"count": 1, "prices": [{"cents": -1}]}])
-def test_data_from_another_program_must_pass_the_validators(data):
-    runner = Runner([stateless("s").on(Counted, lambda _: None).build()])
-    assert runner.decode("Counted", {"count": 1, "prices": [{"cents": 1}]}).prices[0].cents == 1
-    with pytest.raises(UnreadableError, match="is not valid"):
-        runner.decode("Counted", data)

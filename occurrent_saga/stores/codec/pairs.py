@@ -81,7 +81,14 @@ def exactly(cls: type, dump: Hook, load: Hook) -> Pair:
             raise misfit(value, cls.__name__)
         return dump(value)
 
-    return checked, untagging(cls, load)
+    def discreet(data: Any) -> Any:
+        try:
+            return load(data)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            # Their own messages quote the value, which may be a secret.
+            raise Misfit(f"it is not a valid {cls.__name__}") from None
+
+    return checked, untagging(cls, discreet)
 
 
 def untagging(cls: type, load: Hook) -> Hook:

@@ -110,7 +110,10 @@ class Serializer:
             try:
                 validate(value, fields)
             except (TypeError, ValueError) as error:
-                raise UnreadableError(f"{cls.__name__} is not valid: {error}") from None
+                # A validator's message may quote any field.
+                secret = any(it.hidden for it in self.names.record(cls).fields)
+                why = "a validator refused it" if secret else error
+                raise UnreadableError(f"{cls.__name__} is not valid: {why}") from None
             parts = fields.values()
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             parts = value.values() if isinstance(value, dict) else value
