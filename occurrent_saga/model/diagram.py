@@ -30,7 +30,7 @@ def diagram(saga: Saga | Outline) -> Diagram:
     outline = saga.outline if isinstance(saga, Saga) else saga
     if not isinstance(outline, Outline):
         raise TypeError(f"A {type(saga).__name__} is not a saga. Call .build() on it.")
-    draw = {"flow": _flow, "core": _core, "stateless": _stateless, "transaction": _transaction}
+    draw = {"flow": _flow, "core": _hub, "stateless": _hub, "transaction": _transaction}
     return Diagram("\n    ".join(["flowchart TD", *draw[outline.kind](outline)]))
 
 
@@ -44,37 +44,24 @@ def _flow(outline: Outline) -> Iterator[str]:
     for step in outline.steps:
         # A step's loops share one arrow, which keeps a busy step readable.
         loops = [it for it in step.branches if it.then == "stay" or it.target == step.name]
-        yield from _loop(
-            nodes[step.name], [_label(it) + (" (again)" if it.target else "") for it in loops]
-        )
+        if labels := [_label(it) + (" (again)" if it.target else "") for it in loops]:
+            yield _edge(nodes[step.name], nodes[step.name], *labels)
         for branch in step.branches:
             if branch not in loops:
                 target = nodes[branch.target] if branch.target else "done"
                 yield _edge(nodes[step.name], target, _label(branch), dots=branch.kind == "timeout")
 
 
-def _core(outline: Outline) -> Iterator[str]:
-    """Its states are values that functions compute, so only its inputs and commands are known."""
-    yield _START
-    yield f"s0({_quoted(outline.name)})"
-    yield _edge("start", "s0", *map(_label, outline.starts))
-    starts = {start.label for start in outline.starts}
+def _hub(outline: Outline) -> Iterator[str]:
+    """A core or stateless saga. Functions decide its course, so only inputs and commands show."""
+    starts = outline.starts if outline.kind == "core" else ()
+    hub = f"s0({_quoted(outline.name)})"
+    yield from [_START, hub, _edge("start", "s0", *map(_label, starts))] if starts else [hub]
     for number, branch in enumerate(outline.branches):
         if branch.kind == "timeout":
             yield f"i{number}([{_quoted(f'timer {branch.label}')}]) -.-> s0"
-        elif branch.label not in starts:
+        elif all(branch.label != start.label for start in starts):
             yield f"i{number}([{_quoted(branch.label)}]) --> s0"
-    yield from _commands(outline)
-
-
-def _stateless(outline: Outline) -> Iterator[str]:
-    yield f"s0({_quoted(outline.name)})"
-    for number, branch in enumerate(outline.branches):
-        yield f"i{number}([{_quoted(branch.label)}]) --> s0"
-    yield from _commands(outline)
-
-
-def _commands(outline: Outline) -> Iterator[str]:
     for number, name in enumerate(outline.commands):
         yield f"s0 --> c{number}[/{_quoted(name)}/]"
 
@@ -97,10 +84,6 @@ def _transaction(outline: Outline) -> Iterator[str]:
 
 
 _START = 'start(("start"))'
-
-
-def _loop(node: str, labels: list[str]) -> list[str]:
-    return [_edge(node, node, *labels)] if labels else []
 
 
 def _label(branch: BranchOutline) -> str:

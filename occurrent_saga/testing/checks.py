@@ -45,17 +45,12 @@ def audited(saga: Saga) -> Saga:
     """The same saga, with each of its decisions checked as it is made."""
 
     def on_start(input: object, metadata: Metadata, _: bool) -> Transition:
-        def decide(_: object, input: object, reacting: bool) -> Transition:
-            return saga.on_start(input, metadata, reacting)
-
-        return _audit(saga, decide, saga.initial, input)
+        return _audit(saga, partial(saga.on_start, input, metadata), saga.initial, input)
 
     def on_input(state: object, input: object, metadata: Metadata, _: bool) -> Transition:
-        def decide(state: object, input: object, reacting: bool) -> Transition:
-            return saga.on_input(state, input, metadata, reacting)
-
         # A first state may share parts with `initial`, which must not come to harm.
-        return _audit(saga, decide, detached(saga, state), input)
+        state = detached(saga, state)
+        return _audit(saga, partial(saga.on_input, state, input, metadata), state, input)
 
     filters = tuple(partial(_sealed, accepts) for accepts in saga.filters)
     return evolve(saga, on_start=on_start, on_input=on_input, filters=filters)
@@ -67,22 +62,23 @@ def detached(saga: Saga, state: Any) -> Any:
 
 
 def _audit(
-    saga: Saga, decide: Callable[[Any, Any, bool], Transition], state: object, input: object
+    saga: Saga, decide: Callable[[bool], Transition], state: object, input: object
 ) -> Transition:
+    """`decide` is told whether to call the reactions."""
     old_state, old_input = snapshot(state), snapshot(input)
-    live = _sealed(decide, state, input, True)
+    live = _sealed(decide, True)
     if snapshot(state) != old_state:
         raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
     if snapshot(input) != old_input:
         raise Mutation("It changed its input in place. Make a new value.")
     _sealed(saga.is_terminal, live.state)
-    new_state, again = snapshot(live.state), decide(state, input, True)
+    new_state, again = snapshot(live.state), decide(True)
     if snapshot(again.state) != new_state or snapshot(again.effects) != snapshot(live.effects):
         raise Nondeterminism(
             "The same input gave a different result the second time. "
             f"Use only the state and the input.\n  first:  {live}\n  second: {again}"
         )
-    if snapshot((replayed := decide(state, input, False)).state) != new_state:
+    if snapshot((replayed := decide(False)).state) != new_state:
         raise ReplayMismatch(
             "A replay does not give the live state. Only evolve may make a state: a reaction must "
             f"not mutate it.\n  live:   {source(live.state)}\n  replay: {source(replayed.state)}"

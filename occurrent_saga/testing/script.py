@@ -67,6 +67,7 @@ class Play:
     def __init__(self, engine: Engine, start: datetime = START) -> None:
         self.saga = engine.saga
         self.script: list[Any] = []
+        """The moves so far, with the one that failed, if one did."""
         self.applied: list[Applied] = []
         self.simulation = Simulation(engine, start, self.applied.append)
         self.saga_id, self.state = "", self.saga.initial
@@ -93,8 +94,8 @@ class Play:
         """Make a move, and give what it led to. Raises `Fault` if it parks an instance."""
         __tracebackhide__ = True
         before = len(self.applied)
-        self._make(move)
         self.script.append(move)
+        self._make(move)
         for each in self.applied[before:]:
             self.saga_id = self.saga_id or each.saga_id
             if each.saga_id == self.saga_id:

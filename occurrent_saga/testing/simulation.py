@@ -7,6 +7,7 @@ instance's journal stays in its working copy.
 from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from attrs import evolve
 from ..model.effects import Transition
 from ..model.errors import ReactionError
 from ..model.handlers import Handler
-from ..model.inputs import Begun, Envelope, Metadata, Signal
+from ..model.inputs import Begun, Envelope, Signal
 from ..model.moments import to_micros, to_moment
 from ..model.saga import Saga
 from ..model.storage import Codec
@@ -45,22 +46,17 @@ class Engine:
     """The saga's latest input and its answer, of which the engine keeps only the text."""
 
     def __init__(self, saga: Saga, codec: Codec | None) -> None:
-        def on_start(input: object, metadata: Metadata, _: bool) -> Transition:
-            transition = saga.on_start(input, metadata, True)
-            self.last = input, transition
-            return transition
-
-        def on_input(state: object, input: object, metadata: Metadata, _: bool) -> Transition:
-            transition = saga.on_input(state, input, metadata, True)
-            self.last = input, transition
-            return transition
+        def noted(decide: Callable[..., Transition], *args: Any) -> Transition:
+            *_, input, _metadata, _reacting = args
+            self.last = input, decide(*args)
+            return self.last[1]
 
         if not isinstance(saga, Saga):
             raise TypeError(f"A {type(saga).__name__} is not a saga. Call .build() on it.")
         watched = evolve(
             saga,
-            on_start=on_start,
-            on_input=on_input,
+            on_start=partial(noted, saga.on_start),
+            on_input=partial(noted, saga.on_input),
             handler_for=lambda command: saga.handler_for(command) or _NEVER_CALLED,
         )
         self.saga, self.codec, self.catalog = saga, codec, Catalog([watched], codec=codec)

@@ -80,11 +80,15 @@ class _Search:
     def run(self, max_moves: int) -> None:
         """Raises `Fault` if it finds one."""
         dice, walk = self._dice, Walk(self._world, self._engine)
-        self.script, moves = [], dice.among([12, 12, 12, max_moves])
+        self.script, moves = walk.script, dice.among([12, 12, 12, max_moves])
         if self._probes and not dice.below(10):
             return self._probe(walk, max_moves)
         if self._kept and dice.below(4):
-            self._resume(walk, self._mark_to_go_on_from(), max_moves)
+            if self._untried and dice.below(2):
+                mark = self._untried.pop()
+            else:
+                mark = dice.among(dice.among(list(self._places.values())))
+            self._resume(walk, mark, max_moves)
             moves = 1 + dice.below(8)
         steering = dice.below(4)
         for _ in range(min(moves, max_moves - len(walk.script))):
@@ -108,18 +112,10 @@ class _Search:
 
     def _resume(self, walk: Walk, mark: Hashable, max_moves: int) -> None:
         for move in self._kept[mark][: max_moves - 1]:
-            self.script.append(move)
             walk.take(move)
 
     def _extend(self, walk: Walk, move: object) -> None:
-        self.script.append(move)
         self._note(walk, self._checked(walk, move))
-
-    def _mark_to_go_on_from(self) -> Hashable:
-        dice = self._dice
-        if self._untried and dice.below(2):
-            return self._untried.pop()
-        return dice.among(dice.among(list(self._places.values())))
 
     def _aimed(self, walk: Walk) -> Any:
         """An event that takes a guarded branch which no run has taken yet, or None."""

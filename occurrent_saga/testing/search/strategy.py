@@ -43,11 +43,10 @@ def traces(
             dice = plain(seed - 1, draw) if seed < 20 else Dice(Random(seed).randrange, draw)
             if (move := walk.choose(dice, Random(~seed).randrange(8) < steering)) is None:
                 break
-            script = [*walk.script, move]
             try:
                 walk.take(move)
             except Fault as fault:
-                raise failure(saga, script, fault) from fault.__cause__
+                raise failure(saga, walk.script, fault) from fault.__cause__
         return walk.trace()
 
     return run().filter(lambda trace: trace.inputs)
