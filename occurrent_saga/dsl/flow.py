@@ -111,7 +111,12 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         target = self._target(step, branch)
         kind: Literal["on", "when", "timeout"]
         if isinstance(branch, Deadline):
-            kind, label = "timeout", "at its deadline" if branch.at else f"after {branch.after}"
+            kind, label = (
+                "timeout",
+                "at its deadline"
+                if branch.at
+                else f"after {branch.after}".removesuffix(", 0:00:00"),
+            )
         else:
             kind, label = "on" if isinstance(branch, On) else "when", str(branch.condition)
         outline = BranchOutline(

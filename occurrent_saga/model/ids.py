@@ -11,6 +11,11 @@ def digest(*parts: object) -> str:
     return blake2b(orjson.dumps(parts), digest_size=16).hexdigest()
 
 
+def id_text(id: object) -> str:
+    """An id as it is stored. A str enum stands for its value, and not for its name."""
+    return str.__str__(id) if isinstance(id, str) else str(id)
+
+
 def uuid7(micros: int, entropy: int) -> UUID:
     """The RFC 9562 layout: 48 bits of milliseconds, version, 12 bits, variant, 62 bits."""
     millis = max(micros, 0) // 1000

@@ -15,6 +15,7 @@ from typing_extensions import TypeVar
 from .effects import Transition
 from .errors import ReactionError
 from .handlers import Handler
+from .ids import id_text
 from .inputs import NO_METADATA, Decision, Metadata, Signal, Timeout, Uncertainty
 from .outline import Outline
 from .storage import Codec
@@ -145,7 +146,7 @@ class Saga(Generic[E, S, C]):
                 f"{'an empty string' if key == '' else 'a ' + type(key).__name__}. "
                 'Return a str, int or UUID, or None for "no instance".'
             )
-        return str.__str__(key) if isinstance(key, str) else str(key)
+        return id_text(key)
 
     def __repr__(self) -> str:
         parts: Mapping[str, Iterable[str]] = {

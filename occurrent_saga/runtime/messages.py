@@ -10,6 +10,7 @@ import orjson
 from attrs import define
 
 from ..model.errors import EncodingError
+from ..model.ids import id_text
 from ..model.inputs import NO_HEADERS, Envelope, Metadata
 from ..model.moments import require_zone, to_micros, to_moment
 from ..stores.codec import Serializer
@@ -85,7 +86,7 @@ def checked_id(id: object, what: str) -> str:
         return id
     if isinstance(id, bool) or not isinstance(id, str | int | UUID):
         raise EncodingError(f"{what} must be a str, int or UUID, not {type(id).__name__}.")
-    text = str.__str__(id) if isinstance(id, str) else str(id)
+    text = id_text(id)
     encoded = text[: MAX_ID_BYTES + 1].encode(errors="replace")
     if not 0 < len(encoded) <= MAX_ID_BYTES:
         raise EncodingError(f"{what} must have 1 to {MAX_ID_BYTES:,} bytes.")

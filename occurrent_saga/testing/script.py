@@ -8,6 +8,7 @@ from returns.result import Result
 
 from ..model.effects import Effect, Transition
 from ..model.handlers import Reply
+from ..model.ids import id_text
 from ..model.inputs import (
     Begun,
     Envelope,
@@ -20,7 +21,7 @@ from ..model.inputs import (
 from ..model.moments import require_duration, require_zone
 from ..runtime.clock import ManualClock
 from .simulation import Applied, Engine, Simulation
-from .values import id_text, source
+from .values import source
 
 START = ManualClock().now()
 

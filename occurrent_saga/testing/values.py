@@ -60,11 +60,6 @@ def changed(value: object, changes: Mapping[Path, Any]) -> Any:
     return construct(type(value), parts)
 
 
-def id_text(id: object) -> str:
-    """An instance's id, as a runner keeps it."""
-    return str.__str__(id) if isinstance(id, str) else str(id)
-
-
 def snapshot(value: Any) -> Any:
     """Data that later changes do not reach, and that is equal for values of equal content."""
     cls: Any = type(value)

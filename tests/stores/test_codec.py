@@ -298,7 +298,7 @@ REFUSED = [
     (tuple[int, int], (1,), "not a tuple of 2"),
     (tuple[Decimal, int], Point(Decimal(1)), "a Point"),
     (list[int], [1, "2"], "a str, not int"),
-    (dict[str, int], {1: 1}, "a int, not str"),
+    (dict[str, int], {1: 1}, "an int, not str"),
     (dict[str, int], defaultdict(int), "a defaultdict, not dict"),
     (deque[int], deque(maxlen=2), "maxlen"),
     (Animal, Rock("x"), "a Rock, not Animal"),

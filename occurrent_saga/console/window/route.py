@@ -101,7 +101,7 @@ def _flow(instance: Instance, steps: tuple[StepOutline, ...], moves: list[Record
     def place(step: StepOutline) -> Place:
         exits = tuple(
             Exit(
-                it.label.removesuffix(", 0:00:00"),
+                it.label,
                 None if it.then == "stay" else numbers[it.target],
                 taken[it],
             )

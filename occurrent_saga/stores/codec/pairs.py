@@ -42,7 +42,8 @@ class Budget(local):
 
 
 def misfit(value: object, wanted: str) -> Misfit:
-    found = "None" if value is None else f"a {type(value).__name__}"
+    name = type(value).__name__
+    found = "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
     return Misfit(f"it is {found}, not {wanted}")
 
 

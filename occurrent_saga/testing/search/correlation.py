@@ -11,8 +11,9 @@ from itertools import islice, product
 from typing import Any, TypeAlias
 from uuid import UUID
 
+from ...model.ids import id_text
 from ...model.saga import Saga
-from ..values import Path, changed, id_text, leaves
+from ..values import Path, changed, leaves
 from .maker import USUAL, usual
 
 Pins: TypeAlias = dict[Path, Any]
