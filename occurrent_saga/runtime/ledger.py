@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import orjson
 
 from ..model.moments import FOREVER
 from ..stores.interface import Row
-
-_DUE = itemgetter(0)
 
 
 class Timer(NamedTuple):
@@ -86,7 +83,10 @@ class Ledger:
         return orjson.dumps(self.__dict__, list).decode()
 
     def next_due(self) -> int:
-        return min(map(_DUE, self.timers.values())) if self.timers else FOREVER
+        due = FOREVER
+        for timer in self.timers.values():
+            due = timer[0] if timer[0] < due else due
+        return due
 
     def next_timer(self) -> tuple[str, Timer]:
         name = min(self.timers, key=lambda name: self.timers[name][0])

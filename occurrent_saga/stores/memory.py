@@ -44,15 +44,20 @@ class _Agenda:
                 self._heap = [it for it in self._heap if self.times.get(it[2]) == it[0]]
                 heapify(self._heap)
 
-    def first(self, wanted: Callable[[Key], bool], limit: int, until: float) -> list[Key]:
+    def first(
+        self, wanted: Callable[[Key], bool], limit: int, until: float, take: bool = False
+    ) -> list[Key]:
         heap, times, found = self._heap, self.times, list[Key]()
         popped: dict[Key, tuple[int, int, Key]] = {}
         while heap and len(found) < limit and heap[0][0] <= until:
             time, _, key = item = heappop(heap)
             if times.get(key) == time and key not in popped:
-                popped[key] = item
                 if wanted(key):
                     found.append(key)
+                    if take:
+                        del times[key]
+                        continue
+                popped[key] = item
         for item in popped.values():
             heappush(heap, item)
         return found
@@ -124,7 +129,7 @@ class MemoryStore:
 
     def _row(self, key: Key) -> Row:
         row, owner = self._rows[key], self._owners.get(key)
-        return row if row.owner == owner else Row(*row[:-1], owner)
+        return row if row.owner == owner else Row._make((*row[:-1], owner))
 
     def load(self, keys: Sequence[Key]) -> list[Row]:
         with self._lock:
@@ -172,10 +177,8 @@ class MemoryStore:
             return self._serves(scope, key) and (scope.reviews or not self._rows[key].review)
 
         with self._lock:
-            keys = self._ready.first(claimable, limit, now)
-            for key in keys:
-                self._owners[key] = worker
-                del self._ready.times[key]
+            keys = self._ready.first(claimable, limit, now, take=True)
+            self._owners.update(dict.fromkeys(keys, worker))
             due = self._due.earliest(lambda key: self._serves(scope, key))
             return Work(list(map(self._row, keys)), self._ready.earliest(claimable), due)
 
