@@ -4,6 +4,7 @@ import heapq
 import subprocess
 import sys
 from collections.abc import Callable
+from compileall import compile_dir
 from datetime import UTC, datetime, timedelta
 from random import Random
 from statistics import median
@@ -115,6 +116,7 @@ def logs() -> dict[str, str]:
 
 
 def importing() -> dict[str, str]:
+    compile_dir("occurrent_saga", quiet=1)  # As an install does.
     code = "from time import perf_counter as t; a = t(); import occurrent_saga; print(t() - a)"
     seconds = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
     return {"`import occurrent_saga`": f"{seconds * 1000:.0f} ms"}
