@@ -77,7 +77,7 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
     """The call that a claimed instance is ready for."""
     ledger, key = process.ledger, (process.program.name, process.id)
     while ledger.unsent and "command" not in ledger.troubles:
-        if process.needs > process.program.edition or (ledger.retry_at or now) > now:
+        if process.is_left() or (ledger.retry_at or now) > now:
             return None
         head, attempt = process.head(), ledger.attempts + 1
         try:
@@ -102,8 +102,8 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
         _failed(process, Outcome(call, Ending.GARBLED, (), _trouble("Interrupted", lost)), now)
     if reviews and ledger.review_at is not None and ledger.review_at <= now and not ledger.troubles:
         try:
-            if call_or_none := review_call(process):
-                return call_or_none
+            if review := review_call(process):
+                return review
             ledger.review_at = None
         except Exception as error:
             process.fault("input", "its state", error, now)
@@ -175,8 +175,7 @@ def _reply(call: Call, number: int, item: object, events: Any, now: datetime) ->
         body = serializer.restored(given.event, call.leftovers)
         message.event = message.event._replace(body=body)
     if own:
-        started = to_micros(call.started or now)
-        message.call = {"attempt": context.attempt, "started": started, "ended": to_micros(now)}
+        message.call = _timing(call, to_micros(now))
     return message
 
 
@@ -206,12 +205,7 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     call, ledger = outcome.call, process.ledger
     retry, attempt = call.handler.retry or process.program.retry, call.context.attempt
     trouble = {"subject": stored_name(type(call.command)), **(outcome.trouble or {})}
-    timing = {
-        "attempt": attempt,
-        "started": to_micros(call.started or to_moment(now)),
-        "ended": now,
-    }
-    process.write("failed", now, call=timing, step=process.step or None, **trouble)
+    process.write("failed", now, call=_timing(call, now), step=process.step or None, **trouble)
     refused = outcome.ending is Ending.REFUSED
     _note(process, "refused" if refused else "failed", call, now, trouble["class"])
     ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
@@ -249,6 +243,11 @@ def _note(process: Process, kind: Any, call: Call, now: int, error: str | None =
     context, name = call.context, stored_name(type(call.command))
     cause = context._cause._replace(headers=context.headers)
     process.note(kind, now, name, cause, attempt=context.attempt, started=call.started, error=error)
+
+
+def _timing(call: Call, ended: int) -> dict[str, int]:
+    started = to_micros(call.started) if call.started else ended
+    return {"attempt": call.context.attempt, "started": started, "ended": ended}
 
 
 def _trouble(kind: str, why: str) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Load, decide, commit: the one way in which a runner changes its store.
 
-Nothing is locked while deciding. A commit names the revisions that it was decided on; if another
-writer came first it is refused whole, and decided again on what is stored now.
+Nothing in the store is locked while deciding. A commit names the revisions that it was decided on;
+if another writer came first it is refused whole, and decided again on what is stored now.
 """
 
 import os
@@ -15,7 +15,6 @@ from typing import TypeAlias, TypeVar
 
 from ..model.errors import ConflictError, SagaError
 from ..model.moments import to_micros, to_moment
-from ..model.storage import stored_name
 from ..stores.interface import Batch, Key, RewoundError, Row, Store
 from .catalog import Catalog, Route
 from .clock import Clock
@@ -206,8 +205,8 @@ class Unit:
         return results
 
     def _note(self, kind: Kind, message: Message) -> None:
-        name, at = stored_name(type(message.value)), to_moment(message.event.arrived)
-        self.notes.append(Observation(kind, at, None, None, name, message.metadata))
+        at = to_moment(message.event.arrived)
+        self.notes.append(Observation(kind, at, None, None, message.name, message.metadata))
 
     def commit(self) -> None:
         desk, batch, now = self._desk, self.batch, self.now
@@ -218,10 +217,10 @@ class Unit:
                 self.notes += process.notes
                 process.notes = None
             if not process.dirty:
-                if process.ledger.ended and not process.ledger.unsent:
+                if process.ledger.is_done():
                     desk.evict(key, process)
                 continue
-            spent = process.ledger.ended and process.is_spent()
+            spent = process.is_spent()
             if spent and process.ledger.audited:
                 process.write("ended", now)
             row = process.to_row(now, desk.turn + len(written))
@@ -242,7 +241,7 @@ class Unit:
         desk.turn += len(written)
         desk.on_commit(written)
         for key, process, row in written:
-            if process.ledger.ended and not process.ledger.unsent:
+            if process.ledger.is_done():
                 desk.evict(key, process)
             else:
                 desk.keep(key, process, process.journal.weight)

@@ -22,7 +22,7 @@ from ..model.storage import stored_name
 from ..stores.interface import Event
 from .catalog import Definition, Route
 from .journal import Line, is_as_stored, issue_doc, parsed, timer_doc
-from .messages import Message, checked_id, metadata_of
+from .messages import Message, checked_id, metadata_of, time_of
 from .outbox import Outbox
 from .working_copy import AT_ONCE
 
@@ -55,7 +55,7 @@ class Process(Outbox):
         ledger = self.ledger
         if route.error:
             self._wait(message, now)
-            self.fault("routing", _name(message), route.error, now)
+            self.fault("routing", message.name, route.error, now)
             return Disposition.PARKED
         if route.versions is not None:
             version = ledger.version or self.program.latest.saga.version
@@ -77,7 +77,7 @@ class Process(Outbox):
             self._wait(message, now)
             return Disposition.WAITING
         if disposition is Disposition.IGNORED:
-            self.note("ignored", now, _name(message), message.metadata)
+            self.note("ignored", now, message.name, message.metadata)
         elif ledger.early and ledger.version:
             self._admit_early(message, now)
             self.resume(now)
@@ -86,7 +86,7 @@ class Process(Outbox):
     def resume(self, now: int) -> bool:
         """Apply a batch of the inputs that wait. True if more could be applied at once."""
         ledger = self.ledger
-        if not ledger.waiting or ledger.troubles or self.needs > self.program.edition:
+        if not ledger.waiting or ledger.troubles or self.is_left():
             return False
         for line in islice(self.inbox(), _INPUTS_AT_ONCE):
             try:
@@ -127,7 +127,7 @@ class Process(Outbox):
         """None if it could not be applied, and must wait."""
         ledger, event = self.ledger, message.event
         if ledger.timers:
-            time = event.arrived if event.time is None else min(event.time, event.arrived)
+            time = min(time_of(event), event.arrived)
             fired = 0
             while ledger.next_due() <= time:
                 if not self._fire(now, fired):
@@ -144,7 +144,7 @@ class Process(Outbox):
                 return Disposition.IGNORED
             self.apply(definition, message, now)
         except Exception as error:
-            self.fault("input", _name(message), error, now)
+            self.fault("input", message.name, error, now)
             return None
         return Disposition.STARTED if starting else Disposition.APPLIED
 
@@ -191,9 +191,9 @@ class Process(Outbox):
             ledger.heard += 1
         if self.observed:
             kind: Any = "timer_fired" if timer else "started" if starting else "applied"
-            self.note(kind, now, timer or _name(message), message.metadata)
+            self.note(kind, now, timer or message.name, message.metadata)
             if ledger.ended:
-                self.note("completed", now, timer or _name(message), message.metadata)
+                self.note("completed", now, timer or message.name, message.metadata)
 
     def enact(
         self,
@@ -276,7 +276,7 @@ class Process(Outbox):
 
     def _wait(self, message: Message, now: int) -> None:
         self._queue_input(self.write("waiting", now, message))
-        self.note("waiting", now, _name(message), message.metadata)
+        self.note("waiting", now, message.name, message.metadata)
 
     def _queue_input(self, position: int) -> None:
         ledger = self.ledger
@@ -285,12 +285,12 @@ class Process(Outbox):
     def _hold(self, message: Message, now: int) -> Disposition:
         self.write("early", now, message)
         self.ledger.early = True
-        self.note("held", now, _name(message), message.metadata)
+        self.note("held", now, message.name, message.metadata)
         return Disposition.HELD
 
     def _admit_early(self, start: Message, now: int) -> None:
         """Queue the events that the start overtook, in time order, ahead of any that came later."""
-        hold, began = self.definition().saga.hold_early, _time(start.event)
+        hold, began = self.definition().saga.hold_early, time_of(start.event)
         since = start.event.arrived - hold // MICROSECOND if hold is not None else None
         held = (it for it in self.journal.lines() if it.doc["kind"] == "early")
         overtaken = [
@@ -302,17 +302,9 @@ class Process(Outbox):
                 or (since is not None and line.event.arrived >= since)
             )
         ]
-        overtaken.sort(key=lambda line: _time(line.event) if line.event else 0)
+        overtaken.sort(key=lambda line: time_of(line.event) if line.event else 0)
         later = list(self.inbox())
         self.ledger.reset("early", "inbox", "waiting")
         for line in (*overtaken, *later):
             doc = {"kind": "waiting", "at": now}
             self._queue_input(self.journal.append(doc, line.event, line.logged))
-
-
-def _time(event: Event) -> int:
-    return event.arrived if event.time is None else event.time
-
-
-def _name(message: Message) -> str:
-    return stored_name(type(message.value))

@@ -82,6 +82,10 @@ class Ledger:
     def text(self) -> str:
         return orjson.dumps(self.__dict__, list).decode()
 
+    def is_done(self) -> bool:
+        """Whether it has ended, and its last command has left."""
+        return self.ended and not self.unsent
+
     def next_due(self) -> int:
         due = FOREVER
         for timer in self.timers.values():

@@ -13,6 +13,7 @@ from ..model.errors import EncodingError
 from ..model.ids import id_text
 from ..model.inputs import NO_HEADERS, Envelope, Metadata
 from ..model.moments import require_zone, to_micros, to_moment
+from ..model.storage import stored_name
 from ..stores.codec import Serializer
 from ..stores.interface import Event
 
@@ -31,6 +32,10 @@ class Message:
     """The attempt, start and end of the call that gave this input."""
     identified: bool = False
     """Whether its publisher gave it its id."""
+
+    @property
+    def name(self) -> str:
+        return stored_name(type(self.value))
 
 
 def seal(
@@ -69,11 +74,16 @@ def seal(
     )
 
 
+def time_of(event: Event) -> int:
+    """The publisher's time, or else that of its arrival."""
+    return event.arrived if event.time is None else event.time
+
+
 def metadata_of(event: Event) -> Metadata:
     return Metadata(
         event.id,
         event.source,
-        to_moment(event.arrived if event.time is None else event.time),
+        to_moment(time_of(event)),
         MappingProxyType(orjson.loads(event.headers)) if event.headers else NO_HEADERS,
         event.correlation or event.id,
         event.causation,

@@ -57,14 +57,13 @@ def skip(process: Process, actor: str, now: int) -> None:
         )
     side = "command" if "command" in ledger.troubles else next(iter(ledger.troubles))
     subject = ledger.troubles[side]["subject"]
-    first = next(process.inbox(), None)
     if process.program.latest.saga.outline.rigid:
         raise Refusal("It cannot go on without what parked it. Fix the cause, and retry.")
     if side == "command":
         process.pop_command()
     elif side == "timer":
         ledger.timers = {name: it for name, it in ledger.timers.items() if name != subject}
-    elif first:
+    elif first := next(process.inbox(), None):
         process.drop_input(first)
     ledger.troubles = {name: it for name, it in ledger.troubles.items() if name != side}
     if side == "routing" or (not ledger.version and process.program.latest.saga.transient):
@@ -74,7 +73,7 @@ def skip(process: Process, actor: str, now: int) -> None:
 
 def cancel(process: Process, actor: str, now: int) -> None:
     ledger = process.ledger
-    if ledger.ended and not ledger.unsent:
+    if ledger.is_done():
         raise Refusal("It has already completed.")
     if ledger.version and not ledger.ended and CancelRequested in process.definition().signals:
         message = _tried(process, CancelRequested(), "It is already being wound down.", now)
@@ -138,12 +137,12 @@ def _tried(process: Process, signal: Signal, pointless: str | None, now: int) ->
         correlation_id=start.correlation_id or None,
     )
     try:
-        message = seal(process.definition().serializer, envelope, id, to_moment(now), logged=False)
-        if process.ledger.version:
-            state = process.state()
-            after = process.definition().saga.handle(state, message.value, message.metadata)
-            if pointless and after.state == state and not after.effects:
-                raise Refusal(pointless)
+        definition = process.definition()
+        message = seal(definition.serializer, envelope, id, to_moment(now), logged=False)
+        state = process.state()
+        after = definition.saga.handle(state, message.value, message.metadata)
+        if pointless and after.state == state and not after.effects:
+            raise Refusal(pointless)
     except (StoreError, Refusal):
         raise
     except Exception as error:

@@ -83,8 +83,10 @@ class Runner(Reader):
         """An event from its fields as JSON data; or, given a `saga`, one of its own values."""
         catalog = self._desk.catalog
         own = saga and catalog.program(saga.name).versions[saga.version].serializer
-        value = (own or catalog.events).read({**data, "$type": type_name, "$class": None})
-        (own or catalog.events).validate(value)
+        serializer = own or catalog.events
+        # Another program's data must not pick among undeclared classes.
+        value = serializer.read({**data, "$type": type_name, "$class": None})
+        serializer.validate(value)
         return value
 
     def encode(self, value: object) -> Any:

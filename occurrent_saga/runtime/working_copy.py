@@ -119,6 +119,10 @@ class WorkingCopy:
     def is_outranked(self) -> bool:
         return self.ledger.edition > self.program.edition
 
+    def is_left(self) -> bool:
+        """Whether it waits for a newer release."""
+        return self.needs > self.program.edition
+
     def fetch_events(self) -> None:
         if self._trail:
             self._trail.events()
@@ -223,8 +227,7 @@ class WorkingCopy:
 
     def is_spent(self) -> bool:
         """Whether this is a transient instance with nothing left to do."""
-        ledger = self.ledger
-        return ledger.ended and not ledger.unsent and self.program.latest.saga.transient
+        return self.ledger.is_done() and self.program.latest.saga.transient
 
     def to_row(self, now: int, turn: int) -> Row:
         ledger, journal, old, edition = self.ledger, self.journal, self.row, self.program.edition
@@ -240,7 +243,7 @@ class WorkingCopy:
             ready = turn - AT_ONCE if ledger.retry_at is None else ledger.retry_at
         elif ledger.review_at is not None and not ledger.troubles:
             ready, review = ledger.review_at, True
-        needs = self.needs if self.needs > edition else 0
+        needs = self.needs if self.is_left() else 0
         text = ledger.text()
         if old and text == old.ledger:
             ready = old.ready  # It was only handed back, so it keeps its place in the queue.
