@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias, TypeVar
 
-import orjson
 from attrs import frozen
+from msgspec import DecodeError, json
 from returns.result import Failure, Result
 
 from .. import Admin, Decision, FailedNoEffect, Instance, Reader, Runner, Status, Succeeded
@@ -149,8 +149,8 @@ def _entity(runner: Runner, saga: str, id: str, text: str) -> Any:
     if doubt.undo:
         raise RequestError("The call in doubt is an undo, which gives no entity. Leave it out.")
     try:
-        old, changes = instance.state["entity"], orjson.loads(text)
-    except orjson.JSONDecodeError as error:
+        old, changes = instance.state["entity"], json.decode(text)
+    except DecodeError as error:
         raise RequestError(f"The entity is not JSON: {error}.") from None
     new = changes
     if isinstance(old, dict) and isinstance(changes, dict) and "$type" not in changes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
 from attrs import field, frozen
@@ -37,6 +37,17 @@ class Retry:
         return timedelta(seconds=min(doubled, self.longest.total_seconds()) * jitter)
 
 
+class Options(Protocol):
+    """What an `Issue` says besides its command."""
+
+    @property
+    def target(self) -> str | None: ...
+    @property
+    def request_id(self) -> str | None: ...
+    @property
+    def headers(self) -> Mapping[str, str] | None: ...
+
+
 @frozen
 class Context:
     """What a handler is told about the command it is given."""
@@ -46,7 +57,7 @@ class Context:
     attempt: int = 1
     _cause: Metadata = field(default=NO_METADATA, repr=False)
     _index: int = field(default=0, repr=False)
-    _issue: Issue = field(default=Issue(None), repr=False)
+    _issue: Options = field(default=Issue(None), repr=False)
 
     @property
     def command_id(self) -> str:

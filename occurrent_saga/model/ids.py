@@ -3,12 +3,12 @@
 from hashlib import blake2b
 from uuid import UUID
 
-import orjson
+from msgspec import json
 
 
 def digest(*parts: object) -> str:
     """32 hex digits. The parts are framed as JSON, so no two lists of parts run together."""
-    return blake2b(orjson.dumps(parts), digest_size=16).hexdigest()
+    return blake2b(json.encode(parts), digest_size=16).hexdigest()
 
 
 def id_text(id: object) -> str:

@@ -17,7 +17,7 @@ from .calls import review_call
 from .catalog import route
 from .desk import Unit
 from .engine import Process
-from .ledger import Shape
+from .ledger import read_shape
 from .migration import MigrationReport, Snapshot, migrate
 from .operations import Refusal
 from .reader import key_of, scan
@@ -58,7 +58,7 @@ class Admin:
         if saga_name not in self._desk.catalog.programs:
             return Failure(f"This runner has no saga {saga_name!r}.")
         parked = scan(self._desk.store, Query(statuses=(PARKED,), saga=saga_name))
-        return Success(sum(isinstance(self.retry(*row[:2]), Success) for row in parked))
+        return Success(sum(isinstance(self.retry(*row.key), Success) for row in parked))
 
     def _retry(self, unit: Unit, process: Process) -> None:
         if "routing" not in process.ledger.troubles:
@@ -70,10 +70,10 @@ class Admin:
         routes = route(process.program, message)
         if routes and routes[0].error:
             raise Refusal(f"Its correlator still fails: {routes[0].error!r}")
-        unit.load((process.program.name, each.saga_id) for each in routes)
+        unit.load(each.key for each in routes)
         for each in routes:
-            unit.processes[process.program.name, each.saga_id].deliver(each, message, unit.now)
-        process.ledger.reset("troubles")
+            unit.processes[each.key].deliver(each, message, unit.now)
+        process.ledger.troubles.clear()
         process.end()
         operations.audit(process, self.actor, "retry", unit.now)
 
@@ -156,7 +156,7 @@ class Admin:
             results: list[tuple[str, str | None]] = []
             for key in keys:
                 process, why = unit.processes[key], None
-                if process.ledger.version != from_version or process.ledger.ended:
+                if process.shape.version != from_version or process.ledger.ended:
                     continue
                 try:
                     migrate(process, target, fn, self.actor, unit.now)
@@ -170,7 +170,7 @@ class Admin:
             return results
 
         rows = scan(desk.store, Query(statuses=(ACTIVE, PARKED), saga=saga_name))
-        keys = (row[:2] for row in rows if Shape.parse(row.shape).version == from_version)
+        keys = (row.key for row in rows if read_shape(row.shape).version == from_version)
         migrated, refused = 0, dict[str, str]()
         while batch := list(islice(keys, 200)):
             results: list[tuple[str, str | None]] = []

@@ -9,7 +9,8 @@ from enum import Enum, auto
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from attrs import define
+from msgspec import Struct
+from msgspec.structs import replace
 from returns.io import IOResult
 from returns.result import Failure
 
@@ -29,25 +30,25 @@ from ..stores.codec import Leftovers
 from ..stores.interface import Key
 from .catalog import Definition
 from .engine import Process
-from .messages import Message, seal
+from .journal import Doc
+from .messages import Message, Timing, seal
 from .operations import Refusal, resolve
 from .working_copy import describe, printable
 
 
-@define
-class Call:
+class Call(Struct, gc=False):
     key: Key
     definition: Definition
     handler: Handler
     command: Any
     context: Context
-    token: tuple[int, ...]
-    """Says which attempt at which command this is, so that a late outcome counts for nothing."""
+    position: int
+    """In the journal. With the context it names the attempt, so that a late outcome is void."""
     leftovers: Leftovers | None = None
     worker: str = ""
     started: datetime | None = None
     is_review: bool = False
-    """It asks a reconciler, and its token is the version of the instance."""
+    """It asks a reconciler, and its position is the version of the instance."""
 
 
 class Ending(Enum):
@@ -63,8 +64,7 @@ class Ending(Enum):
     UNSTARTED = auto()
 
 
-@define
-class Outcome:
+class Outcome(Struct, gc=False):
     call: Call
     ending: Ending
     replies: list[Message] | tuple[()] = ()
@@ -75,7 +75,7 @@ class Outcome:
 
 def next_call(process: Process, now: int, reviews: bool) -> Call | None:
     """The call that a claimed instance is ready for."""
-    ledger, key = process.ledger, (process.program.name, process.id)
+    ledger, key = process.ledger, process.key
     while ledger.unsent and "command" not in ledger.troubles:
         if process.is_left() or (ledger.retry_at or now) > now:
             return None
@@ -83,17 +83,16 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
         try:
             definition = process.definition()
             leftovers = definition.serializer.leftovers() if process.is_foreign() else None
-            issue = process.issue(head, leftovers)
-            handler = definition.handler_for(issue.command)
+            command = process.command(head, leftovers)
+            handler = definition.handler_for(command)
             # An interpreter gives the command's values back, and their leftovers go with them.
             if leftovers and process.is_outranked() and not handler.interpret:
                 raise UnreadableError("The command has fields that this code would not send.")
         except Exception as error:
             process.fault("command", "a queued command", error, now)
             return None
-        context = Context(*key, attempt, head.cause, head.number, issue)
-        token = head.position, head.number, attempt
-        call = Call(key, definition, handler, issue.command, context, token, leftovers)
+        context = Context(key[0], key[1], attempt, head.cause, head.number, head.doc)
+        call = Call(key, definition, handler, command, context, head.position, leftovers)
         if not (ledger.calling or (handler.once and ledger.attempts)):
             return call
         lost = "The process stopped during the call, before its outcome was stored."
@@ -116,19 +115,23 @@ def review_call(process: Process) -> Call | None:
     ask, doubt = definition.saga.reconciler, definition.saga.uncertainty(process.state(), version)
     if ask is None or doubt is None:
         return None
-    key, handler = (process.program.name, process.id), Handler(lambda doubt, _: ask(doubt))
+    key, handler = process.key, Handler(lambda doubt, _: ask(doubt))
     process.forget_state()  # The reconciler is given part of it.
-    return Call(key, definition, handler, doubt, Context(*key), (version,), is_review=True)
+    return Call(key, definition, handler, doubt, Context(*key), version, is_review=True)
 
 
 def is_current(process: Process, call: Call) -> bool:
     ledger = process.ledger
     if call.is_review:
-        return call.token[0] == process.journal.length
+        return call.position == process.journal.length
     if not ledger.unsent or "command" in ledger.troubles:
         return False
-    head = process.head()
-    return call.token == (head.position, head.number, ledger.attempts + 1)
+    head, context = process.head(), call.context
+    return (
+        call.position == head.position
+        and context._index == head.number
+        and context.attempt == ledger.attempts + 1
+    )
 
 
 def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
@@ -173,7 +176,7 @@ def _reply(call: Call, number: int, item: object, events: Any, now: datetime) ->
     if own and call.leftovers:
         call.leftovers.inherit(call.command, given.event)
         body = serializer.restored(given.event, call.leftovers)
-        message.event = message.event._replace(body=body)
+        message.event = replace(message.event, body=body)
     if own:
         message.call = _timing(call, to_micros(now))
     return message
@@ -183,7 +186,7 @@ def record(process: Process, outcome: Outcome, now: int) -> list[Message]:
     """Take in the outcome of the current call. Gives the events to publish in the same commit."""
     call, ledger = outcome.call, process.ledger
     if outcome.ending is Ending.UNSTARTED:
-        ledger.reset("calling")
+        ledger.calling = False
     elif outcome.ending is Ending.INTERRUPTED:
         pass  # Just as after a crash: the mark, if there is one, is found by the next claim.
     elif call.is_review:
@@ -205,7 +208,9 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     call, ledger = outcome.call, process.ledger
     retry, attempt = call.handler.retry or process.program.retry, call.context.attempt
     trouble = {"subject": stored_name(type(call.command)), **(outcome.trouble or {})}
-    process.write("failed", now, call=_timing(call, now), step=process.step or None, **trouble)
+    process.write(
+        Doc("failed", now, step=process.step or None, call=_timing(call, now), trouble=trouble)
+    )
     refused = outcome.ending is Ending.REFUSED
     _note(process, "refused" if refused else "failed", call, now, trouble["class"])
     ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
@@ -216,7 +221,7 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
         process.park("command", trouble, now)
     else:
         try:
-            command = process.issue(process.head()).command
+            command = process.command(process.head())
             failure = CommandFailed(command, trouble["error"], refused)
             message = _reply(call, 0, failure, None, to_moment(now))
         except Exception as error:
@@ -235,7 +240,7 @@ def _reviewed(process: Process, outcome: Outcome, now: int) -> None:
         except Refusal as refusal:
             error = describe(refusal)
     if error:
-        process.write("failed", now, subject="the reconciler", **error)
+        process.write(Doc("failed", now, trouble={"subject": "the reconciler", **error}))
         process.note("failed", now, "the reconciler", error=error["class"])
 
 
@@ -245,9 +250,9 @@ def _note(process: Process, kind: Any, call: Call, now: int, error: str | None =
     process.note(kind, now, name, cause, attempt=context.attempt, started=call.started, error=error)
 
 
-def _timing(call: Call, ended: int) -> dict[str, int]:
+def _timing(call: Call, ended: int) -> Timing:
     started = to_micros(call.started) if call.started else ended
-    return {"attempt": call.context.attempt, "started": started, "ended": ended}
+    return Timing(call.context.attempt, started, ended)
 
 
 def _trouble(kind: str, why: str) -> dict[str, str]:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import quote
+
+from msgspec import Struct
 
 from ..model.errors import DefinitionError, UnreadableError
 from ..model.handlers import Context, Handler, Retry
@@ -14,6 +16,7 @@ from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
 from ..model.types import ByType, classes, subclasses
 from ..stores.codec import Serializer
+from ..stores.interface import Key
 from .messages import MAX_ID_BYTES, Message, checked_id
 
 Handlers: TypeAlias = Mapping[Any, Callable[[Any, Context], object] | Handler]
@@ -55,9 +58,8 @@ class Program:
         """This code's rank among the releases that share a store."""
 
 
-class Route(NamedTuple):
-    program: Program
-    saga_id: str
+class Route(Struct):
+    key: Key
     versions: set[int] | None = None
     """The versions that chose this id, if not all did."""
     error: Exception | None = None
@@ -154,14 +156,14 @@ def route(program: Program, message: Message) -> list[Route]:
             if (key := saga.correlate(message.value, message.metadata)) is not None:
                 key = _event_key(message) if saga.transient else checked_id(key, "An instance's id")
                 if len(program.versions) == 1:
-                    return [Route(program, key)]
+                    return [Route((program.name, key))]
                 chosen.setdefault(key, set()).add(version)
     except Exception as error:
-        return [Route(program, f"unrouted:{_event_key(message)}", None, error)]
-    return [Route(program, key, versions) for key, versions in chosen.items()]
+        return [Route((program.name, f"unrouted:{_event_key(message)}"), None, error)]
+    return [Route((program.name, key), versions) for key, versions in chosen.items()]
 
 
 def _event_key(message: Message) -> str:
-    source, id = message.event[:2]
+    source, id = message.event.key
     key = f"{quote(source, safe='')}/{quote(id, safe='')}".removeprefix("/")
     return key if len(key) < MAX_ID_BYTES // 2 else digest(source, id)

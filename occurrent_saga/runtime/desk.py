@@ -13,12 +13,15 @@ from threading import RLock
 from time import sleep
 from typing import TypeAlias, TypeVar
 
+from msgspec.structs import replace
+
 from ..model.errors import ConflictError, SagaError
 from ..model.moments import to_micros, to_moment
 from ..stores.interface import Batch, Key, RewoundError, Row, Store
 from .catalog import Catalog, Route
 from .clock import Clock
 from .engine import Disposition, Process
+from .journal import Doc
 from .messages import Message
 from .observe import Kind, Observation, Observer, announce
 from .working_copy import AT_ONCE
@@ -104,9 +107,9 @@ class Desk:
 
     def adopt(self, row: Row) -> Process:
         """The working copy of a row that was just read."""
-        key = row[:2]
+        key = row.key
         old = self.cached(key)
-        if old and old.row and not old.stale and old.row[:-1] == row[:-1]:
+        if old and old.row and not old.stale and replace(old.row, owner=row.owner) == row:
             old.owner = row.owner
             return old
         process = self.process(key, row, 0)
@@ -117,7 +120,7 @@ class Desk:
 
     def process(self, key: Key, row: Row | None, now: int) -> Process:
         program, observed = self.catalog.programs[key[0]], self.observer is not None
-        return Process(program, key[1], row, self.store.journal, now, observed)
+        return Process(program, key, row, self.store.journal, now, observed)
 
     def keep(self, key: Key, process: Process, size: int) -> None:
         self._young[key] = process
@@ -163,7 +166,7 @@ class Unit:
                     processes[key] = process
         if missing:
             for row in () if new and not self._retrying else desk.store.load(list(missing)):
-                processes[row[:2]] = desk.adopt(row)
+                processes[row.key] = desk.adopt(row)
             for key in missing:
                 if key not in processes:
                     processes[key] = desk.process(key, None, self.now)
@@ -178,14 +181,14 @@ class Unit:
     def publish(self, messages: Sequence[Message]) -> list[Deliveries]:
         desk, seen, processes = self._desk, self._logged, self.processes
         # An id that we made is not looked up, unless a conflict says that something is amiss.
-        if ids := [it.event[:2] for it in messages if it.identified or self._retrying]:
+        if ids := [it.event.key for it in messages if it.identified or self._retrying]:
             seen |= desk.store.seen(ids)
         routed: list[list[Route] | None] = []
         for message in messages:
-            id = message.event[:2]
+            id = message.event.key
             routed.append(None if id in seen else desk.catalog.routes(message))
             seen.add(id)
-        self.load([(it.program.name, it.saga_id) for routes in routed if routes for it in routes])
+        self.load([it.key for routes in routed if routes for it in routes])
         results: list[Deliveries] = []
         for message, routes in zip(messages, routed, strict=True):
             if desk.observer:
@@ -195,12 +198,7 @@ class Unit:
                 continue
             self.batch.events.append(message.event)
             now = message.event.arrived
-            results.append(
-                [
-                    (it, processes[it.program.name, it.saga_id].deliver(it, message, now))
-                    for it in routes
-                ]
-            )
+            results.append([(it, processes[it.key].deliver(it, message, now)) for it in routes])
         self.inputs += len(messages)
         return results
 
@@ -222,7 +220,7 @@ class Unit:
                 continue
             spent = process.is_spent()
             if spent and process.ledger.audited:
-                process.write("ended", now)
+                process.write(Doc("ended", now))
             row = process.to_row(now, desk.turn + len(written))
             written.append((key, process, row))
             if spent and not process.ledger.audited:
@@ -232,8 +230,7 @@ class Unit:
                 batch.worked.append(row)
             else:
                 (batch.changed if process.row else batch.created).append(row)
-            for entry, _ in process.journal.fresh:
-                batch.entries.append(entry)
+            batch.entries += process.journal.fresh or ()
         if written or batch.events:
             batch.durable = batch.durable or bool(batch.events or batch.entries)
             desk.store.commit(batch)

@@ -119,7 +119,7 @@ class Dispatcher:
             work = self._store.poll(worker, self.scope, self.desk.now(), limit)
             for row in work.rows:
                 self.desk.adopt(row)
-            calls = self._advance(worker, [(row[:2], None) for row in work.rows], True)
+            calls = self._advance(worker, [(row.key, None) for row in work.rows], True)
             self._unsure = False
         return calls, work
 

@@ -6,14 +6,14 @@
 - An instance that has ended takes no input and has no timers. Its commands still leave.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import Enum
 from itertools import islice
 from typing import Any
 
-from orjson import Fragment
+from msgspec import Raw
 
-from ..model.effects import CancelTimeout, Effect, Issue
+from ..model.effects import CancelTimeout, Issue, Transition
 from ..model.errors import ReactionError, UnreadableError
 from ..model.ids import digest
 from ..model.inputs import Timeout
@@ -21,10 +21,11 @@ from ..model.moments import MICROSECOND
 from ..model.storage import stored_name
 from ..stores.interface import Event
 from .catalog import Definition, Route
-from .journal import Line, is_as_stored, issue_doc, parsed, timer_doc
+from .journal import Doc, EffectDoc, Line, issue_doc, timer_doc
+from .ledger import Timer
 from .messages import Message, checked_id, metadata_of, time_of
 from .outbox import Outbox
-from .working_copy import AT_ONCE
+from .working_copy import AT_ONCE, UNREAD, Outgoing
 
 TIMERS_IN_A_ROW = 10_000
 _INPUTS_AT_ONCE = 1000
@@ -52,15 +53,14 @@ class Process(Outbox):
     __slots__ = ()
 
     def deliver(self, route: Route, message: Message, now: int) -> Disposition:
-        ledger = self.ledger
         if route.error:
             self._wait(message, now)
             self.fault("routing", message.name, route.error, now)
             return Disposition.PARKED
         if route.versions is not None:
-            version = ledger.version or self.program.latest.saga.version
+            version = self.shape.version or self.program.latest.saga.version
             if version in self.program.versions and version not in route.versions:
-                return Disposition.IGNORED if ledger.version else self._hold(message, now)
+                return Disposition.IGNORED if self.shape.version else self._hold(message, now)
         return self.receive(message, now)
 
     def receive(self, message: Message, now: int) -> Disposition:
@@ -78,7 +78,7 @@ class Process(Outbox):
             return Disposition.WAITING
         if disposition is Disposition.IGNORED:
             self.note("ignored", now, message.name, message.metadata)
-        elif ledger.early and ledger.version:
+        elif ledger.early and self.shape.version:
             self._admit_early(message, now)
             self.resume(now)
         return disposition
@@ -99,20 +99,20 @@ class Process(Outbox):
             self.drop_input(line)
             if ledger.ended:
                 break
-            if ledger.early and ledger.version:
+            if ledger.early and self.shape.version:
                 self._admit_early(message, now)
                 return self.resume(now)
         return ledger.waiting > 0
 
     def inbox(self) -> Iterator[Line]:
         lines = self.journal.lines(self.ledger.inbox)
-        return islice((it for it in lines if it.doc["kind"] == "waiting"), self.ledger.waiting)
+        return islice((it for it in lines if it.doc.kind == "waiting"), self.ledger.waiting)
 
     def drop_input(self, line: Line) -> None:
         ledger = self.ledger
         ledger.inbox, ledger.waiting = line.position + 1, ledger.waiting - 1
         if ledger.waiting <= 0:
-            ledger.reset("inbox", "waiting")
+            ledger.inbox = ledger.waiting = 0
 
     def tick(self, now: int, until: int | None = None) -> bool:
         """Fire the earliest timer, if it is due by `until`, or else by now."""
@@ -136,11 +136,11 @@ class Process(Outbox):
         if ledger.ended:
             return Disposition.IGNORED
         try:
-            definition, starting = self.definition(), not ledger.version
+            definition, starting = self.definition(), not self.shape.version
             if starting and not isinstance(message.value, definition.saga.starts):
                 return self._hold(message, now)
             if not isinstance(message.value, definition.saga.events):
-                self.write("ignored", now, message)
+                self.write(Doc("ignored", now), message)
                 return Disposition.IGNORED
             self.apply(definition, message, now)
         except Exception as error:
@@ -159,7 +159,7 @@ class Process(Outbox):
             if in_a_row >= TIMERS_IN_A_ROW:
                 raise ReactionError(f"Timer {name!r} keeps being armed for a time that has passed.")
             body, value = definition.serializer.write(Timeout(self.id, name))
-            id = digest(self.program.name, self.id, timer.source, timer.cause, name)
+            id = digest(*self.key, timer.source, timer.cause, name)
             correlation = timer.correlation or timer.cause
             event = Event(
                 "timer", id, body, timer.due, now, correlation, timer.cause, timer.headers
@@ -174,7 +174,7 @@ class Process(Outbox):
         self, definition: Definition, message: Message, now: int, timer: str | None = None
     ) -> None:
         """Run one input through the saga. If this raises, nothing has changed."""
-        saga, ledger, starting = definition.saga, self.ledger, not self.ledger.version
+        saga, ledger, starting = definition.saga, self.ledger, not self.shape.version
         if starting:
             transition = saga.on_start(message.value, message.metadata, True)
         else:
@@ -183,10 +183,9 @@ class Process(Outbox):
                 value = self.read_input(message.event, message.logged, self.leftovers)
             transition = saga.on_input(state, value, message.metadata, True)
         self.check_reads()
-        doc = {"timer": timer} if timer else {}
-        self.enact(definition, "applied", transition.state, transition.effects, message, now, doc)
+        self.enact(definition, Doc("applied", now, timer), transition, message)
         if starting:
-            ledger.version, ledger.fingerprint = saga.version, definition.fingerprint
+            self.shape.version, self.shape.fingerprint = saga.version, definition.fingerprint
         if not timer:
             ledger.heard += 1
         if self.observed:
@@ -196,59 +195,54 @@ class Process(Outbox):
                 self.note("completed", now, timer or message.name, message.metadata)
 
     def enact(
-        self,
-        definition: Definition,
-        kind: str,
-        state: Any,
-        effects: Iterable[Effect],
-        cause: Message,
-        now: int,
-        doc: dict[str, Any],
+        self, definition: Definition, doc: Doc, transition: Transition, cause: Message
     ) -> None:
         """Take on a state and its effects. All that can fail comes before the first change."""
-        saga, ledger, write = definition.saga, self.ledger, definition.serializer.write
+        saga, serializer, ledger = definition.saga, definition.serializer, self.ledger
+        state, leftovers, event = transition.state, self.leftovers, cause.event
         saved = saga.detach(state) if saga.detach else state
-        text = write(saved, copy=False)[0]
-        if leftovers := self.leftovers:
+        text = serializer.write(saved, copy=False)[0]
+        if leftovers:
             leftovers.inherit(None if saga.detach else self._state, saved)
-            text = definition.serializer.restored(saved, leftovers)
+            text = serializer.restored(saved, leftovers)
         ended, step, attention = saga.is_terminal(state), saga.step_of(state), saga.attention(state)
-        timers, event = dict(ledger.timers), cause.event
-        timers.pop(doc.get("timer", ""), None)
-        docs, issues = [], list[Issue | dict[str, Any]]()
-        for effect in effects:
+        timers = ledger.timers.copy()
+        if doc.timer:
+            del timers[doc.timer]
+        effects, position = [], self.journal.length + 1
+        issues: list[tuple[Outgoing, str]] = []
+        for effect in transition.effects:
             if isinstance(effect, Issue):
-                body, command = write(effect.command, learn=True)
+                body, command = serializer.write(effect.command, learn=True)
                 if leftovers:
-                    body = definition.serializer.restored(effect.command, leftovers)
-                docs.append(issue_doc(effect, body))
-                # What a handler could change is read anew for each attempt.
-                fixed = (
-                    command is effect.command and not leftovers and is_as_stored(effect, docs[-1])
-                )
-                issues.append(effect if fixed else parsed(docs[-1]))
+                    body = serializer.restored(effect.command, leftovers)
+                stored = issue_doc(effect, body)
+                kept = command if command is effect.command and not leftovers else UNREAD
+                outgoing = Outgoing(position, len(issues), stored, cause.metadata, kept)
+                issues.append((outgoing, stored_name(type(command))))
             elif isinstance(effect, CancelTimeout):
-                docs.append({"cancel": checked_id(effect.name, "A timer's name")})
-                timers.pop(effect.name, None)
+                stored = EffectDoc(cancel=checked_id(effect.name, "A timer's name"))
+                timers.pop(stored.cancel, None)
             else:
-                docs.append(timer_doc(effect, now))
-                inherited = event.source, event.id, event.correlation, event.headers
-                timers[docs[-1]["arm"]] = (docs[-1]["due"], *inherited)
+                stored = timer_doc(effect, doc.at)
+                timers[stored.arm] = Timer(
+                    stored.due, event.source, event.id, event.correlation, event.headers
+                )
+            effects.append(stored)
 
-        position = self.write(
-            kind, now, cause, effects=docs, state=Fragment(text), step=step, **doc
-        )
+        doc.effects, doc.state, doc.step = effects, Raw(text), step
+        self.write(doc, cause)
         self._state, self.text, self.step = state, text, step or ""
-        ledger.kind, ledger.timers = stored_name(type(saved)), timers
-        if issues:
-            self.enqueue(position, issues, cause.metadata)
+        self.shape.kind, ledger.timers = stored_name(type(saved)), timers
+        for outgoing, name in issues:
+            self.enqueue(outgoing, name)
         if leftovers:
             ledger.foreign = True
             self.forget_state()
         if ended:
             self.end()
         if attention or ledger.attention:
-            self._attend(definition, state, attention, now)
+            self._attend(definition, state, attention, doc.at)
 
     def _attend(self, definition: Definition, state: Any, attention: str | None, now: int) -> None:
         ledger, saga = self.ledger, definition.saga
@@ -271,11 +265,13 @@ class Process(Outbox):
             ledger.review_at = now - AT_ONCE
 
     def end(self) -> None:
-        self.ledger.ended = True
-        self.ledger.reset("timers", "inbox", "waiting", "early")
+        ledger = self.ledger
+        ledger.ended, ledger.early, ledger.inbox, ledger.waiting = True, False, 0, 0
+        ledger.timers.clear()
+        self.forget_state()
 
     def _wait(self, message: Message, now: int) -> None:
-        self._queue_input(self.write("waiting", now, message))
+        self._queue_input(self.write(Doc("waiting", now), message))
         self.note("waiting", now, message.name, message.metadata)
 
     def _queue_input(self, position: int) -> None:
@@ -283,7 +279,7 @@ class Process(Outbox):
         ledger.inbox, ledger.waiting = ledger.inbox or position, ledger.waiting + 1
 
     def _hold(self, message: Message, now: int) -> Disposition:
-        self.write("early", now, message)
+        self.write(Doc("early", now), message)
         self.ledger.early = True
         self.note("held", now, message.name, message.metadata)
         return Disposition.HELD
@@ -292,7 +288,7 @@ class Process(Outbox):
         """Queue the events that the start overtook, in time order, ahead of any that came later."""
         hold, began = self.definition().saga.hold_early, time_of(start.event)
         since = start.event.arrived - hold // MICROSECOND if hold is not None else None
-        held = (it for it in self.journal.lines() if it.doc["kind"] == "early")
+        held = (it for it in self.journal.lines() if it.doc.kind == "early")
         overtaken = [
             line
             for line in held
@@ -304,7 +300,6 @@ class Process(Outbox):
         ]
         overtaken.sort(key=lambda line: time_of(line.event) if line.event else 0)
         later = list(self.inbox())
-        self.ledger.reset("early", "inbox", "waiting")
+        self.ledger.early, self.ledger.inbox, self.ledger.waiting = False, 0, 0
         for line in (*overtaken, *later):
-            doc = {"kind": "waiting", "at": now}
-            self._queue_input(self.journal.append(doc, line.event, line.logged))
+            self._queue_input(self.journal.append(Doc("waiting", now), line.event, line.logged))

@@ -93,7 +93,7 @@ class Intake:
         about, duplicate = message.metadata, deliveries is None
         if deliveries is None:
             deliveries = [(it, Disposition.DUPLICATE) for it in self._desk.catalog.routes(message)]
-        made = tuple([Delivery(to.program.name, to.saga_id, what) for to, what in deliveries])
+        made = tuple([Delivery(*to.key, what) for to, what in deliveries])
         return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
 
     def publish_all(self, events: Iterable[object]) -> Totals:

@@ -5,67 +5,128 @@ The inbox and the outbox are cursors into it, so neither is ever stored or rewri
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import orjson
-from orjson import Fragment
+from msgspec import Raw, Struct, json
+from msgspec.structs import replace
 
 from ..model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt
-from ..model.inputs import Metadata
 from ..model.moments import MICROSECOND, to_micros, to_moment
 from ..stores.interface import Entry, Event, Span
-from .messages import checked_headers, checked_id
+from .messages import Timing, checked_headers, checked_id
 
-Page: TypeAlias = list[tuple[Entry, Event | None]]
-Read: TypeAlias = Callable[[Sequence[Span]], list[Page]]
+Read: TypeAlias = Callable[[Sequence[Span]], list[list[Entry]]]
+
+_ABSENT = Raw()
+_FIRST, _LAST = (to_micros(it.replace(tzinfo=UTC)) for it in (datetime.min, datetime.max))  # noqa: DTZ901
 
 
-class Line(NamedTuple):
+class EffectDoc(Struct, gc=False, omit_defaults=True):
+    """An effect as it is stored. It has one of `issue`, `cancel` and `arm`."""
+
+    issue: Raw = _ABSENT
+    target: str | None = None
+    request_id: str | None = None
+    headers: dict[str, str] | None = None
+    cancel: str = ""
+    arm: str = ""
+    due: int = 0
+    after: int | None = None
+
+    def effect(self, read: Callable[[Any], Any]) -> Effect:
+        if self.issue:
+            command, target = read(json.decode(self.issue)), self.target
+            return Issue(command, target=target, request_id=self.request_id, headers=self.headers)
+        if self.cancel:
+            return CancelTimeout(self.cancel)
+        if self.after is None:
+            return StartTimeoutAt(self.arm, to_moment(self.due))
+        return StartTimeout(self.arm, self.after * MICROSECOND)
+
+
+def issue_doc(issue: Issue, command: str) -> EffectDoc:
+    doc = EffectDoc(Raw(command))
+    if issue.target is not None:
+        doc.target = checked_id(issue.target, "A command's target")
+    if issue.request_id is not None:
+        doc.request_id = checked_id(issue.request_id, "A command's request_id")
+    if issue.headers is not None:
+        doc.headers = json.decode(checked_headers(issue.headers))
+    return doc
+
+
+def timer_doc(effect: StartTimeout | StartTimeoutAt, now: int) -> EffectDoc:
+    doc = EffectDoc(arm=checked_id(effect.name, "A timer's name"))
+    if isinstance(effect, StartTimeout):
+        doc.after = effect.after // MICROSECOND
+        doc.due = now + doc.after
+    else:
+        doc.due = to_micros(effect.at)
+    if not _FIRST <= doc.due <= _LAST:
+        raise ValueError(f"Timer {doc.arm!r} would be due outside the years 1 to 9999.")
+    return doc
+
+
+class Doc(Struct, gc=False, omit_defaults=True):
+    """What an entry says. Its `kind` decides which of the other fields it has."""
+
+    kind: str
+    at: int
+    timer: str | None = None
+    """The one whose firing is the input."""
+    effects: Sequence[EffectDoc] = ()
+    state: Raw = _ABSENT
+    step: str | None = None
+    input: Raw = _ABSENT
+    meta: Event | None = None
+    """With `input` as its body: an input that is not an event of the log."""
+    call: Timing | None = None
+    number: int = 0
+    """Of its first command, among those of the input that caused them."""
+    side: str = "command"
+    trouble: dict[str, str] | None = None
+    audit: dict[str, str] | None = None
+
+
+class Line(Struct, frozen=True, gc=False):
     """An entry, parsed. `event` is its input; `logged` says whether that is an event of the log."""
 
     position: int
-    doc: dict[str, Any]
+    doc: Doc
     event: Event | None
     logged: bool
 
 
-class Outgoing(NamedTuple):
-    position: int
-    number: int
-    """Among the commands of its journal entry."""
-    issue: Issue | dict[str, Any]
-    """Or as it is stored."""
-    cause: Metadata
+class Journal(Struct, gc=False):
+    saga: str
+    id: str
+    born: int
+    length: int
+    read: Read
+    fresh: list[Entry] | None = None
+    """Appended, and not yet committed."""
+    weight: int = 0
+    """Roughly the bytes of those entries and their events."""
+    page: list[Entry] | None = None
+    """Committed entries that were fetched ahead of need."""
 
-
-class Journal:
-    __slots__ = ("_read", "born", "fresh", "id", "length", "page", "saga", "weight")
-
-    def __init__(self, saga: str, id: str, born: int, length: int, read: Read) -> None:
-        self.saga, self.id, self.born, self.length, self._read = saga, id, born, length, read
-        self.fresh: Page | tuple[()] = ()
-        """Appended, and not yet committed."""
-        self.weight = 0
-        """Roughly the bytes of those entries and their events."""
-        self.page: Page | tuple[()] = ()
-        """Committed entries that were fetched ahead of need."""
-
-    def append(self, doc: dict[str, Any], event: Event | None = None, logged: bool = False) -> int:
-        source = id = None
+    def append(self, doc: Doc, event: Event | None = None, logged: bool = False) -> int:
         if event and logged:
-            source, id = event.source, event.id
+            self.weight += len(event.body)
         elif event:
-            doc["input"], doc["meta"] = Fragment(event.body), event[:2] + event[3:]
-        self.length += 1
-        text = orjson.dumps(doc).decode()
-        entry = Entry(self.saga, self.id, self.born, self.length, source, id, text)
-        self.fresh = fresh = self.fresh or []
-        fresh.append((entry, event if logged else None))
-        self.weight += len(text) + (len(event.body) if event else 0)
-        return self.length
+            doc.input, doc.meta, event = Raw(event.body), replace(event, body=""), None
+        self.length = position = self.length + 1
+        text = json.encode(doc).decode()
+        self.weight += len(text)
+        entry = Entry(self.saga, self.id, self.born, position, text, event)
+        if self.fresh:
+            self.fresh.append(entry)
+        else:
+            self.fresh = [entry]
+        return position
 
     def span(self, first: int, count: int) -> Span:
-        last = min(first + count - 1, self.length - len(self.fresh))
+        last = min(first + count - 1, self.length - len(self.fresh or ()))
         return Span(self.saga, self.id, self.born, first, last)
 
     def lines(self, first: int = 1) -> Iterator[Line]:
@@ -73,83 +134,27 @@ class Journal:
         size, last = 4, self.length
         while first <= last:
             page = _from(self.fresh, first) or _from(self.page, first)
-            page = page or self._read([self.span(first, size)])[0]
+            page = page or self.read([self.span(first, size)])[0]
             if not page:
                 return  # Pruned.
-            for entry, event in page:
+            for entry in page:
                 if entry.position <= last:
-                    yield _parse(entry, event)
-            first, size = page[-1][0].position + 1, min(size * 4, 1000)
+                    yield _parse(entry)
+            first, size = page[-1].position + 1, min(size * 4, 1000)
 
 
-def _from(page: Page | tuple[()], position: int) -> Page:
-    if not page or position < page[0][0].position:
+def _from(page: list[Entry] | None, position: int) -> list[Entry]:
+    if not page or position < page[0].position:
         return []
-    start = position - page[0][0].position
-    return list(page[start : start + 64])
+    start = position - page[0].position
+    return page[start : start + 64]
 
 
-def _parse(entry: Entry, event: Event | None) -> Line:
-    doc = orjson.loads(entry.doc)
-    if meta := doc.get("meta"):
-        body = orjson.dumps(doc["input"]).decode()
-        return Line(entry.position, doc, Event._make([*meta[:2], body, *meta[2:]]), False)
-    return Line(entry.position, doc, event, event is not None)
+_read_doc = json.Decoder(Doc).decode
 
 
-def issue_doc(issue: Issue, command: str) -> dict[str, Any]:
-    doc: dict[str, Any] = {"issue": Fragment(command)}
-    if issue.target is not None:
-        doc["target"] = checked_id(issue.target, "A command's target")
-    if issue.request_id is not None:
-        doc["request_id"] = checked_id(issue.request_id, "A command's request_id")
-    if issue.headers is not None:
-        doc["headers"] = orjson.loads(checked_headers(issue.headers))
-    return doc
-
-
-def is_as_stored(issue: Issue, doc: dict[str, Any]) -> bool:
-    """Whether an issue's options are immutable, and just as they will be read back."""
-    return len(doc) == 1 or (
-        issue.headers is None
-        and issue.target is doc.get("target")
-        and issue.request_id is doc.get("request_id")
-    )
-
-
-def parsed(doc: dict[str, Any]) -> dict[str, Any]:
-    """A doc as it will be read back."""
-    read: dict[str, Any] = orjson.loads(orjson.dumps(doc))
-    return read
-
-
-def timer_doc(effect: StartTimeout | StartTimeoutAt, now: int) -> dict[str, Any]:
-    name = checked_id(effect.name, "A timer's name")
-    if isinstance(effect, StartTimeoutAt):
-        doc: dict[str, Any] = {"arm": name, "due": to_micros(effect.at)}
-    else:
-        after = effect.after // MICROSECOND
-        doc = {"arm": name, "due": now + after, "after": after}
-    if not _FIRST <= doc["due"] <= _LAST:
-        raise ValueError(f"Timer {name!r} would be due outside the years 1 to 9999.")
-    return doc
-
-
-def effect_of(doc: dict[str, Any], read: Callable[[Any], Any]) -> Effect:
-    if "issue" in doc:
-        return issue_of(doc, read(doc["issue"]))
-    if "cancel" in doc:
-        return CancelTimeout(doc["cancel"])
-    if "after" in doc:
-        return StartTimeout(doc["arm"], doc["after"] * MICROSECOND)
-    return StartTimeoutAt(doc["arm"], to_moment(doc["due"]))
-
-
-def issue_of(doc: dict[str, Any], command: object) -> Issue:
-    get = doc.get
-    return Issue(
-        command, target=get("target"), request_id=get("request_id"), headers=get("headers")
-    )
-
-
-_FIRST, _LAST = (to_micros(it.replace(tzinfo=UTC)) for it in (datetime.min, datetime.max))  # noqa: DTZ901
+def _parse(entry: Entry) -> Line:
+    doc = _read_doc(entry.doc)
+    if doc.meta:
+        return Line(entry.position, doc, replace(doc.meta, body=str(doc.input, "utf-8")), False)
+    return Line(entry.position, doc, entry.event, entry.event is not None)

@@ -6,8 +6,7 @@ from types import MappingProxyType
 from typing import Any
 from uuid import UUID
 
-import orjson
-from attrs import define
+from msgspec import Struct, json
 
 from ..model.errors import EncodingError
 from ..model.ids import id_text
@@ -21,15 +20,22 @@ MAX_ID_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
 
 
-@define
-class Message:
+class Timing(Struct, frozen=True, gc=False):
+    """Which attempt a call was, and when it ran."""
+
+    attempt: int
+    started: int
+    ended: int
+
+
+class Message(Struct, gc=False):
     value: Any
     event: Event
     metadata: Metadata
     logged: bool = True
     """An event is stored in the log. Any other input is stored in its instance's journal."""
-    call: dict[str, int] | None = None
-    """The attempt, start and end of the call that gave this input."""
+    call: Timing | None = None
+    """Of the call that gave this input."""
     identified: bool = False
     """Whether its publisher gave it its id."""
 
@@ -62,7 +68,7 @@ def seal(
     headers, text = NO_HEADERS, None
     if envelope.headers:
         text = checked_headers(envelope.headers)
-        headers = MappingProxyType(orjson.loads(text))
+        headers = MappingProxyType(json.decode(text))
     body, value = serializer.write(envelope.event, learn=logged)
     return Message(
         value,
@@ -84,7 +90,7 @@ def metadata_of(event: Event) -> Metadata:
         event.id,
         event.source,
         to_moment(time_of(event)),
-        MappingProxyType(orjson.loads(event.headers)) if event.headers else NO_HEADERS,
+        MappingProxyType(json.decode(event.headers)) if event.headers else NO_HEADERS,
         event.correlation or event.id,
         event.causation,
     )
@@ -110,8 +116,8 @@ def checked_headers(headers: Mapping[str, str]) -> str:
         if not isinstance(name, str) or not isinstance(value, str):
             raise EncodingError(f"Header {name!r} must map a str to a str.")
     try:
-        text = orjson.dumps(dict(headers))
-    except orjson.JSONEncodeError as error:
+        text = json.encode(dict(headers))
+    except (TypeError, UnicodeError) as error:
         raise EncodingError(f"Headers cannot be stored: {error}.") from None
     if len(text) > MAX_HEADER_BYTES:
         raise EncodingError(f"Headers take {len(text):,} bytes; the limit is {MAX_HEADER_BYTES:,}.")

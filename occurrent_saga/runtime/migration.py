@@ -5,15 +5,17 @@ from datetime import datetime
 from typing import Any
 
 from attrs import evolve, field, frozen
+from msgspec import Raw
 
-from ..model.effects import CancelTimeout, Effect, StartTimeoutAt
+from ..model.effects import CancelTimeout, Effect, StartTimeoutAt, Transition
 from ..model.ids import digest
 from ..model.inputs import Envelope, Metadata
 from ..model.moments import to_moment
 from ..model.saga import HasSteps
+from ..model.storage import stored_name
 from .catalog import Definition
 from .engine import Process
-from .journal import issue_doc, parsed
+from .journal import Doc
 from .messages import Message, seal
 from .operations import Refusal, audit, origin
 
@@ -57,9 +59,8 @@ def migrate(
     if ledger.calling or process.owner or any(not line.logged for line in process.inbox()):
         raise Refusal("A call of it is under way. Migrate again when that has ended.")
     unsent = list(process.unsent())
-    issues = list(map(process.issue, unsent))
-    timers = {name: to_moment(timer[0]) for name, timer in ledger.timers.items()}
-    before = Snapshot(process.id, process.state(), timers, tuple(it.command for it in issues))
+    timers = {name: to_moment(timer.due) for name, timer in ledger.timers.items()}
+    before = Snapshot(process.id, process.state(), timers, tuple(map(process.command, unsent)))
     after = fn(evolve(before, timers=dict(timers)))
     if not isinstance(after, Snapshot):
         raise Refusal(f"The migration returned {type(after).__name__}, not a Snapshot.")
@@ -67,7 +68,7 @@ def migrate(
         raise Refusal(f"Version {saga.version} has no step {step!r}. Use rename_step.")
     if lost := sorted(set(after.timers) - set(saga.outline.timers)):
         raise Refusal(f"Version {saga.version} has no handler for timer {lost[0]!r}.")
-    if len(after.commands) != len(issues):
+    if len(after.commands) != len(unsent):
         raise Refusal("A migration may change unsent commands, but not add or drop any.")
     commands = saga.adopt(before.state, after.state, after.commands, process.definition().saga)
 
@@ -77,19 +78,20 @@ def migrate(
     ]
     cause = origin(process)._replace(source="migration", id=digest(process.id, saga.version))
     attempts, retry_at = ledger.attempts, ledger.retry_at
-    audit(process, actor, "migrate", now, f"from version {ledger.version} to {saga.version}")
+    audit(process, actor, "migrate", now, f"from version {process.shape.version} to {saga.version}")
     process.leftovers = None
-    process.enact(target, "migrated", after.state, effects, _stand_in(target, cause, now), now, {})
+    transition = Transition(after.state, tuple(effects))
+    process.enact(target, Doc("migrated", now), transition, _stand_in(target, cause, now))
     process.drop_commands()
-    for outgoing, issue, command in zip(unsent, issues, commands, strict=True):
+    for outgoing, command in zip(unsent, commands, strict=True):
         # Written again in the new version's terms, with the cause and number that make its key.
         target.handler_for(command)
-        doc = issue_doc(issue, target.serializer.write(command, learn=True)[0])
-        message = _stand_in(target, outgoing.cause, now)
-        position = process.write("requeued", now, message, effects=[doc], number=outgoing.number)
-        process.enqueue(position, [parsed(doc)], outgoing.cause, outgoing.number)
+        outgoing.doc.issue = Raw(target.serializer.write(command, learn=True)[0])
+        doc = Doc("requeued", now, effects=[outgoing.doc], number=outgoing.number)
+        outgoing.position = process.write(doc, _stand_in(target, outgoing.cause, now))
+        process.enqueue(outgoing, stored_name(type(command)))
     ledger.attempts, ledger.retry_at = attempts, retry_at
-    ledger.version, ledger.fingerprint = saga.version, target.fingerprint
+    process.shape.version, process.shape.fingerprint = saga.version, target.fingerprint
     process.forget_state()
 
 

@@ -1,6 +1,7 @@
 """The engine's rules for an operator's requests. Each changes its instance, or raises `Refusal`."""
 
-from ..model.effects import Issue
+from typing import Any
+
 from ..model.errors import SagaError, StoreError
 from ..model.ids import digest
 from ..model.inputs import (
@@ -17,6 +18,7 @@ from ..model.inputs import (
 )
 from ..model.moments import to_moment
 from .engine import Process
+from .journal import Doc
 from .messages import Message, metadata_of, seal
 from .working_copy import printable
 
@@ -27,7 +29,8 @@ class Refusal(SagaError):
 
 def audit(process: Process, actor: str, action: str, now: int, detail: str = "") -> None:
     process.ledger.audited = True
-    process.write("audit", now, actor=printable(actor), action=action, detail=detail)
+    record = {"actor": printable(actor), "action": action, "detail": detail}
+    process.write(Doc("audit", now, audit=record))
     process.note("audit", now, action)
 
 
@@ -35,8 +38,8 @@ def retry(process: Process, actor: str, now: int) -> None:
     ledger = process.ledger
     if ledger.troubles or ledger.retry_at is not None:
         if "command" in ledger.troubles:
-            ledger.reset("attempts")
-        ledger.reset("troubles", "retry_at")
+            ledger.attempts = 0
+        ledger.troubles, ledger.retry_at = {}, None
         audit(process, actor, "retry", now)
     elif ledger.attention:
         refusal = "Its last call must not be repeated blindly. Use resolve or reconcile."
@@ -62,11 +65,11 @@ def skip(process: Process, actor: str, now: int) -> None:
     if side == "command":
         process.pop_command()
     elif side == "timer":
-        ledger.timers = {name: it for name, it in ledger.timers.items() if name != subject}
+        ledger.timers.pop(subject, None)
     elif first := next(process.inbox(), None):
         process.drop_input(first)
-    ledger.troubles = {name: it for name, it in ledger.troubles.items() if name != side}
-    if side == "routing" or (not ledger.version and process.program.latest.saga.transient):
+    del ledger.troubles[side]
+    if side == "routing" or (not process.shape.version and process.program.latest.saga.transient):
         process.end()
     audit(process, actor, "skip", now, f"{side} {subject}")
 
@@ -75,36 +78,40 @@ def cancel(process: Process, actor: str, now: int) -> None:
     ledger = process.ledger
     if ledger.is_done():
         raise Refusal("It has already completed.")
-    if ledger.version and not ledger.ended and CancelRequested in process.definition().signals:
+    if (
+        process.shape.version
+        and not ledger.ended
+        and CancelRequested in process.definition().signals
+    ):
         message = _tried(process, CancelRequested(), "It is already being wound down.", now)
         unbegun = _unbegun(process)
         audit(process, actor, "cancel", now)
         # It goes ahead of inputs that wait, as one of them may be what it must get past.
         process.apply(process.definition(), message, now)
         ledger.troubles = {side: it for side, it in ledger.troubles.items() if side == "command"}
-        if unbegun:
+        if unbegun is not None:
             process.pop_command()
-            failure = CommandFailed(unbegun.command, "cancelled", certain=True)
+            failure = CommandFailed(unbegun, "cancelled", certain=True)
             process.receive(_tried(process, failure, None, now), now)
         return
     detail = f"dropped {ledger.unsent} unsent commands and {ledger.waiting} waiting inputs"
-    if not ledger.version and "routing" not in ledger.troubles:
-        ledger.version = process.program.latest.saga.version  # So that it counts as completed.
+    if not process.shape.version and "routing" not in ledger.troubles:
+        process.shape.version = process.program.latest.saga.version  # To count as completed.
     process.drop_commands()
     process.end()
-    ledger.reset("troubles", "attention", "review_at")
+    ledger.troubles, ledger.attention, ledger.review_at = {}, None, None
     audit(process, actor, "cancel", now, detail)
 
 
-def _unbegun(process: Process) -> Issue | None:
+def _unbegun(process: Process) -> Any:
     """The one unsent command, if it is sure never to have been tried, and the saga can be told."""
     ledger = process.ledger
     if ledger.unsent != 1 or ledger.calling or ledger.attempts or ledger.troubles or ledger.waiting:
         return None
-    definition, issue = process.definition(), process.issue(process.head())
-    handler = definition.saga.handler_for(issue.command)
+    definition, command = process.definition(), process.command(process.head())
+    handler = definition.saga.handler_for(command)
     # Only a call that is marked before it is made is known not to have been.
-    return issue if handler and handler.once and CommandFailed in definition.signals else None
+    return command if handler and handler.once and CommandFailed in definition.signals else None
 
 
 def resolve(
@@ -128,7 +135,7 @@ def origin(process: Process) -> Metadata:
 
 def _tried(process: Process, signal: Signal, pointless: str | None, now: int) -> Message:
     """An operator's input, once a trial run has shown that the saga makes use of it."""
-    start, id = origin(process), digest(process.program.name, process.id, process.journal.length)
+    start, id = origin(process), digest(*process.key, process.journal.length)
     envelope = Envelope(
         signal,
         source="operator",

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from ..model.effects import Issue
-from ..model.inputs import Metadata
-from ..model.storage import stored_name
+from msgspec import json
+
 from ..stores.codec import Leftovers
-from .journal import Outgoing, issue_of
 from .messages import metadata_of
-from .working_copy import WorkingCopy
+from .working_copy import UNREAD, Outgoing, WorkingCopy
 
 _IN_MEMORY = 1000
 
@@ -19,29 +17,26 @@ _IN_MEMORY = 1000
 class Outbox(WorkingCopy):
     __slots__ = ()
 
-    def enqueue(
-        self, position: int, issues: list[Issue | dict[str, Any]], cause: Metadata, first: int = 0
-    ) -> None:
-        ledger = self.ledger
+    def enqueue(self, outgoing: Outgoing, name: str) -> None:
+        """`name` is the stored name of its command's class."""
+        ledger, shape = self.ledger, self.shape
         if not ledger.unsent:
-            ledger.outbox, self._head = position, deque()
-        head = self._head if len(self._head or ()) == ledger.unsent < _IN_MEMORY else None
-        for number, issue in enumerate(issues, first):
-            if head is not None:
-                head.append(Outgoing(position, number, issue, cause))
-            if (name := _name(issue)) not in ledger.commands:
-                ledger.commands = (*ledger.commands, name)
-        ledger.unsent += len(issues)
+            ledger.outbox, self._head = outgoing.position, deque((outgoing,))
+        elif self._head and len(self._head) == ledger.unsent < _IN_MEMORY:
+            self._head.append(outgoing)
+        ledger.unsent += 1
+        if name not in shape.commands:
+            shape.commands += (name,)
 
     def unsent(self) -> Iterator[Outgoing]:
         """All of them, from the journal."""
         ledger = self.ledger
         for line in self.journal.lines(ledger.outbox) if ledger.unsent else ():
-            issues = [it for it in line.doc.get("effects", ()) if "issue" in it]
+            issues = [it for it in line.doc.effects if it.issue]
             if issues and line.event:
                 cause = metadata_of(line.event)
                 first = ledger.sent if line.position == ledger.outbox else 0
-                for number, issue in enumerate(issues, line.doc.get("number", 0)):
+                for number, issue in enumerate(issues, line.doc.number):
                     if number >= first:
                         yield Outgoing(line.position, number, issue, cause)
 
@@ -57,13 +52,12 @@ class Outbox(WorkingCopy):
         return self._head[0]
 
     def is_cold(self) -> bool:
-        return bool(self.ledger.unsent) and not self._head
+        return not self._head and self.ledger.unsent > 0
 
-    def issue(self, outgoing: Outgoing, leftovers: Leftovers | None = None) -> Issue:
-        doc = outgoing.issue
-        if isinstance(doc, Issue):
-            return doc
-        return issue_of(doc, self.definition().serializer.read(doc["issue"], leftovers))
+    def command(self, outgoing: Outgoing, leftovers: Leftovers | None = None) -> Any:
+        if outgoing.command is not UNREAD:
+            return outgoing.command
+        return self.definition().serializer.read(json.decode(outgoing.doc.issue), leftovers)
 
     def pop_command(self) -> None:
         ledger = self.ledger
@@ -72,21 +66,12 @@ class Outbox(WorkingCopy):
         head = self.head()
         assert self._head
         self._head.popleft()
-        ledger.outbox, ledger.sent, ledger.unsent = (
-            head.position,
-            head.number + 1,
-            ledger.unsent - 1,
-        )
-        ledger.reset("attempts", "retry_at", "calling")
-        self.dirty = True
+        ledger.outbox, ledger.sent = head.position, head.number + 1
+        ledger.unsent -= 1
+        ledger.attempts, ledger.retry_at, ledger.calling, self.dirty = 0, None, False, True
 
     def drop_commands(self) -> None:
-        self.ledger.reset("outbox", "sent", "unsent", "attempts", "retry_at", "calling")
-        self.ledger.commands, self._head, self.dirty = (), None, True
-
-
-def _name(issue: Issue | dict[str, Any]) -> str:
-    if isinstance(issue, Issue):
-        return stored_name(type(issue.command))
-    data = issue["issue"]
-    return str(data.get("$type", "dict") if type(data) is dict else type(data).__name__)
+        ledger = self.ledger
+        ledger.outbox = ledger.sent = ledger.unsent = 0
+        ledger.attempts, ledger.retry_at, ledger.calling, self.dirty = 0, None, False, True
+        self.shape.commands, self._head = (), None

@@ -6,7 +6,7 @@ from datetime import timedelta
 from itertools import islice
 from typing import Any
 
-import orjson
+from msgspec import json
 
 from ..model.errors import UnreadableError
 from ..model.inputs import Envelope, Timeout
@@ -18,8 +18,8 @@ from ..stores.interface import ACTIVE, COMPLETED, VISIBLE, Key, Query, Row, Stor
 from .catalog import Catalog, Definition, Program
 from .clock import Clock, SystemClock
 from .engine import Process
-from .journal import Journal, Line, effect_of
-from .ledger import Ledger, Shape
+from .journal import Journal, Line
+from .ledger import read_ledger, read_shape
 from .messages import checked_id, metadata_of
 from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
 from .working_copy import AT_ONCE
@@ -34,7 +34,7 @@ def scan(store: Store, query: Query, after: Key | None = None, page: int = _PAGE
         yield from rows
         if len(rows) < page:
             return
-        after, page = rows[-1][:2], min(page * 2, 10 * _PAGE)
+        after, page = rows[-1].key, min(page * 2, 10 * _PAGE)
 
 
 def key_of(saga: str | Saga, saga_id: SagaId) -> Key:
@@ -116,21 +116,23 @@ class Reader:
         own = _lenient(definition.serializer if definition else None)
         attach = definition.saga.attach if definition and first == 1 else None
         trail, heard, state, step = Trail([]), 0, None, None
-        for line in Journal(*row[:3], row.version, self.store.journal).lines(first):
+        for line in Journal(row.saga, row.id, row.born, row.version, self.store.journal).lines(
+            first
+        ):
             doc, fields = line.doc, _fields(line)
-            if line.event and doc["kind"] not in ("migrated", "requeued"):
+            if line.event and doc.kind not in ("migrated", "requeued"):
                 read = self._read_event if line.logged else own
-                fields["input"] = input = read(orjson.loads(line.event.body))
+                fields["input"] = input = read(json.decode(line.event.body))
                 fields["metadata"] = metadata_of(line.event)
-                if "timer" in doc:
-                    fields["input"] = Timeout(row.id, doc["timer"])
-                elif attach and doc["kind"] == "applied":
+                if doc.timer:
+                    fields["input"] = Timeout(row.id, doc.timer)
+                elif attach and doc.kind == "applied":
                     trail, heard = trail.extended(heard, input), heard + 1
-            if "state" in doc:
+            if doc.state:
                 fields["before"], fields["step_before"] = state, step
-                state, step = own(doc["state"]), doc["step"]
+                state, step = own(json.decode(doc.state)), doc.step
                 fields["state"] = state = attach(state, trail, heard) if attach else state
-            fields["effects"] = tuple(effect_of(it, own) for it in doc.get("effects", ()))
+            fields["effects"] = tuple(it.effect(own) for it in doc.effects)
             yield Record(**fields)
 
     def events(self, after: int = 0) -> Iterator[Envelope]:
@@ -140,7 +142,7 @@ class Reader:
             for _, event in page:
                 metadata = metadata_of(event)
                 yield Envelope(
-                    self._read_event(orjson.loads(event.body)),
+                    self._read_event(json.decode(event.body)),
                     id=event.id,
                     source=event.source,
                     time=metadata.time,
@@ -178,20 +180,20 @@ class Reader:
 
     def _definition(self, row: Row) -> Definition | None:
         program = self._program(row)
-        return program.versions.get(Shape.parse(row.shape).version) if program else None
+        return program.versions.get(read_shape(row.shape).version) if program else None
 
     def _state(self, row: Row, eager: bool) -> Any:
         if row.state is not None and (program := self._program(row)):
-            process = Process(program, row.id, row, self.store.journal, 0)
+            process = Process(program, row.key, row, self.store.journal, 0)
             with suppress(UnreadableError):
                 state = process.state()
                 if eager and process.ledger.heard <= _EAGER_EVENTS:
                     process.fetch_events()  # So that the state outlives the store.
                 return state
-        return orjson.loads(row.state or "null")
+        return json.decode(row.state or "null")
 
     def _instance(self, row: Row, eager: bool) -> Instance:
-        ledger = Ledger(row)
+        ledger, shape = read_ledger(row.ledger), read_shape(row.shape)
         troubles = tuple(_trouble(side, it) for side, it in ledger.troubles.items())
         reasons = [*(f"{it.subject}: {it.error}" for it in troubles), ledger.attention]
         return Instance(
@@ -201,7 +203,7 @@ class Reader:
             state=self._state(row, eager),
             step=row.step or None,
             version=row.version,
-            timers={name: to_moment(timer[0]) for name, timer in ledger.timers.items()},
+            timers={name: to_moment(timer.due) for name, timer in ledger.timers.items()},
             reason="\n".join(filter(None, reasons)) or None,
             troubles=troubles,
             waiting=ledger.waiting,
@@ -210,8 +212,8 @@ class Reader:
             retry_at=None if ledger.retry_at is None else to_moment(ledger.retry_at),
             started=to_moment(row.born),
             changed=to_moment(row.changed),
-            saga_version=ledger.version,
-            fingerprint=ledger.fingerprint,
+            saga_version=shape.version,
+            fingerprint=shape.fingerprint,
         )
 
 
@@ -226,17 +228,22 @@ def _lenient(serializer: Serializer | None) -> Callable[[Any], Any]:
 
 
 def _fields(line: Line) -> dict[str, Any]:
-    doc, at = line.doc, to_moment(line.doc["at"])
-    fields = {"kind": doc["kind"], "version": line.position, "at": at, "step": doc.get("step")}
-    if call := doc.get("call"):
-        fields["attempt"] = call["attempt"]
-        fields["started"], fields["ended"] = to_moment(call["started"]), to_moment(call["ended"])
-    if "error" in doc:
-        fields["trouble"] = _trouble(doc.get("side", "command"), doc)
-    if "actor" in doc:
-        fields["audit"] = Audit(at, doc["actor"], doc["action"], doc["detail"])
+    doc, at = line.doc, to_moment(line.doc.at)
+    fields: dict[str, Any] = {
+        "kind": doc.kind,
+        "version": line.position,
+        "at": at,
+        "step": doc.step,
+    }
+    if call := doc.call:
+        fields["attempt"] = call.attempt
+        fields["started"], fields["ended"] = to_moment(call.started), to_moment(call.ended)
+    if doc.trouble:
+        fields["trouble"] = _trouble(doc.side, doc.trouble)
+    if doc.audit:
+        fields["audit"] = Audit(at, **doc.audit)
     return fields
 
 
-def _trouble(side: Any, doc: Any) -> Trouble:
-    return Trouble(side, doc["subject"], doc["error"], doc["traceback"])
+def _trouble(side: Any, told: dict[str, str]) -> Trouble:
+    return Trouble(side, told["subject"], told["error"], told["traceback"])

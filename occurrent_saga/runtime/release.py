@@ -11,8 +11,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import orjson
 from attrs import asdict, evolve, frozen
+from msgspec import json
 
 from ..model.errors import ConflictError, ReleaseError, StoreError
 from ..model.ids import digest
@@ -34,7 +34,7 @@ from ..stores.interface import (
 )
 from .catalog import Catalog, Handlers, Program
 from .engine import Process
-from .ledger import Shape
+from .ledger import Shape, read_shape
 from .observe import log
 from .reader import scan
 
@@ -125,7 +125,7 @@ def outlines(store: Store) -> dict[tuple[str, int], Outline]:
     return {
         (edition.saga, data["version"]): Outline.from_data(data)
         for edition in sorted(store.editions())
-        for data in orjson.loads(edition.doc)["outlines"]
+        for data in json.decode(edition.doc)["outlines"]
     }
 
 
@@ -134,7 +134,7 @@ def _rank(catalog: Catalog, store: Store) -> list[Edition]:
     editions, unknown = store.editions(), []
     for program in catalog.programs.values():
         doc = _describe(catalog, program)
-        known = {it.number: orjson.loads(it.doc) for it in editions if it.saga == program.name}
+        known = {it.number: json.decode(it.doc) for it in editions if it.saga == program.name}
         same = [
             number
             for number, other in known.items()
@@ -149,7 +149,7 @@ def _rank(catalog: Catalog, store: Store) -> list[Edition]:
             program.edition = next(n for n in range(min(newer), floor, -1) if n not in known)
         else:
             program.edition = max(peers, default=floor) + _RANK
-        unknown.append(Edition(program.name, program.edition, orjson.dumps(doc).decode()))
+        unknown.append(Edition(program.name, program.edition, json.encode(doc).decode()))
     return unknown
 
 
@@ -186,7 +186,7 @@ def _findings(catalog: Catalog, store: Store, *, thorough: bool) -> tuple[Findin
         program = catalog.programs.get(group.saga)
         if program is None or group.status == GONE or (group.status == EARLY and not thorough):
             continue
-        shape = Shape.parse(group.shape)
+        shape = read_shape(group.shape)
         if thorough or shape.edition != program.edition:
             survey = _Survey(program, store, group, shape, catalog.handlers is not None)
             for (cause, remedy), count in survey.run(thorough).items():
@@ -250,7 +250,7 @@ class _Survey:
     def _inspect(self, rows: Iterable[Row], thorough: bool) -> Counter[tuple[str, str]]:
         found = Counter[tuple[str, str]]()
         for row in rows:
-            process, remedy = Process(self.program, row.id, row, self.store.journal, 0), _UPCAST
+            process, remedy = Process(self.program, row.key, row, self.store.journal, 0), _UPCAST
             try:
                 if row.state is not None and not process.ledger.ended:
                     process.state()
@@ -264,7 +264,7 @@ class _Survey:
                     process.message(line)
                 remedy = "Keep that command and its handler until they have left"
                 for outgoing in process.unsent() if self.has_handlers else ():
-                    process.definition().handler_for(process.issue(outgoing).command)
+                    process.definition().handler_for(process.command(outgoing))
             except StoreError:
                 raise
             except Exception as error:

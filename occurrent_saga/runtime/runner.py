@@ -8,7 +8,7 @@ from threading import Thread
 from time import sleep
 from typing import Any, Self, TypeVar
 
-import orjson
+from msgspec import json
 from returns.result import Result
 
 from ..model.errors import SagaError
@@ -94,7 +94,7 @@ class Runner(Reader):
         catalog = self._desk.catalog
         own = (it.serializer for each in catalog.programs.values() for it in each.versions.values())
         serializer = next((it for it in own if it.knows(type(value))), catalog.events)
-        return orjson.loads(serializer.write(value, learn=True)[0])
+        return json.decode(serializer.write(value, learn=True)[0])
 
     def publish(
         self,

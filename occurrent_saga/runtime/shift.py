@@ -20,7 +20,7 @@ from .calls import Call, Ending, Outcome
 from .crew import Crew
 from .dispatcher import BATCH, Dispatcher
 from .interrupts import deferring_ctrl_c
-from .ledger import Ledger
+from .ledger import read_ledger
 from .observe import log
 
 ROUND = 0.02
@@ -255,7 +255,7 @@ class Shift:
         """Roughly how much work there is. The store is only asked if it has hinted at some."""
         store, now = self._desk.store, self._desk.now()
         ready = store.count(Query(ready_by=now)) if self._is_ready() else 0
-        claimed = sum(max(Ledger(row).unsent, 1) for row in self._outlook.rows)
+        claimed = sum(max(read_ledger(row.ledger).unsent, 1) for row in self._outlook.rows)
         return ready + claimed + (store.count(Query(due_by=now)) if self._is_due() else 0)
 
     def _sleep(self, changes: int | None = None) -> None:

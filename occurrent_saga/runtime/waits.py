@@ -6,7 +6,7 @@ from itertools import chain
 from time import monotonic
 from typing import Literal, TypeAlias
 
-import orjson
+from msgspec import json
 
 from ..model.errors import ParkedError, UnreadableError
 from ..model.inputs import Metadata
@@ -59,11 +59,11 @@ def has_reached(desk: Desk, receipt: Receipt, stage: Stage) -> Literal[True] | N
 
 def _keys(desk: Desk, event: Event) -> list[Key]:
     try:
-        value = desk.catalog.events.read(orjson.loads(event.body))
+        value = desk.catalog.events.read(json.decode(event.body))
     except UnreadableError:
         return []  # No saga here takes it.
     routes = desk.catalog.routes(Message(value, event, metadata_of(event)))
-    return [(route.program.name, route.saga_id) for route in routes]
+    return [route.key for route in routes]
 
 
 def _is_pending(desk: Desk, key: Key, is_ours: Callable[[Metadata], bool]) -> bool:

@@ -6,17 +6,17 @@ from itertools import islice
 from traceback import format_exception, format_exception_only
 from typing import Any
 
-import orjson
+from msgspec import Struct, json
 
 from ..model.errors import StoreError, UnreadableError
 from ..model.inputs import NO_METADATA, Metadata
 from ..model.moments import to_moment
 from ..model.trail import Trail
 from ..stores.codec import Leftovers
-from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Event, Row
+from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Event, Key, Row
 from .catalog import Definition, Program
-from .journal import Journal, Line, Outgoing, Read
-from .ledger import Ledger
+from .journal import Doc, EffectDoc, Journal, Line, Read
+from .ledger import Ledger, Shape, read_ledger, read_shape
 from .messages import Message, metadata_of
 from .observe import LOGGED, Kind, Observation
 
@@ -24,6 +24,18 @@ AT_ONCE = 2**59
 """Taken off the time at which work became ready. The order stays, and no clock can be behind it."""
 
 UNREAD: Any = object()
+
+
+class Outgoing(Struct, gc=False):
+    """An unsent command."""
+
+    position: int
+    number: int
+    """Among the commands of its journal entry."""
+    doc: EffectDoc
+    cause: Metadata
+    command: Any = UNREAD
+    """Kept only if no handler can change it. Any other is read anew for each attempt."""
 
 
 class WorkingCopy:
@@ -34,8 +46,8 @@ class WorkingCopy:
         "_state",
         "_trail",
         "dirty",
-        "id",
         "journal",
+        "key",
         "ledger",
         "leftovers",
         "needs",
@@ -44,6 +56,7 @@ class WorkingCopy:
         "owner",
         "program",
         "row",
+        "shape",
         "stale",
         "step",
         "text",
@@ -52,13 +65,13 @@ class WorkingCopy:
     def __init__(
         self,
         program: Program,
-        id: str,
+        key: Key,
         row: Row | None,
         read: Read,
         now: int,
         observed: bool = False,
     ) -> None:
-        self.program, self.id, self.row, self.observed = program, id, row, observed
+        self.program, self.key, self.row, self.observed = program, key, row, observed
         self.dirty = self.stale = False
         self.notes: list[Observation] | None = None
         self.leftovers: Leftovers | None = None
@@ -69,24 +82,26 @@ class WorkingCopy:
         self._earlier: tuple[Trail, Row] | None = None
         self._failed_read: Exception | None = None
         if row:
-            self.ledger = Ledger(row)
-            self.journal = Journal(row.saga, id, row.born, row.version, read)
+            self.ledger, self.shape = read_ledger(row.ledger), read_shape(row.shape)
+            self.journal = Journal(row.saga, row.id, row.born, row.version, read)
             self.text, self.step, self.needs, self.owner = row.state, row.step, row.needs, row.owner
         else:
-            self.ledger = Ledger()
-            self.journal = Journal(program.name, id, now, 0, read)
+            self.ledger, self.shape = Ledger(), Shape()
+            self.journal = Journal(key[0], key[1], now, 0, read)
             self.text, self.step, self.needs, self.owner = None, "", 0, None
 
+    @property
+    def id(self) -> str:
+        return self.key[1]
+
     def definition(self) -> Definition:
-        ledger, program = self.ledger, self.program
-        if not ledger.version:
+        shape, program = self.shape, self.program
+        if not shape.version:
             return program.latest
-        definition = program.versions.get(ledger.version)
+        definition = program.versions.get(shape.version)
         if definition is None:
-            raise UnreadableError(
-                f"Version {ledger.version} of {program.name!r} is not registered."
-            )
-        if definition.saga.outline.rigid and definition.fingerprint != ledger.fingerprint:
+            raise UnreadableError(f"Version {shape.version} of {program.name!r} is not registered.")
+        if definition.saga.outline.rigid and definition.fingerprint != shape.fingerprint:
             raise UnreadableError(f"The steps of {program.name!r} differ from those it began on.")
         return definition
 
@@ -96,7 +111,7 @@ class WorkingCopy:
         return self._state
 
     def _read_state(self, definition: Definition) -> Any:
-        saga, ledger, data = definition.saga, self.ledger, orjson.loads(self.text or "null")
+        saga, ledger, data = definition.saga, self.ledger, json.decode(self.text or "null")
         if (self.step or None) not in definition.steps:
             raise UnreadableError(f"Saga {saga.name!r} has no step {self.step!r}.")
         self.leftovers = definition.serializer.leftovers() if self.is_foreign() else None
@@ -105,7 +120,7 @@ class WorkingCopy:
             return state
         if self._earlier:
             trail, row = self._earlier
-            trail.rewrite(Ledger(row).heard, list(self._inputs(row.version + 1)))
+            trail.rewrite(read_ledger(row.ledger).heard, list(self._inputs(row.version + 1)))
             trail.fetch = self._first_inputs
         else:
             trail = Trail([], ledger.heard, self._first_inputs)
@@ -114,10 +129,10 @@ class WorkingCopy:
 
     def is_foreign(self) -> bool:
         """Whether another release may have written fields that this one does not know."""
-        return self.ledger.foreign or self.ledger.edition not in (0, self.program.edition)
+        return self.ledger.foreign or self.shape.edition not in (0, self.program.edition)
 
     def is_outranked(self) -> bool:
-        return self.ledger.edition > self.program.edition
+        return self.shape.edition > self.program.edition
 
     def is_left(self) -> bool:
         """Whether it waits for a newer release."""
@@ -146,7 +161,7 @@ class WorkingCopy:
 
     def _inputs(self, first: int) -> Iterator[Any]:
         for line in self.journal.lines(first):
-            if line.doc["kind"] == "applied" and "timer" not in line.doc:
+            if line.doc.kind == "applied" and not line.doc.timer:
                 yield self.message(line).value
 
     def _first_inputs(self, count: int) -> list[Any]:
@@ -167,23 +182,19 @@ class WorkingCopy:
 
     def read_input(self, event: Event, logged: bool, leftovers: Leftovers | None = None) -> Any:
         serializer = self.program.events if logged else self.definition().serializer
-        return serializer.read(orjson.loads(event.body), leftovers)
+        return serializer.read(json.decode(event.body), leftovers)
 
     def message(self, line: Line) -> Message:
         assert line.event
         value = self.read_input(line.event, line.logged)
-        return Message(
-            value, line.event, metadata_of(line.event), line.logged, line.doc.get("call")
-        )
+        return Message(value, line.event, metadata_of(line.event), line.logged, line.doc.call)
 
-    def write(self, kind: str, now: int, message: Message | None = None, **doc: Any) -> int:
+    def write(self, doc: Doc, message: Message | None = None) -> int:
         """Append to the journal."""
         self.dirty = True
-        doc["kind"], doc["at"] = kind, now
         if message is None:
             return self.journal.append(doc)
-        if message.call:
-            doc["call"] = message.call
+        doc.call = message.call
         return self.journal.append(doc, message.event, message.logged)
 
     def note(
@@ -192,16 +203,14 @@ class WorkingCopy:
         if self.observed or kind in LOGGED:
             at = to_moment(now)
             self.notes = self.notes or []
-            self.notes.append(
-                Observation(kind, at, self.program.name, self.id, name, metadata, **more)
-            )
+            self.notes.append(Observation(kind, at, *self.key, name, metadata, **more))
 
     def fault(self, side: str, subject: str, error: Exception, now: int) -> None:
         """Park the instance, or leave it alone if a newer release may be able to run it."""
         self.check_store(error)
         self.forget_state()
         if isinstance(error, UnreadableError) and self.is_outranked():
-            self.needs, self.dirty = self.ledger.edition, True
+            self.needs, self.dirty = self.shape.edition, True
             self.note("left", now, subject, error=type(error).__name__)
         else:
             self.park(side, {"subject": subject, **describe(error)}, now)
@@ -213,8 +222,8 @@ class WorkingCopy:
                 raise each
 
     def park(self, side: str, trouble: dict[str, Any], now: int) -> None:
-        self.ledger.troubles = {**self.ledger.troubles, side: trouble}
-        self.write("parked", now, side=side, **trouble)
+        self.ledger.troubles[side] = trouble
+        self.write(Doc("parked", now, side=side, trouble=trouble))
         self.note("parked", now, trouble["subject"], error=trouble["class"])
 
     def status(self) -> str:
@@ -222,42 +231,54 @@ class WorkingCopy:
         if ledger.troubles or ledger.attention:
             return PARKED
         if ledger.ended:
-            return COMPLETED if ledger.version and not self.is_spent() else GONE
-        return ACTIVE if ledger.version or ledger.waiting else EARLY
+            return COMPLETED if self.shape.version and not self.is_spent() else GONE
+        return ACTIVE if self.shape.version or ledger.waiting else EARLY
 
     def is_spent(self) -> bool:
         """Whether this is a transient instance with nothing left to do."""
         return self.ledger.is_done() and self.program.latest.saga.transient
 
     def to_row(self, now: int, turn: int) -> Row:
-        ledger, journal, old, edition = self.ledger, self.journal, self.row, self.program.edition
-        if edition > ledger.edition and journal.fresh:
-            ledger.edition = edition
-        due = ready = None
-        review = False
-        if ledger.timers and not ledger.troubles:
-            due = ledger.next_due()
+        ledger, journal, old, shape = self.ledger, self.journal, self.row, self.shape
+        text, ready, review = json.encode(ledger).decode(), None, False
         if ledger.waiting and not ledger.troubles:
             ready = turn - AT_ONCE
         elif ledger.unsent and "command" not in ledger.troubles:
             ready = turn - AT_ONCE if ledger.retry_at is None else ledger.retry_at
         elif ledger.review_at is not None and not ledger.troubles:
             ready, review = ledger.review_at, True
-        needs = self.needs if self.is_left() else 0
-        text = ledger.text()
         if old and text == old.ledger:
             ready = old.ready  # It was only handed back, so it keeps its place in the queue.
-        work = ready, needs, review, text, self.owner
         if old and not journal.fresh:
-            return Row._make((*old[:3], old.revision + 1, *old[4:11], *work))
-        key = journal.saga, self.id, journal.born, old.revision + 1 if old else 1
-        summary = journal.length, self.status(), self.step, ledger.shape(), now, due, self.text
-        return Row._make(key + summary + work)
+            status, shown, changed, due = old.status, old.shape, old.changed, old.due
+        else:
+            if self.program.edition > shape.edition:
+                shape.edition = self.program.edition
+            shape.timers = tuple(ledger.timers)
+            status, shown, changed = self.status(), json.encode(shape).decode(), now
+            due = ledger.next_due() if ledger.timers and not ledger.troubles else None
+        return Row(
+            journal.saga,
+            journal.id,
+            journal.born,
+            old.revision + 1 if old else 1,
+            journal.length,
+            status,
+            self.step,
+            shown,
+            changed,
+            due,
+            self.text,
+            ready,
+            self.needs if self.needs and self.is_left() else 0,
+            review,
+            text,
+            self.owner,
+        )
 
     def committed(self, row: Row) -> None:
-        self.row, self.dirty = row, False
-        journal = self.journal
-        journal.fresh, journal.page, journal.weight = (), (), 0
+        journal, self.row, self.dirty = self.journal, row, False
+        journal.fresh, journal.page, journal.weight = None, None, 0
 
 
 def describe(error: BaseException) -> dict[str, str]:

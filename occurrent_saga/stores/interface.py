@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from attrs import define, field, frozen
+from msgspec import Struct
 
 from ..model.errors import ConflictError
 
@@ -29,7 +30,7 @@ class RewoundError(ConflictError):
     """The store may have lost its last commits, so nothing read from it before can be trusted."""
 
 
-class Event(NamedTuple):
+class Event(Struct, frozen=True, gc=False, array_like=True):
     source: str
     id: str
     body: str
@@ -41,8 +42,12 @@ class Event(NamedTuple):
     causation: str | None
     headers: str | None
 
+    @property
+    def key(self) -> Key:
+        return self.source, self.id
 
-class Row(NamedTuple):
+
+class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
     """An instance. The fields from `version` to `state` change only along with a journal entry."""
 
     saga: str
@@ -69,15 +74,19 @@ class Row(NamedTuple):
     ledger: str
     owner: str | None
 
+    @property
+    def key(self) -> Key:
+        return self.saga, self.id
 
-class Entry(NamedTuple):
+
+class Entry(Struct, frozen=True, gc=False):
     saga: str
     id: str
     born: int
     position: int
-    source: str | None
-    event_id: str | None
     doc: str
+    event: Event | None
+    """The event of the log that it names. That is stored once, however many entries name it."""
 
 
 class Span(NamedTuple):
@@ -165,8 +174,8 @@ class Store(Protocol):
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         """Those of these events that were stored, pruned ones included."""
 
-    def journal(self, spans: Sequence[Span]) -> list[list[tuple[Entry, Event | None]]]:
-        """For each span, its entries in order, each with the event that it names."""
+    def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
+        """For each span, its entries in order."""
 
     def log(
         self, after: int, limit: int, correlation: str | None = None

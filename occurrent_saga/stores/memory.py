@@ -7,6 +7,8 @@ from itertools import count, islice
 from threading import Lock
 from uuid import uuid4
 
+from msgspec.structs import replace
+
 from ..model.errors import ConflictError
 from .interface import (
     COMPLETED,
@@ -86,7 +88,7 @@ class MemoryStore:
 
     def commit(self, batch: Batch) -> None:
         with self._lock:
-            events = {event[:2]: event for event in batch.events}
+            events = {event.key: event for event in batch.events}
             if len(events) < len(batch.events) or not self._events.keys().isdisjoint(events):
                 raise ConflictError("An event of this batch is already stored.")
             if not self._follows(batch):
@@ -98,28 +100,28 @@ class MemoryStore:
                     self._correlated.setdefault(event.correlation, []).append(len(self._log))
             for row in batch.worked:
                 if row.owner is None:
-                    del self._owners[row[:2]]
+                    del self._owners[row.key]
             for rows in (batch.created, batch.changed, batch.worked):
                 for row in rows:
-                    key = row[:2]
+                    key = row.key
                     self._rows[key] = row
                     self._due.set(key, row.due)
                     self._ready.set(key, None if key in self._owners else row.ready)
             for entry in batch.entries:
-                self._journals.setdefault(entry[:2], []).append(entry)
+                self._journals.setdefault((entry.saga, entry.id), []).append(entry)
             for row in batch.removed:
-                self._remove(row[:2])
+                self._remove(row.key)
             self._changes += 1
 
     def _follows(self, batch: Batch) -> bool:
         stored = self._rows
         for rows in (batch.changed, batch.worked, batch.removed):
             for row in rows:
-                old = stored.get(row[:2])
+                old = stored.get(row.key)
                 if old is None or old.revision + 1 != row.revision or old.born != row.born:
                     return False
-        return all(row[:2] not in stored for row in batch.created) and all(
-            self._owners.get(row[:2], "") == batch.worker for row in batch.worked
+        return all(row.key not in stored for row in batch.created) and all(
+            self._owners.get(row.key, "") == batch.worker for row in batch.worked
         )
 
     def _remove(self, key: Key) -> None:
@@ -129,7 +131,7 @@ class MemoryStore:
 
     def _row(self, key: Key) -> Row:
         row, owner = self._rows[key], self._owners.get(key)
-        return row if row.owner == owner else Row._make((*row[:-1], owner))
+        return row if row.owner == owner else replace(row, owner=owner)
 
     def load(self, keys: Sequence[Key]) -> list[Row]:
         with self._lock:
@@ -139,11 +141,11 @@ class MemoryStore:
         with self._lock:
             return {each for each in ids if each in self._events}
 
-    def journal(self, spans: Sequence[Span]) -> list[list[tuple[Entry, Event | None]]]:
+    def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
         with self._lock:
             return [
                 [
-                    (entry, self._events.get((entry.source or "", entry.event_id or "")))
+                    entry
                     for entry in self._journals.get(span[:2], [])[span.first - 1 : span.last]
                     if entry.born == span.born
                 ]
@@ -266,9 +268,9 @@ class MemoryStore:
                         pruned += 1
                     elif row.changed <= before and key in self._journals:
                         del self._journals[key]
-                        self._rows[key] = row._replace(state=None)
+                        self._rows[key] = replace(row, state=None)
                         pruned += 1
-            named = {(it.source, it.event_id) for each in self._journals.values() for it in each}
+            named = {it.event.key for each in self._journals.values() for it in each if it.event}
             for key, event in list(self._events.items()):
                 if event.arrived <= before and key not in named:
                     self._events[key] = Event(*key, "", None, event.arrived, None, None, None)

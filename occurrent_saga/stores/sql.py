@@ -3,7 +3,11 @@
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from itertools import starmap
+from operator import attrgetter
 from typing import Any, ClassVar
+
+from msgspec.structs import astuple
 
 from .interface import (
     COMPLETED,
@@ -20,10 +24,11 @@ from .interface import (
     Span,
 )
 
-ROW = ", ".join(f"i.{name}" for name in Row._fields)
-EVENT = ", ".join(f"e.{name}" for name in Event._fields)
+ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
+EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
 
 _PRUNE_AT_ONCE = 2000
+_POSITION = attrgetter("position")
 
 
 class SqlStore:
@@ -58,14 +63,14 @@ class SqlStore:
     def load(self, keys: Sequence[Key]) -> list[Row]:
         table, params = self._table(keys, saga=str, id=str)
         rows = self._join("instances", "i", "i.saga = k.saga AND i.id = k.id")
-        return list(map(Row._make, self._look_up(f"SELECT {ROW} FROM {table} k {rows}", params)))
+        return list(starmap(Row, self._look_up(f"SELECT {ROW} FROM {table} k {rows}", params)))
 
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         table, params = self._table(ids, source=str, id=str)
         events = self._join("events", "e", "e.source = k.source AND e.id = k.id")
         return set(self._look_up(f"SELECT e.source, e.id FROM {table} k {events}", params))
 
-    def journal(self, spans: Sequence[Span]) -> list[list[tuple[Entry, Event | None]]]:
+    def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
         table, params = self._table(spans, saga=str, id=str, born=int, first=int, last=int)
         entries_in_span = self._join(
             "journal",
@@ -74,16 +79,16 @@ class SqlStore:
             " AND j.position BETWEEN k.first AND k.last",
         )
         events = self._join("events", "e", "e.source = j.source AND e.id = j.event_id", "LEFT")
-        found: list[list[tuple[Entry, Event | None]]] = [[] for _ in spans]
+        found: list[list[Entry]] = [[] for _ in spans]
         for row in self._look_up(
             f"SELECT k.n, j.position, j.doc, {EVENT} FROM {table} k {entries_in_span} {events}",
             params,
         ):
             saga, id, born, *_ = spans[row[0]]
-            entry = Entry(saga, id, born, row[1], row[3], row[4], row[2])
-            found[row[0]].append((entry, None if row[4] is None else Event._make(row[3:])))
+            event = None if row[4] is None else Event(*row[3:])
+            found[row[0]].append(Entry(saga, id, born, row[1], row[2], event))
         for entries in found:
-            entries.sort()
+            entries.sort(key=_POSITION)
         return found
 
     def log(
@@ -95,7 +100,7 @@ class SqlStore:
             f" AND body <> '' {only} ORDER BY position LIMIT ?",
             [after, self._log_end(), *params, limit],
         )
-        return [(row[0], Event._make(row[1:])) for row in rows]
+        return [(row[0], Event(*row[1:])) for row in rows]
 
     def _in_scope(self, scope: Scope) -> tuple[str, list[Any]]:
         cases = "".join(" WHEN ? THEN ?" for _ in scope.editions) or " WHEN '' THEN 0"
@@ -150,7 +155,7 @@ class SqlStore:
     def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
         where, params = self._where(query, after)
         sql = f"SELECT {ROW} FROM instances i {self._index_for(query, True)} WHERE {where}"
-        return list(map(Row._make, self._run(f"{sql} ORDER BY saga, id LIMIT ?", [*params, limit])))
+        return list(starmap(Row, self._run(f"{sql} ORDER BY saga, id LIMIT ?", [*params, limit])))
 
     def count(self, query: Query) -> int:
         where, params = self._where(query)
@@ -189,14 +194,15 @@ class SqlStore:
         old = Query(statuses=(COMPLETED, EARLY, GONE), changed_by=before)
         pruned, after = 0, None
         while rows := self.select(old, _PRUNE_AT_ONCE, after):
-            after = rows[-1][:2]
+            after = rows[-1].key
             pruned += self._prune_rows(rows, forget)
         self._prune_events(before, forget)
         return pruned
 
     def _prune_rows(self, rows: list[Row], forget: int) -> int:
         def unchanged(rows: list[Row]) -> tuple[str, list[Any]]:
-            table, params = self._table([r[:4] for r in rows], saga=str, id=str, born=int, rev=int)
+            stamps = [astuple(row)[:4] for row in rows]
+            table, params = self._table(stamps, saga=str, id=str, born=int, rev=int)
             among = f"(saga, id, born, revision) IN (SELECT saga, id, born, rev FROM {table} k)"
             return f"WHERE {among} AND ready IS NULL RETURNING saga, id, born", params
 

@@ -107,11 +107,11 @@ class Simulation:
 
     def _publish(self, message: Message) -> None:
         if message.identified:
-            if message.event[:2] in self._seen:
+            if message.event.key in self._seen:
                 return
-            self._seen.add(message.event[:2])
+            self._seen.add(message.event.key)
         for route in self.engine.catalog.routes(message):
-            if process := self._process(route.saga_id):
+            if process := self._process(route.key[1]):
                 process.drop_commands()
                 process.deliver(route, message, self._now)
                 self._settle(process)
@@ -154,7 +154,7 @@ class Simulation:
         """An instance's armed timers, in the order in which they would fire."""
         armed = self._live[saga_id].ledger.timers if saga_id in self._live else {}
         return {
-            name: to_moment(armed[name][0]) for name in sorted(armed, key=lambda n: armed[n][0])
+            name: to_moment(armed[name].due) for name in sorted(armed, key=lambda n: armed[n].due)
         }
 
     def advance(self, until: datetime, stop: Callable[[], bool] = bool) -> None:
@@ -185,7 +185,7 @@ class Simulation:
 
     def unfinished(self) -> dict[str, str | None]:
         """The step of each instance that has started and not ended."""
-        return {id: it.step or None for id, it in self._live.items() if it.ledger.version}
+        return {id: it.step or None for id, it in self._live.items() if it.shape.version}
 
     def unstarted(self) -> set[str]:
         """The ids that events came for, and no start."""
@@ -194,7 +194,8 @@ class Simulation:
     def _process(self, saga_id: str) -> _Process | None:
         """None once it has ended."""
         if saga_id not in self._live and saga_id not in self._ended:
-            process = _Process(self.engine.program, saga_id, None, lambda _: [[]], self._now)
+            program = self.engine.program
+            process = _Process(program, (program.name, saga_id), None, lambda _: [[]], self._now)
             process.simulation, process.queued = self, None
             self._live[saga_id] = process
         return self._live.get(saga_id)

@@ -11,7 +11,7 @@ from random import Random
 from time import monotonic
 
 import nats
-import orjson
+from msgspec import json
 
 from occurrent_saga import Admin, Status
 from tests.servers.brokers import nats_server
@@ -86,7 +86,7 @@ class Chaos:
 
     async def send(self, name, number, after=0, **more):
         await asyncio.sleep(after)
-        id, body = f"{name}-{number}", orjson.dumps({"number": number, **more})
+        id, body = f"{name}-{number}", json.encode({"number": number, **more})
         await self.stream.publish(SUBJECT, body, headers={"type": name, "Nats-Msg-Id": id})
         self.sent.add(id)
 

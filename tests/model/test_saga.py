@@ -1,10 +1,10 @@
 from enum import StrEnum
 from uuid import UUID
 
-import orjson
 import pytest
 from attrs import asdict
 from attrs.exceptions import FrozenInstanceError
+from msgspec import json
 
 from examples import checkout, lobby, orders, transfer
 from occurrent_saga import Metadata, Outline, ReactionError, saga
@@ -78,4 +78,4 @@ def test_the_outline_gives_each_steps_branches_and_where_they_lead():
 
 @pytest.mark.parametrize("it", [orders.by_core, lobby.lobby, transfer.transfer, checkout.checkout])
 def test_an_outline_is_plain_data(it):
-    assert Outline.from_data(orjson.loads(orjson.dumps(asdict(it.outline)))) == it.outline
+    assert Outline.from_data(json.decode(json.encode(asdict(it.outline)))) == it.outline

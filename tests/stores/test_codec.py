@@ -30,12 +30,12 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import attrs
-import orjson
 import pydantic
 import pytest
 from attrs import define, field, frozen
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import json
 
 from occurrent_saga import (
     Codec,
@@ -326,7 +326,7 @@ def trip(value, *types, codec=None):
     writer = Serializer(types, codec)
     text, again = writer.write(value)[0], writer.write(value)[0]
     assert text == again
-    return Serializer(types, codec).read(orjson.loads(text))
+    return Serializer(types, codec).read(json.decode(text))
 
 
 def named(cases):
@@ -352,7 +352,7 @@ def test_a_class_that_was_right_before_is_still_checked():
     for wrong in (Dog(None), Dog("rex", True), Dog("\ud800")):
         with pytest.raises(EncodingError, match=r"Dog\.(name|tricks)"):
             serializer.write(wrong)
-    assert serializer.read(orjson.loads(serializer.write(Dog("x", 2**64))[0])) == Dog("x", 2**64)
+    assert serializer.read(json.decode(serializer.write(Dog("x", 2**64))[0])) == Dog("x", 2**64)
 
 
 SCALARS = st.one_of(
@@ -477,7 +477,7 @@ def test_a_class_is_stored_under_its_own_name_and_may_move_or_be_renamed():
     moved = attrs.make_class("Rock", ["name"])
     renamed = stored(former=["Rock"])(attrs.make_class("Stone", ["name"]))
     for cls in (moved, renamed):
-        assert Serializer([cls]).read(orjson.loads(text)) == cls("x")
+        assert Serializer([cls]).read(json.decode(text)) == cls("x")
 
 
 def test_another_programs_data_may_use_a_models_aliases():
@@ -501,7 +501,7 @@ def test_a_subclass_defined_later_is_found_whatever_else_is_declared():
     base = attrs.make_class("Base", [])
     writer, reader = Serializer([Row, Named, base]), Serializer([base])
     later = attrs.make_class("Later", ["n"], bases=(base,))
-    assert reader.read(orjson.loads(writer.write(later(1))[0])) == later(1)
+    assert reader.read(json.decode(writer.write(later(1))[0])) == later(1)
 
 
 @pytest.mark.parametrize("name", ["Dog", "os.system", "subprocess.Popen"])
@@ -517,7 +517,7 @@ def test_stored_text_cannot_name_a_class_that_was_not_declared(name):
 def test_an_annotation_may_be_widened_or_narrowed(before, after, value):
     old, new = holder(before), holder(after)
     text = Serializer([old]).write(old(value))[0]
-    assert repr(Serializer([new]).read(orjson.loads(text))) == repr(new(value))
+    assert repr(Serializer([new]).read(json.decode(text))) == repr(new(value))
 
 
 def nested(depth, width=1):

@@ -179,7 +179,8 @@ def test_plans_made_for_empty_tables_read_few_rows_of_full_ones(postgres):
             runner.run_pending()
             runner.publish(Told(key, send=("y",), end=True))
             runner.run_pending()
-            runner.store.journal([(*runner.store.load([("puppet", key)])[0][:3], 1, 9)])
+            (row,) = runner.store.load([("puppet", key)])
+            runner.store.journal([(*row.key, row.born, 1, 9)])
 
     runner = postgres.runner()
     postgres.sql("VACUUM ANALYZE {0}.instances, {0}.events, {0}.journal")

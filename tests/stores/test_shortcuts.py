@@ -5,11 +5,11 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
-import orjson
 import pytest
 from attrs import frozen
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import json
 
 from occurrent_saga import EncodingError
 from occurrent_saga.stores.codec import Serializer
@@ -62,7 +62,7 @@ def written(serializer, value):
         text, copy = serializer.write(value)
     except EncodingError as error:
         return str(error)
-    return text, repr(copy), repr(serializer.read(orjson.loads(text)))
+    return text, repr(copy), repr(serializer.read(json.decode(text)))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

@@ -16,7 +16,7 @@ class NotAtomic(MemoryStore):
 
 class Unfenced(MemoryStore):
     def commit(self, batch):
-        owners = [row.owner for row in self.load([row[:2] for row in batch.worked])]
+        owners = [row.owner for row in self.load([row.key for row in batch.worked])]
         super().commit(evolve(batch, worker=owners[0]) if owners else batch)
 
 

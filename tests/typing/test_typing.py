@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import orjson
 import pytest
+from msgspec import json
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ["orders", "lobby", "auction", "traffic_fines", "checkout", "transfer", "cart"]
@@ -24,13 +24,13 @@ def output_of(*command):
 
 def mypy():
     options = "--strict", "--explicit-package-bases", "--follow-imports=silent", "--output=json"
-    for it in map(orjson.loads, output_of("mypy", *options).splitlines()):
+    for it in map(json.decode, output_of("mypy", *options).splitlines()):
         if it["severity"] == "error":
             yield Path(it["file"]).name, it["line"], it["message"]
 
 
 def pyright():
-    report = orjson.loads(output_of("pyright", "--pythonpath", sys.executable, "--outputjson"))
+    report = json.decode(output_of("pyright", "--pythonpath", sys.executable, "--outputjson"))
     for it in report["generalDiagnostics"]:
         if it["severity"] == "error":
             yield Path(it["file"]).name, it["range"]["start"]["line"] + 1, it["message"]

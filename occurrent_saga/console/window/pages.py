@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
+from msgspec import json
 from starlette.exceptions import HTTPException
 
 from ... import Reader, Status
@@ -88,7 +88,7 @@ def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
     }
     if found:
         # Each entry holds a whole state. A transaction has few that do, and needs them all.
-        size = 1 if run_of(found) else len(orjson.dumps(found.state))
+        size = 1 if run_of(found) else len(json.encode(found.state))
         depth = max(PAGE, min(PATH, PATH_BYTES // size))
         recent = list(records(reader, saga, id, total - depth + 1, total))
         outline = outlines(reader.store).get((saga, found.saga_version))

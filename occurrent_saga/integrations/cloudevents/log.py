@@ -7,8 +7,8 @@ from json import detect_encoding
 from os import PathLike
 from typing import IO, Any, TypeAlias
 
-import orjson
 from attrs import frozen
+from msgspec import json
 
 from ...model.errors import UnreadableError
 from ...model.inputs import Envelope
@@ -44,8 +44,7 @@ def export_log(reader: Reader, file: File) -> int:
         # A reader that knows no classes gives each event just as it is stored.
         for envelope in Reader(reader.store).events():
             attributes, data = parts_of(envelope)
-            options = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
-            line = orjson.dumps({**attributes, "data": data}, option=options)
+            line = json.encode({**attributes, "data": data}) + b"\n"
             out.write(line.decode() if _is_text(out) else line)
             count += 1
     return count

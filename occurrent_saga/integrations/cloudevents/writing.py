@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
-import orjson
 from cloudevents.core.v1.event import CloudEvent
 
 from ...model.errors import EncodingError, UnreadableError
@@ -84,7 +83,7 @@ def _serializer(cls: type, *conversions: Any) -> Serializer:
 
 def _plainest(serializer: Serializer, text: str) -> Any:
     """Stored JSON, without the tags of each field that reads back the same without them."""
-    data = orjson.loads(text)
+    data = json.loads(text)
     for name, tagged in list(data.items()) if type(data) is dict else ():
         if (plain := _untagged(tagged)) != tagged:
             with suppress(UnreadableError, EncodingError):

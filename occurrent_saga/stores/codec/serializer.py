@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-import orjson
+from msgspec import json
 
 from ...model.errors import EncodingError, UnreadableError
 from ...model.storage import Codec, stored_name
@@ -47,7 +47,7 @@ class Serializer:
         if flat := shortcuts.flat.get(cls):
             try:
                 text = flat(value)
-            except orjson.JSONEncodeError:
+            except UnicodeError:
                 text = None
             if text is not None and len(text) <= MAX_BYTES:
                 return text.decode(), value
@@ -61,7 +61,7 @@ class Serializer:
             immutable = shortcuts.proven.get(signature)
             if immutable or (immutable is not None and not copy):
                 return text.decode(), value
-            read = self._load(orjson.loads(text))
+            read = self._load(json.decode(text))
             if immutable is None:
                 self._compare(value, read, 0)
                 if signature:
@@ -155,13 +155,12 @@ class Serializer:
 
 def _dumps(data: Any) -> bytes:
     try:
-        return orjson.dumps(data)
-    except orjson.JSONEncodeError as error:
-        if "Recursion" in str(error):
-            raise Misfit(f"it is nested more than {MAX_DEPTH} deep") from None
+        return json.encode(data)
+    except (TypeError, ValueError) as error:
+        why = "it holds half a surrogate pair" if isinstance(error, UnicodeError) else str(error)
         for key, item in data.items() if type(data) is dict else ():
-            with suppress(orjson.JSONEncodeError):
-                orjson.dumps(item)
+            with suppress(TypeError, ValueError):
+                json.encode(item)
                 continue
-            raise Misfit(str(error), f".{key}") from None
-        raise
+            raise Misfit(why, f".{key}") from None
+        raise Misfit(why) from None

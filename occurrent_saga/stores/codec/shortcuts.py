@@ -14,7 +14,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
-import orjson
+from msgspec import json
 
 from ...model.types import members
 from .names import Names
@@ -93,9 +93,14 @@ def _flat_writer(cls: type, known: Names, options: list[set[Any]]) -> Callable[[
     items = [f"{key!r}: {it!r}" for key, it in known.heading(cls).items()]
     items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
     tests = [f"type(f{at} := value.{name}) in types[{at}]" for at, name in enumerate(names)]
+    tests += [
+        f"(type(f{at}) is not int or {-(2**63)} <= f{at} < {2**64})"
+        for at, it in enumerate(options)
+        if int in it
+    ]
     tests.append(f"len(vars(value)) <= {len(names)}" if cls.__dictoffset__ else "True")
     source = f"lambda value: dumps({{{', '.join(items)}}}) if {' and '.join(tests)} else None"
-    writer: Callable[[Any], Any] = eval(source, {"dumps": orjson.dumps, "types": options})
+    writer: Callable[[Any], Any] = eval(source, {"dumps": json.encode, "types": options})
     return writer
 
 

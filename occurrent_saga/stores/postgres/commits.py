@@ -7,10 +7,11 @@ from threading import get_ident
 from typing import Any, TypeAlias, get_type_hints
 from uuid import uuid4
 
-import orjson
+from msgspec import json
+from msgspec.structs import astuple
 
 from ...model.errors import ConflictError
-from ..interface import Batch, Entry, Event, RewoundError, Row
+from ..interface import Batch, Event, RewoundError, Row
 from .notices import Announcer, is_news
 from .server import REWOUND, STALE, Connection, Server
 
@@ -18,7 +19,8 @@ Columns: TypeAlias = tuple[tuple[str, Any], ...]
 """Names, each with its Python type."""
 
 _TYPES = {int: "bigint", int | None: "bigint", bool: "boolean"}
-_ROW, _EVENT, _ENTRY = (tuple(get_type_hints(it).items()) for it in (Row, Event, Entry))
+_ROW, _EVENT = (tuple(get_type_hints(it).items()) for it in (Row, Event))
+_ENTRY = (*_ROW[:3], ("position", int), ("doc", str), ("source", str), ("event_id", str))
 
 
 @cache
@@ -34,8 +36,8 @@ def unpacked(columns: Columns) -> str:
     )
 
 
-def packed(rows: Sequence[Sequence[Any]]) -> str:
-    return orjson.dumps(rows, tuple).decode()
+def packed(rows: Sequence[object]) -> str:
+    return json.encode(rows).decode()
 
 
 def _insert(table: str, columns: Columns) -> str:
@@ -61,7 +63,7 @@ def _update(columns: Columns) -> str:
     )
 
 
-_READY = Row._fields.index("ready")
+_READY = Row.__struct_fields__.index("ready")
 _PARTS = {
     "updated": _update(_ROW),
     "advanced": _update(_ROW[:4] + _ROW[_READY:]),
@@ -100,19 +102,22 @@ def _statement(parts: tuple[str, ...], own: bool, durable: bool) -> str:
 
 def statement(batch: Batch, receipt: tuple[str, int, str] | None = None) -> tuple[str, list[Any]]:
     """`receipt` is a writer, its serial number and an uptime. It is for a commit of our own."""
-    updated: list[tuple[Any, ...]] = [(*row, None) for row in batch.changed]
+    updated: list[tuple[Any, ...]] = [(*astuple(row), None) for row in batch.changed]
     advanced, worker = [], batch.worker or ""
     if batch.entries or updated:
-        updated += [(*row, worker) for row in batch.worked]
+        updated += [(*astuple(row), worker) for row in batch.worked]
     else:  # Only a journal entry changes a state, so there is no need to send it.
-        advanced = [(*row[:4], *row[_READY:], worker) for row in batch.worked]
-    every: tuple[Sequence[Sequence[Any]], ...] = (
+        advanced = [(*row[:4], *row[_READY:], worker) for row in map(astuple, batch.worked)]
+    every: tuple[Sequence[object], ...] = (
         sorted(updated),
         sorted(advanced),
-        sorted(row[:4] for row in batch.removed),
+        sorted(astuple(row)[:4] for row in batch.removed),
         sorted(batch.created),
         batch.events,
-        batch.entries,
+        [
+            (it.saga, it.id, it.born, it.position, it.doc, *(it.event.key if it.event else ()))
+            for it in batch.entries
+        ],
     )
     parts = {name: rows for name, rows in zip(_PARTS, every, strict=True) if rows}
     sql = _statement(tuple(parts), bool(receipt), batch.durable or not receipt)

@@ -142,7 +142,7 @@ class PostgresStore(SqlStore):
 
         found = server.attempt(work)
         ready, due, *_ = found[0]
-        rows = [Row._make(it[3:]) for it in found if it[3] is not None]
+        rows = [Row(*it[3:]) for it in found if it[3] is not None]
         if len(rows) < limit and ready is not None and ready <= now:
             ready = now + _LOCKED_FOR
         return Work(sorted(rows, key=attrgetter("ready")), ready, due)

@@ -1,6 +1,7 @@
 """A ready row goes to one live worker that can serve it, and only that worker can finish it."""
 
 import pytest
+from msgspec.structs import replace
 
 from ...model.errors import ConflictError
 from ...stores.interface import Batch, Scope, Store
@@ -30,7 +31,7 @@ class Claims:
         a, b, c = row("a", ready=30), row("b", ready=-(2**59)), row("c", ready=20)
         store = filled(open_store, a, b, c, row("d", ready=31), row("idle", due=99))
         worker = store.join()
-        claimed = [each._replace(owner=worker) for each in (b, c, a)]
+        claimed = [replace(each, owner=worker) for each in (b, c, a)]
         assert store.poll(worker, SCOPE, 30, 0) == ([], b.ready, 99)
         assert store.poll(worker, SCOPE, 30, 2) == (claimed[:2], 30, 99)
         assert store.poll(worker, SCOPE, 30, 2) == (claimed[2:], 31, 99)
@@ -81,7 +82,7 @@ class Claims:
         for owner, claimable in ((worker, []), (None, ["a"])):
             new = successor(new, owner=owner, ready=5, needs=2, review=True, ledger=f'"{owner}"')
             if journalled:
-                new = new._replace(version=new.version + 1, state=f'"{owner}"', due=new.revision)
+                new = replace(new, version=new.version + 1, state=f'"{owner}"', due=new.revision)
             entries = [entry(new, new.version)] if journalled else []
             store.commit(Batch(worked=[new], entries=entries, worker=worker))
             assert stored(store, new) == new

@@ -5,6 +5,7 @@ from threading import Thread
 from time import monotonic, sleep
 
 import pytest
+from msgspec.structs import replace
 
 from ...model.errors import ConflictError
 from ...stores.interface import COMPLETED, PARKED, Batch, Edition, Query, Span, Store
@@ -54,25 +55,25 @@ class Commits:
     ) -> None:
         text, far = '{"z":  1.10, "a": "\\u0000 \u00e9"}', 2**62 + 1
         full = row("full", born=far, version=2, status=PARKED, step="pay", shape=text, due=far)
-        full = full._replace(
-            changed=-far, state=text, ready=-far, needs=3, review=True, ledger=text
+        full = replace(
+            full, changed=-far, state=text, ready=-far, needs=3, review=True, ledger=text
         )
         bare = row("bare", state=None)
         rich = event("rich", body=text, time=-far, correlation="c", causation="d", headers=text)
         events = [rich, event("plain", source="", arrived=far)]
-        entries = [entry(full, 1, rich)._replace(doc=text), entry(full, 2, events[1])]
+        entries = [replace(entry(full, 1, rich), doc=text), entry(full, 2, events[1])]
         first = open_store()
         first.commit(Batch(events, entries, [full, bare], durable=durable))
         first.close()
         store = open_store()
-        assert sorted(store.load([full[:2], ("s", "absent"), bare[:2]])) == [bare, full]
-        assert journal(store, full) == list(zip(entries, events, strict=True))
+        assert sorted(store.load([full.key, ("s", "absent"), bare.key])) == [bare, full]
+        assert journal(store, full) == entries
         assert logged(store) == events
 
     def test_a_change_replaces_the_row(self, open_store: Opener) -> None:
         store = filled(open_store, old := row("a", due=5))
         new = successor(old, version=1, status=COMPLETED, step="x", shape="[1]", changed=20)
-        new = new._replace(due=None, state="2", ready=7, needs=1, review=True, ledger="[]")
+        new = replace(new, due=None, state="2", ready=7, needs=1, review=True, ledger="[]")
         store.commit(Batch(changed=[new], entries=[entry(new, 1)]))
         assert stored(open_store(), old) == new
 
@@ -96,8 +97,8 @@ class Commits:
         with pytest.raises(ConflictError):
             store.commit(batch(bad))
         assert store.select(Query(), 10) == [doomed, kept, _OLD]
-        assert (logged(store), store.seen([fresh[:2]])) == ([_SEEN], set())
-        assert (journal(store, new), journal(store, doomed)) == ([], [(entry(doomed, 1), None)])
+        assert (logged(store), store.seen([fresh.key])) == ([_SEEN], set())
+        assert (journal(store, new), journal(store, doomed)) == ([], [entry(doomed, 1)])
         store.commit(batch(Batch()))
         assert stored(store, new) == new
 
@@ -109,7 +110,7 @@ class Commits:
         assert store.poll(store.join(), SCOPE, 100, 10) == ([], None, None)
         new = row("a", born=2, version=1)
         store.commit(Batch(created=[new], entries=[entry(new, 1)]))
-        assert (journal(store, old), journal(store, new)) == ([], [(entry(new, 1), None)])
+        assert (journal(store, old), journal(store, new)) == ([], [entry(new, 1)])
 
     def test_an_event_is_known_by_its_source_and_id_together(self, open_store: Opener) -> None:
         store, keys = open_store(), [("a", "bc"), ("ab", "c"), ("", "abc"), ("b", "bc")]
@@ -119,13 +120,13 @@ class Commits:
     def test_each_span_gets_its_own_entries_in_order(self, open_store: Opener) -> None:
         store, cause = open_store(), event("e")
         a, b = row("a", version=12), row("a", saga="t", version=1)
-        lines = [
-            (entry(a, n, cause), cause) if n % 2 else (entry(a, n), None) for n in range(1, 13)
-        ]
-        store.commit(Batch([cause], [*(it for it, _ in lines), entry(b, 1, cause)], [a, b]))
+        lines = [entry(a, n, cause if n % 2 else None) for n in range(1, 13)]
+        store.commit(Batch([cause], [*lines, entry(b, 1, cause)], [a, b]))
         spans = [(b, 1, 1), (a, 8, 11), (row("absent"), 1, 5), (a, 12, 99), (a, 3, 2), (a, 8, 11)]
-        assert store.journal([Span(*of[:3], first, last) for of, first, last in spans]) == [
-            [(entry(b, 1, cause), cause)],
+        assert store.journal(
+            [Span(*of.key, of.born, first, last) for of, first, last in spans]
+        ) == [
+            [entry(b, 1, cause)],
             *(lines[7:11], [], lines[11:], [], lines[7:11]),
         ]
 
@@ -146,18 +147,18 @@ class Commits:
         entries = [entry(of, 1, cause) for of, cause in zip(rows, events, strict=True)]
         store = open_store()
         store.commit(Batch(events, entries, rows))
-        assert sorted(store.load([each[:2] for each in rows])) == sorted(rows)
-        assert store.seen([each[:2] for each in events]) == {each[:2] for each in events}
+        assert sorted(store.load([each.key for each in rows])) == sorted(rows)
+        assert store.seen([each.key for each in events]) == {each.key for each in events}
         for of, line, cause in zip(rows, entries, events, strict=True):
-            assert (stored(store, of), journal(store, of)) == (of, [(line, cause)])
+            assert (stored(store, of), journal(store, of)) == (of, [line])
             assert [each for _, each in store.log(0, 100, cause.correlation)] == [cause]
             assert store.select(Query(step=of.step), 100) == [of]
 
     def test_a_large_batch_and_a_large_state_are_stored(self, open_store: Opener) -> None:
         rows = [row(f"{n:04}") for n in range(3000)]
-        rows[0] = rows[0]._replace(state=f'"{"x" * 2**20}"')
+        rows[0] = replace(rows[0], state=f'"{"x" * 2**20}"')
         store = filled(open_store, *rows)
-        assert sorted(store.load([each[:2] for each in rows])) == rows
+        assert sorted(store.load([each.key for each in rows])) == rows
 
     def test_an_edition_is_registered_once(self, open_store: Opener) -> None:
         editions = [Edition("s", 1, "{}"), Edition("s", 2, "[]"), Edition("t", 1, "{}")]
@@ -187,7 +188,7 @@ class Commits:
             return won
 
         winners, store = sorted(it for won in race(open_store, create) for it in won), open_store()
-        assert [each[1:3] for each in store.select(Query(), 100)] == winners
+        assert [(each.id, each.born) for each in store.select(Query(), 100)] == winners
         assert len(logged(store)) == len(winners) == 15
 
     def test_racing_writers_lose_no_change(self, open_store: Opener) -> None:
@@ -204,8 +205,8 @@ class Commits:
         store = filled(open_store, row("a"), row("b"))
         race(open_store, bump)
         for each in (row("a"), row("b")):
-            assert stored(store, each) == each._replace(revision=41, version=40)
-            assert [line.position for line, _ in journal(store, each)] == list(range(1, 41))
+            assert stored(store, each) == replace(each, revision=41, version=40)
+            assert [line.position for line in journal(store, each)] == list(range(1, 41))
 
     def test_paging_the_log_while_others_write_skips_nothing(self, open_store: Opener) -> None:
         def write(store: Store, racer: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from ...model.errors import ConflictError
 from ...stores.interface import (
@@ -59,7 +60,7 @@ class _Model:
     def __init__(self, store: Store) -> None:
         self.store, self.workers = store, [store.join(), store.join()]
         self.rows: dict[Key, Row] = {}
-        self.journals: dict[Key, list[tuple[Entry, Event]]] = {}
+        self.journals: dict[Key, list[Entry]] = {}
         self.log: list[Event] = []
 
     def commit(self, number: int, writes: list[tuple[Key, str, Row]]) -> None:
@@ -69,11 +70,11 @@ class _Model:
             # No two rows share a time, so that every order is determined.
             times = {"due": new.due, "ready": new.ready}
             apart = {name: at - _KEYS.index(key) for name, at in times.items() if at is not None}
-            new = Row(*key, *new[2:])._replace(version=1, **apart)  # type: ignore[arg-type]
+            new = replace(new, saga=key[0], id=key[1], version=1, **apart)
             if old := self.rows.get(key):
                 revision = old.revision + (how != "stale")
                 owner = None if how == "finish" else old.owner
-                new = new._replace(revision=revision, version=old.version + 1, owner=owner)
+                new = replace(new, revision=revision, version=old.version + 1, owner=owner)
                 working = how in ("work", "finish")
                 refused |= how == "stale" or (working and old.owner != worker)
                 rows = batch.removed if how == "remove" else batch.changed
@@ -86,36 +87,36 @@ class _Model:
             self.store.commit(batch)
         if not refused:
             self.log.append(cause)
-            self.rows |= {it[:2]: it for it in (*batch.created, *batch.changed, *batch.worked)}
+            self.rows |= {it.key: it for it in (*batch.created, *batch.changed, *batch.worked)}
             for line in batch.entries:
-                self.journals.setdefault(line[:2], []).append((line, cause))
+                self.journals.setdefault((line.saga, line.id), []).append(line)
             for each in batch.removed:
-                del self.rows[each[:2]], self.journals[each[:2]]
+                del self.rows[each.key], self.journals[each.key]
 
     def poll(self, number: int, scope: Scope, now: int, limit: int) -> None:
         served = [it for it in self.rows.values() if it.needs <= scope.editions.get(it.saga, -1)]
         free = [it for it in served if not it.owner and (scope.reviews or not it.review)]
         ready = sorted((it.ready, it) for it in free if it.ready is not None)
         due = sorted((it.due, it.saga, it.id) for it in served if it.due is not None)
-        claimed = [it._replace(owner=self.workers[number]) for at, it in ready if at <= now][:limit]
+        claimed = [replace(it, owner=self.workers[number]) for at, it in ready if at <= now][:limit]
         left = [at for at, _ in ready[len(claimed) :]]
         expected = claimed, min(left, default=None), due[0][0] if due else None
         assert self.store.poll(self.workers[number], scope, now, limit) == expected
         assert self.store.due(scope, now, 2) == [(*key, at) for at, *key in due if at <= now][:2]
-        self.rows |= {each[:2]: each for each in claimed}
+        self.rows |= {each.key: each for each in claimed}
 
     def release(self, number: int, keep: set[Key]) -> None:
         self.store.release(self.workers[number], keep)
         for key, each in self.rows.items():
             if each.owner == self.workers[number] and key not in keep:
-                self.rows[key] = each._replace(owner=None)
+                self.rows[key] = replace(each, owner=None)
 
     def compare(self) -> None:
         store, rows = self.store, sorted(self.rows.values())
         assert sorted(store.load(_KEYS)) == store.select(_ALL, 10) == rows
         assert store.count(Query()) == sum(each.status in VISIBLE for each in rows)
         assert sorted(store.groups()) == sorted({(r.status, r.saga, r.step, r.shape) for r in rows})
-        assert {each[:2]: journal(store, each) for each in rows} == self.journals
+        assert {each.key: journal(store, each) for each in rows} == self.journals
         assert logged(store) == self.log
 
     def empty(self) -> None:

@@ -1,6 +1,7 @@
 """Listing, counting, grouping and pruning."""
 
 import pytest
+from msgspec.structs import replace
 
 from ...model.errors import ConflictError
 from ...stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Batch, Query, Row, Store
@@ -66,7 +67,7 @@ class Queries:
         store, query = filled(open_store, *rows), Query(saga=saga)
         expected = sorted(each for each in rows if saga in (None, each.saga))
         for start in range(0, len(expected) + 7, 7):
-            after = expected[:start][-1][:2] if start else None
+            after = expected[:start][-1].key if start else None
             assert store.select(query, 7, after) == expected[start : start + 7]
 
     def test_a_prefix_is_plain_text(self, open_store: Opener) -> None:
@@ -90,24 +91,24 @@ class Queries:
     ) -> None:
         old = row("old", version=1, status=COMPLETED)
         kept = [
-            old._replace(id="active", status=ACTIVE),
-            old._replace(id="parked", status=PARKED),
-            old._replace(id="recent", changed=11),
-            old._replace(id="unsent", ready=1),
+            replace(old, id="active", status=ACTIVE),
+            replace(old, id="parked", status=PARKED),
+            replace(old, id="recent", changed=11),
+            replace(old, id="unsent", ready=1),
         ]
         store = _with_history(open_store, old, *kept)
         assert store.prune(10, None) == 1
-        assert (stored(store, old), journal(store, old)) == (old._replace(state=None), [])
+        assert (stored(store, old), journal(store, old)) == (replace(old, state=None), [])
         for each in kept:
             cause = event(each.id, arrived=each.changed)
             assert stored(store, each) == each
-            assert journal(store, each) == [(entry(each, 1, cause), cause)]
+            assert journal(store, each) == [entry(each, 1, cause)]
         assert [each.id for each in logged(store)] == ids(kept)
         assert store.prune(10, None) == 0
 
     def test_pruning_deletes_early_and_gone_rows(self, open_store: Opener) -> None:
         early, gone = row("early", version=1, status=EARLY), row("gone", version=1, status=GONE)
-        recent = early._replace(id="recent", changed=11)
+        recent = replace(early, id="recent", changed=11)
         store = _with_history(open_store, early, gone, recent)
         assert store.prune(10, None) == 2
         assert store.select(Query(statuses=(EARLY, GONE)), 10) == [recent]
@@ -132,7 +133,7 @@ class Queries:
         store.commit(Batch([loose, shared, recent], entries, [done, live]))
         positions = store.log(0, 10)
         store.prune(10, 10)
-        assert journal(store, live) == [(entries[1], shared)]
+        assert journal(store, live) == [entries[1]]
         assert store.log(0, 10) == positions[1:]
 
     def test_log_positions_are_not_used_again_after_pruning(self, open_store: Opener) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
+from msgspec.structs import replace
+
 from ...stores.interface import ACTIVE, Batch, Entry, Event, Row, Scope, Span, Store
 
 T = TypeVar("T")
@@ -20,20 +22,19 @@ ODD_TEXT = (
 
 def row(id: str, **fields: Any) -> Row:
     new = Row("s", id, 1, 1, 0, ACTIVE, "", "[]", 10, None, "{}", None, 0, False, "{}", None)
-    return new._replace(**fields)
+    return replace(new, **fields)
 
 
 def successor(old: Row, **fields: Any) -> Row:
-    return old._replace(**{"revision": old.revision + 1, **fields})
+    return replace(old, **{"revision": old.revision + 1, **fields})
 
 
 def event(id: str, **fields: Any) -> Event:
-    return Event("shop", id, '{"n": 1}', None, 10, None, None, None)._replace(**fields)
+    return replace(Event("shop", id, '{"n": 1}', None, 10, None, None, None), **fields)
 
 
 def entry(of: Row, position: int, names: Event | None = None) -> Entry:
-    source, id = names[:2] if names else (None, None)
-    return Entry(of.saga, of.id, of.born, position, source, id, f'{{"position": {position}}}')
+    return Entry(of.saga, of.id, of.born, position, f'{{"position": {position}}}', names)
 
 
 def filled(open_store: Opener, *rows: Row) -> Store:
@@ -47,10 +48,10 @@ def ids(rows: Iterable[Row]) -> list[str]:
 
 
 def stored(store: Store, of: Row) -> Row | None:
-    return next(iter(store.load([of[:2]])), None)
+    return next(iter(store.load([of.key])), None)
 
 
-def journal(store: Store, of: Row) -> list[tuple[Entry, Event | None]]:
+def journal(store: Store, of: Row) -> list[Entry]:
     return store.journal([Span(of.saga, of.id, of.born, 1, 10_000)])[0]
 
 

@@ -1,4 +1,4 @@
-"""The file store: SQLite in WAL mode, shared safely by the processes of one machine."""
+"""The SQL store in the dialect of SQLite, with its file, its connection and its claims."""
 
 import os
 import sqlite3
@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from operator import attrgetter, itemgetter
+from itertools import starmap
+from operator import attrgetter
 from pathlib import Path
 from threading import RLock
 from time import monotonic, sleep
@@ -14,40 +15,17 @@ from typing import Any
 from uuid import uuid4
 from weakref import WeakSet
 
-import orjson
 from attrs import evolve
+from msgspec import json
 
-from ..model.errors import ConflictError, StoreError
-from .interface import FORMAT, Batch, Entry, Event, Query, Row, Scope, Work
+from ...model.errors import ConflictError, StoreError
+from ..interface import FORMAT, Batch, Query, Row, Scope, Work
+from ..sql import SqlStore
+from .commits import write
 from .presence import Presence
-from .sql import SqlStore
 
 _APPLICATION_ID = 0x53414741  # "SAGA"
 _FEW = 30_000
-
-
-def _insert(table: str, columns: Sequence[str]) -> str:
-    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-
-
-def _update(columns: Sequence[str], *, fenced: bool) -> tuple[str, Any]:
-    """A statement, and what picks its parameters from a row. The worker comes last, if fenced."""
-    names = ["saga", "id", "born", "revision", *columns]
-    changes = ", ".join(f"{name} = ?{at}" for at, name in enumerate(names, 1) if at > 3)
-    fence = f" AND owner = ?{len(names) + 1}" if fenced else ""
-    where = f"saga = ?1 AND id = ?2 AND born = ?3 AND revision = ?4 - 1{fence}"
-    return f"UPDATE instances SET {changes} WHERE {where}", itemgetter(
-        *map(Row._fields.index, names)
-    )
-
-
-_INSERT_EVENT = _insert("events", Event._fields)
-_INSERT_ENTRY = _insert("journal", Entry._fields)
-_INSERT_ROW = _insert("instances", Row._fields)
-_CHANGE = _update(Row._fields[4:-1], fenced=False)
-_WORK = _update(Row._fields[4:], fenced=True)
-# SQLite rewrites each index whose column is set, even to the same value.
-_WORK_LIGHTLY = _update(Row._fields[Row._fields.index("ready") :], fenced=True)
 
 
 class SqliteStore(SqlStore):
@@ -127,7 +105,7 @@ class SqliteStore(SqlStore):
                 sleep(0.01)
         db.execute("BEGIN IMMEDIATE")
         if not self._recognise(db):
-            for statement in Path(__file__).with_suffix(".sql").read_text().split(";"):
+            for statement in Path(__file__).with_name("schema.sql").read_text().split(";"):
                 db.execute(statement)
             db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             db.execute(f"PRAGMA user_version = {FORMAT}")
@@ -179,37 +157,11 @@ class SqliteStore(SqlStore):
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
         if len(rows) == 1:
             return _subquery(tuple(columns), True), list(rows[0])
-        return _subquery(tuple(columns), False), [orjson.dumps(list(map(tuple, rows))).decode()]
+        return _subquery(tuple(columns), False), [json.encode(rows).decode()]
 
     def commit(self, batch: Batch) -> None:
-        def expect(count: int, sql: str, rows: Any) -> None:
-            if db.executemany(sql, rows).rowcount != count:
-                raise ConflictError("Another writer changed an instance of this batch.")
-
         with self._transaction(batch.durable) as db:
-            if rows := batch.changed:
-                expect(len(rows), _CHANGE[0], map(_CHANGE[1], rows))
-            if batch.worked:
-                journalled, fence = {entry[:2] for entry in batch.entries}, (batch.worker,)
-                for (sql, pick), wanted in ((_WORK, True), (_WORK_LIGHTLY, False)):
-                    if picked := [
-                        pick(row) + fence
-                        for row in batch.worked
-                        if (row[:2] in journalled) is wanted
-                    ]:
-                        expect(len(picked), sql, picked)
-            for sql, values in (
-                (_INSERT_ROW, batch.created),
-                (_INSERT_EVENT, batch.events),
-                (_INSERT_ENTRY, batch.entries),
-            ):
-                if values:
-                    db.executemany(sql, map(tuple, values))  # A plain tuple binds faster.
-            if rows := batch.removed:
-                where = "WHERE saga = ? AND id = ? AND born = ?"
-                stale = f"DELETE FROM instances {where} AND revision = ? - 1"
-                expect(len(rows), stale, [row[:4] for row in rows])
-                db.executemany(f"DELETE FROM journal {where}", [row[:3] for row in rows])
+            write(db, batch)
 
     def join(self) -> str:
         worker = uuid4().hex[:12]
@@ -245,7 +197,7 @@ class SqliteStore(SqlStore):
                 [worker, now, *params, limit],
             ).fetchall()
             ((ready, due, _),) = db.execute(outlook, [*params, *params, worker])
-        return Work(sorted(map(Row._make, claimed), key=attrgetter("ready")), ready, due)
+        return Work(sorted(starmap(Row, claimed), key=attrgetter("ready")), ready, due)
 
     def _bury(self, workers: list[str]) -> bool:
         with self._lock:
