@@ -45,7 +45,7 @@ from .model.storage import Codec, stored
 from .runtime.admin import Admin
 from .runtime.async_runner import AsyncRunner
 from .runtime.clock import Clock, ManualClock
-from .runtime.engine import Disposition
+from .runtime.messages import Disposition
 from .runtime.migration import MigrationReport, Snapshot
 from .runtime.observe import Observation
 from .runtime.reader import Reader

@@ -21,7 +21,7 @@ class Trail:
         self.missing = missing
         self.fetch = fetch
         self._first: list[Any] | None = None
-        self._matches: dict[tuple[Hashable, int], tuple[int, list[int]]] = {}
+        self._matches: dict[tuple[Hashable, int], tuple[int, list[int]]] | None = None
 
     def extended(self, length: int, event: object) -> "Trail":
         """The trail that has `event` after the first `length` events of this one."""
@@ -48,6 +48,8 @@ class Trail:
         self, key: Hashable, test: Callable[[Any], bool], start: int, stop: int
     ) -> list[int]:
         """Positions from `start` that pass `test`, perhaps beyond `stop`. Each is tested once."""
+        if self._matches is None:
+            self._matches = {}
         scanned, found = self._matches.get((key, start)) or (start, [])
         if scanned < stop:
             events = self.events() if scanned < self.missing else self._items
@@ -60,6 +62,7 @@ class Trail:
     def rewrite(self, length: int, events: list[Any]) -> None:
         """Replace what follows `length`. Only for a runner that lost a race, and holds no state."""
         self._items[length - self.missing :] = events
-        for (key, start), (scanned, found) in self._matches.items():
+        matches = self._matches or {}
+        for (key, start), (scanned, found) in matches.items():
             del found[bisect_left(found, length) :]
-            self._matches[key, start] = min(scanned, max(length, start)), found
+            matches[key, start] = min(scanned, max(length, start)), found

@@ -14,10 +14,10 @@ from ..model.saga import SagaId
 from ..stores.interface import ACTIVE, PARKED, VISIBLE, Key, Query
 from . import operations
 from .calls import review_call
-from .catalog import route
+from .catalog import Misroute, route
 from .desk import Unit
 from .engine import Process
-from .ledger import read_shape
+from .ledger import NOTHING, read_shape
 from .migration import MigrationReport, Snapshot, migrate
 from .operations import Refusal
 from .reader import key_of, scan
@@ -68,12 +68,12 @@ class Admin:
         except UnreadableError as error:
             raise Refusal(str(error)) from error
         routes = route(process.program, message)
-        if routes and routes[0].error:
+        if routes and isinstance(routes[0], Misroute):
             raise Refusal(f"Its correlator still fails: {routes[0].error!r}")
         unit.load(each.key for each in routes)
         for each in routes:
             unit.processes[each.key].deliver(each, message, unit.now)
-        process.ledger.troubles.clear()
+        process.ledger.troubles = NOTHING
         process.end()
         operations.audit(process, self.actor, "retry", unit.now)
 

@@ -35,6 +35,8 @@ from .messages import Message, Timing, seal
 from .operations import Refusal, resolve
 from .working_copy import describe, printable
 
+_BARE = Envelope(None)
+
 
 class Call(Struct, gc=False):
     key: Key
@@ -62,6 +64,9 @@ class Ending(Enum):
     """The handler returned, but what it returned cannot be used. Asking again would not help."""
     INTERRUPTED = auto()
     UNSTARTED = auto()
+
+
+DONE, HINDERED, REFUSED, RAISED, GARBLED, INTERRUPTED, UNSTARTED = Ending
 
 
 class Outcome(Struct, gc=False):
@@ -98,7 +103,7 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
         lost = "The process stopped during the call, before its outcome was stored."
         if not ledger.calling:
             lost = "An earlier attempt failed, and the call is no longer declared repeatable."
-        _failed(process, Outcome(call, Ending.GARBLED, (), _trouble("Interrupted", lost)), now)
+        _failed(process, Outcome(call, GARBLED, (), _trouble("Interrupted", lost)), now)
     if reviews and ledger.review_at is not None and ledger.review_at <= now and not ledger.troubles:
         try:
             if review := review_call(process):
@@ -139,59 +144,59 @@ def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
     try:
         if isinstance(result, IOResult):
             result = result._inner_value
-        if isinstance(result, GeneratorType | AsyncGeneratorType):
+        if type(result) is GeneratorType or type(result) is AsyncGeneratorType:
             raise TypeError("The handler is a generator, so none of it ran. Make it a function.")
         if call.is_review:
             if not isinstance(result, Succeeded | FailedNoEffect | Unresolved):
                 raise TypeError(f"The reconciler returned {type(result).__name__}, not a decision.")
-            return Outcome(call, Ending.DONE, decision=result)
+            return Outcome(call, DONE, decision=result)
         if call.handler.interpret:
             result = call.handler.interpret(call.command, result)
         if isinstance(result, Reply):
             replies = [_reply(call, n, it, events, now) for n, it in enumerate(result.events)]
-            return Outcome(call, Ending.DONE, replies)
+            return Outcome(call, DONE, replies)
         if isinstance(result, Failure):
-            return Outcome(call, Ending.REFUSED, (), _trouble("Failure", str(result.failure())))
+            return Outcome(call, REFUSED, (), _trouble("Failure", str(result.failure())))
     except Exception as error:
-        return Outcome(call, Ending.GARBLED, (), describe(error))
-    return Outcome(call, Ending.DONE)
+        return Outcome(call, GARBLED, (), describe(error))
+    return Outcome(call, DONE)
 
 
 def _reply(call: Call, number: int, item: object, events: Any, now: datetime) -> Message:
     context = call.context
-    given = item if isinstance(item, Envelope) else Envelope(item)
-    own, command_id = isinstance(given.event, Signal), context.command_id
+    given, value = (item, item.event) if isinstance(item, Envelope) else (_BARE, item)
+    own, command_id = isinstance(value, Signal), context.command_id
     envelope = Envelope(
-        given.event,
+        value,
         id=given.id,
         source=given.source or ("reply" if given.id is None else ""),
         # The calls of one run share its time, so each keeps its derived id if it is made anew.
         time=given.time or (context._cause.time if own and call.handler.interpret else None),
-        headers={**context.headers, **(given.headers or {})},
+        headers={**context.headers, **given.headers} if given.headers else context.headers,
         correlation_id=given.correlation_id or context.correlation_id,
         causation_id=given.causation_id or context._issue.request_id or command_id,
     )
     serializer = call.definition.serializer if own else events
     message = seal(serializer, envelope, f"{command_id}-{number}", now, logged=not own)
     if own and call.leftovers:
-        call.leftovers.inherit(call.command, given.event)
-        body = serializer.restored(given.event, call.leftovers)
+        call.leftovers.inherit(call.command, value)
+        body = serializer.restored(value, call.leftovers)
         message.event = replace(message.event, body=body)
     if own:
         message.call = _timing(call, to_micros(now))
     return message
 
 
-def record(process: Process, outcome: Outcome, now: int) -> list[Message]:
-    """Take in the outcome of the current call. Gives the events to publish in the same commit."""
-    call, ledger = outcome.call, process.ledger
-    if outcome.ending is Ending.UNSTARTED:
-        ledger.calling = False
-    elif outcome.ending is Ending.INTERRUPTED:
+def record(process: Process, outcome: Outcome, now: int) -> None:
+    """Take in the outcome of the current call. Its logged replies are the caller's to publish."""
+    call, ending = outcome.call, outcome.ending
+    if ending is UNSTARTED:
+        process.ledger.calling = False
+    elif ending is INTERRUPTED:
         pass  # Just as after a crash: the mark, if there is one, is found by the next claim.
     elif call.is_review:
         _reviewed(process, outcome, now)
-    elif outcome.ending is not Ending.DONE:
+    elif ending is not DONE:
         _failed(process, outcome, now)
     else:
         process.pop_command()
@@ -200,8 +205,6 @@ def record(process: Process, outcome: Outcome, now: int) -> list[Message]:
         for reply in outcome.replies:
             if not reply.logged:
                 process.receive(reply, now)
-        return [reply for reply in outcome.replies if reply.logged]
-    return []
 
 
 def _failed(process: Process, outcome: Outcome, now: int) -> None:
@@ -211,11 +214,11 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     process.write(
         Doc("failed", now, step=process.step or None, call=_timing(call, now), trouble=trouble)
     )
-    refused = outcome.ending is Ending.REFUSED
+    refused = outcome.ending is REFUSED
     _note(process, "refused" if refused else "failed", call, now, trouble["class"])
     ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
-    raised = outcome.ending is Ending.RAISED and attempt < retry.attempts
-    if (raised or outcome.ending is Ending.HINDERED) and not call.handler.once:
+    raised = outcome.ending is RAISED and attempt < retry.attempts
+    if (raised or outcome.ending is HINDERED) and not call.handler.once:
         ledger.retry_at = now + retry.pause(attempt, call.context.command_id) // MICROSECOND
     elif ledger.ended or CommandFailed not in call.definition.signals:
         process.park("command", trouble, now)

@@ -1,7 +1,7 @@
 """A runner's sagas and handlers, checked against each other and made ready to run."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, reduce
 from operator import or_
 from typing import Any, TypeAlias
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from ..model.storage import Codec, stored_name
 from ..model.types import ByType, classes, subclasses
 from ..stores.codec import Serializer
 from ..stores.interface import Key
-from .messages import MAX_ID_BYTES, Message, checked_id
+from .messages import DUPLICATE, MAX_ID_BYTES, Disposition, Message, checked_id
 
 Handlers: TypeAlias = Mapping[Any, Callable[[Any, Context], object] | Handler]
 
@@ -54,16 +54,23 @@ class Program:
         self.versions = {each.saga.version: each for each in versions}
         self.latest = self.versions[max(self.versions)]
         self.name, self.events, self.retry = self.latest.saga.name, events, retry
+        self.transient = self.latest.saga.transient
         self.edition = 0
         """This code's rank among the releases that share a store."""
 
 
-class Route(Struct):
+class Route(Struct, gc=False):
     key: Key
     versions: set[int] | None = None
     """The versions that chose this id, if not all did."""
-    error: Exception | None = None
-    """What a correlator raised. The id is then that of a stand-in, which keeps the event."""
+    disposition: Disposition = DUPLICATE
+    """What came of delivering the event, once that is done."""
+
+
+class Misroute(Route, gc=True, kw_only=True):
+    """A correlator raised. The key is that of a stand-in, which keeps the event."""
+
+    error: Exception
 
 
 class Catalog:
@@ -96,7 +103,7 @@ class Catalog:
             for name in dict.fromkeys(it.name for it in sagas)
         }
         self._codec = codec
-        self._takers: dict[type, list[Program]] = {}
+        self._takers = cache(self._programs_for)
 
     def _problems(self, sagas: list[Saga], handled: list[type]) -> Iterable[str]:
         for cls in {cls for cls in handled if handled.count(cls) > 1}:
@@ -133,34 +140,39 @@ class Catalog:
             raise DefinitionError(f"This runner has no saga {name!r}. It has {known}.")
         return self.programs[name]
 
-    def routes(self, message: Message) -> list[Route]:
+    def _programs_for(self, cls: type) -> list[Program]:
+        return [
+            program
+            for program in self.programs.values()
+            if any(issubclass(cls, it.saga.events) for it in program.versions.values())
+        ]
+
+    def routes(self, message: Message) -> tuple[Route, ...]:
         """The instances that an event is for."""
-        cls = type(message.value)
-        if cls not in self._takers:
-            self._takers[cls] = [
-                program
-                for program in self.programs.values()
-                if any(issubclass(cls, it.saga.events) for it in program.versions.values())
-            ]
-        routes: list[Route] = []
-        for program in self._takers[cls]:
+        routes: tuple[Route, ...] = ()
+        for program in self._takers(message.value.__class__):
             routes += route(program, message)
         return routes
 
 
-def route(program: Program, message: Message) -> list[Route]:
-    chosen: dict[str, set[int]] = {}
+def route(program: Program, message: Message) -> tuple[Route, ...]:
+    name, chosen = program.name, {}
     try:
         for version, definition in program.versions.items():
             saga = definition.saga
-            if (key := saga.correlate(message.value, message.metadata)) is not None:
-                key = _event_key(message) if saga.transient else checked_id(key, "An instance's id")
+            if (id := saga.correlate(message.value, message.metadata)) is not None:
+                id = _event_key(message) if saga.transient else checked_id(id, "An instance's id")
                 if len(program.versions) == 1:
-                    return [Route((program.name, key))]
-                chosen.setdefault(key, set()).add(version)
+                    return (Route((name, id)),)
+                chosen[version] = id
     except Exception as error:
-        return [Route((program.name, f"unrouted:{_event_key(message)}"), None, error)]
-    return [Route((program.name, key), versions) for key, versions in chosen.items()]
+        return (Misroute((name, f"unrouted:{_event_key(message)}"), error=error),)
+    return tuple(_split(name, chosen))
+
+
+def _split(name: str, chosen: dict[int, str]) -> Iterator[Route]:
+    for id in dict.fromkeys(chosen.values()):
+        yield Route((name, id), {version for version in chosen if chosen[version] == id})
 
 
 def _event_key(message: Message) -> str:

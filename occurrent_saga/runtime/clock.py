@@ -1,6 +1,7 @@
 """Where a runner gets the time."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Protocol
 
 from ..model.moments import require_zone
@@ -12,8 +13,7 @@ class Clock(Protocol):
 
 
 class SystemClock:
-    def now(self) -> datetime:
-        return datetime.now(UTC)
+    now = staticmethod(partial(datetime.now, UTC))
 
 
 class ManualClock:

@@ -14,7 +14,7 @@ from typing import Any
 from ..model.errors import StoreError
 from ..model.handlers import DuplicateRequest
 from ..model.moments import require_duration
-from .calls import Call, Ending, Outcome, returned
+from .calls import DONE, HINDERED, RAISED, Call, Outcome, returned
 from .desk import Desk
 from .working_copy import describe
 
@@ -43,13 +43,13 @@ class Crew:
                 deadline = monotonic() + limit.total_seconds()
                 result = _awaited(_on_its_own_thread(call), deadline)
             if result is None and not handler.interpret and not call.is_review:
-                return Outcome(call, Ending.DONE)
+                return Outcome(call, DONE)
             if isawaitable(result):
                 result = _awaited(self._on_a_loop(result), deadline)
         except DuplicateRequest as duplicate:
             result = duplicate
         except faults as error:
-            ending = Ending.HINDERED if isinstance(error, StoreError) else Ending.RAISED
+            ending = HINDERED if isinstance(error, StoreError) else RAISED
             return Outcome(call, ending, (), describe(error))
         return returned(call, result, desk.catalog.events, desk.clock.now())
 

@@ -20,18 +20,16 @@ from ..model.moments import to_micros, to_moment
 from ..stores.interface import Batch, Key, RewoundError, Row, Store
 from .catalog import Catalog, Route
 from .clock import Clock
-from .engine import Disposition, Process
-from .journal import Doc
+from .engine import Process
+from .journal import Doc, Read
 from .messages import Message
 from .observe import Kind, Observation, Observer, announce
 from .working_copy import AT_ONCE
 
 T = TypeVar("T")
 R = TypeVar("R")
-Deliveries: TypeAlias = list[tuple[Route, Disposition]] | None
+Deliveries: TypeAlias = tuple[Route, ...] | None
 """What became of an event, or None if it is a duplicate."""
-
-Written: TypeAlias = list[tuple[Key, Process, Row]]
 
 _GENERATION_BYTES = 12 * 2**20
 _BYTES_PER_WRITE = 600
@@ -45,14 +43,15 @@ class Desk:
         self.lock = RLock()
         self.inputs = 0
         """How many inputs have been committed here."""
-        self.on_commit: Callable[[Written], None] = lambda _: None
-        """Told of each commit, while the working copies still have their old rows."""
+        self.on_news: Callable[[list[Row]], None] = lambda _: None
+        """Told of each commit that makes work ready, or changes the `due` of the given rows."""
         self.turn = -AT_ONCE
         """The time, or just after it, at which work last became ready here. Keeps that in order."""
         self.loop: AbstractEventLoop | None = None
         """The user's event loop, on which async handlers run if there is one."""
         self.closed = False
         self._pid = os.getpid()
+        self._read: Read = lambda spans: store.journal(spans)
         # Recently used instances, in two generations: when the young one is full, the old one goes.
         self._young: dict[Key, Process] = {}
         self._old: dict[Key, Process] = {}
@@ -107,7 +106,7 @@ class Desk:
 
     def adopt(self, row: Row) -> Process:
         """The working copy of a row that was just read."""
-        key = row.key
+        key = row.saga, row.id
         old = self.cached(key)
         if old and old.row and not old.stale and replace(old.row, owner=row.owner) == row:
             old.owner = row.owner
@@ -115,16 +114,29 @@ class Desk:
         process = self.process(key, row, 0)
         if old:
             process.inherit(old)
-        self.keep(key, process, len(row.state or ""))
+        if process.ledger.is_done():
+            self._evict(key)
+        else:
+            self._young[key] = process
+            self._grow(len(row.state or "") + _BYTES_PER_WRITE)
         return process
 
     def process(self, key: Key, row: Row | None, now: int) -> Process:
         program, observed = self.catalog.programs[key[0]], self.observer is not None
-        return Process(program, key, row, self.store.journal, now, observed)
+        return Process(program, key, row, self._read, now, observed)
 
-    def keep(self, key: Key, process: Process, size: int) -> None:
-        self._young[key] = process
-        self._weight += size + _BYTES_PER_WRITE
+    def committed(self, processes: list[Process], rows: list[Row]) -> None:
+        weight = _BYTES_PER_WRITE * len(rows)
+        for process, row in zip(processes, rows, strict=True):
+            weight += process.committed(row)
+            if process.ledger.is_done():
+                self._evict(process.key)
+            else:
+                self._young[process.key] = process
+        self._grow(weight)
+
+    def _grow(self, size: int) -> None:
+        self._weight += size
         if self._weight > _GENERATION_BYTES:
             # A few with long histories stay, as reading those again would cost the most.
             long = [
@@ -134,8 +146,7 @@ class Desk:
             ]
             self._young, self._old, self._weight = {}, dict(long[-64:]) | self._young, 0
 
-    def evict(self, key: Key, process: Process) -> None:
-        process.forget_state()  # Its trail refers back to it, which would keep it from being freed.
+    def _evict(self, key: Key) -> None:
         self._young.pop(key, None)
         self._old.pop(key, None)
 
@@ -183,63 +194,65 @@ class Unit:
         # An id that we made is not looked up, unless a conflict says that something is amiss.
         if ids := [it.event.key for it in messages if it.identified or self._retrying]:
             seen |= desk.store.seen(ids)
-        routed: list[list[Route] | None] = []
+        routed: list[Deliveries] = []
+        keys = []
         for message in messages:
-            id = message.event.key
-            routed.append(None if id in seen else desk.catalog.routes(message))
-            seen.add(id)
-        self.load([it.key for routes in routed if routes for it in routes])
-        results: list[Deliveries] = []
-        for message, routes in zip(messages, routed, strict=True):
+            if ids:
+                if (id := message.event.key) in seen:
+                    routed.append(None)
+                    continue
+                seen.add(id)
+            routed.append(routes := desk.catalog.routes(message))
+            for route in routes:
+                keys.append(route.key)
+        self.load(keys)
+        for message, given in zip(messages, routed, strict=True):
             if desk.observer:
-                self._note("duplicate" if routes is None else "published", message)
-            if routes is None:
-                results.append(None)
-                continue
-            self.batch.events.append(message.event)
-            now = message.event.arrived
-            results.append([(it, processes[it.key].deliver(it, message, now)) for it in routes])
+                self._note("duplicate" if given is None else "published", message)
+            if given is not None:
+                self.batch.events.append(event := message.event)
+                for route in given:
+                    route.disposition = processes[route.key].deliver(route, message, event.arrived)
         self.inputs += len(messages)
-        return results
+        return routed
 
     def _note(self, kind: Kind, message: Message) -> None:
         at = to_moment(message.event.arrived)
         self.notes.append(Observation(kind, at, None, None, message.name, message.metadata))
 
     def commit(self) -> None:
-        desk, batch, now = self._desk, self.batch, self.now
-        desk.turn = max(desk.turn, now)
-        written: Written = []
-        for key, process in self.processes.items():
+        desk, batch, now, worker = self._desk, self.batch, self.now, self.batch.worker
+        turn, written, rows, moved, freed = max(desk.turn, now), [], [], [], False
+        for process in self.processes.values():
             if process.notes:
                 self.notes += process.notes
                 process.notes = None
             if not process.dirty:
-                if process.ledger.is_done():
-                    desk.evict(key, process)
                 continue
-            spent = process.is_spent()
+            spent, old = process.is_spent(), process.row
             if spent and process.ledger.audited:
                 process.write(Doc("ended", now))
-            row = process.to_row(now, desk.turn + len(written))
-            written.append((key, process, row))
-            if spent and not process.ledger.audited:
-                batch.removed += [row] if process.row else []
+                spent = False
+            row, turn = process.to_row(now, turn), turn + 1
+            written.append(process)
+            rows.append(row)
+            if spent:
+                batch.removed += [row] if old else []
                 continue
-            if key in self.claimed:
+            if worker and process.key in self.claimed:
                 batch.worked.append(row)
             else:
-                (batch.changed if process.row else batch.created).append(row)
-            batch.entries += process.journal.fresh or ()
+                (batch.changed if old else batch.created).append(row)
+            if process.journal.fresh:
+                batch.entries += process.journal.fresh
+            if row.due != (old and old.due):
+                moved.append(row)
+            elif row.ready is not None and not (worker and row.owner == worker):
+                freed = True
         if written or batch.events:
             batch.durable = batch.durable or bool(batch.events or batch.entries)
             desk.store.commit(batch)
-        desk.inputs += self.inputs
-        desk.turn += len(written)
-        desk.on_commit(written)
-        for key, process, row in written:
-            if process.ledger.is_done():
-                desk.evict(key, process)
-            else:
-                desk.keep(key, process, process.journal.weight)
-            process.committed(row)
+            desk.committed(written, rows)
+        desk.inputs, desk.turn = desk.inputs + self.inputs, turn
+        if moved or freed:
+            desk.on_news(moved)

@@ -4,7 +4,7 @@ An instance is claimed for as long as one of its calls is queued, running or unr
 commands leave in order, and an outcome is only stored while the claim still holds.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
@@ -13,9 +13,9 @@ from typing import Protocol
 
 from ..model.errors import StoreError
 from ..model.moments import FOREVER, require_zone, to_micros
-from ..stores.interface import Key, Scope, Work
-from .calls import Call, Ending, Outcome, is_current, next_call, record
-from .desk import Desk, Unit, Written
+from ..stores.interface import Key, Row, Scope, Work
+from .calls import UNSTARTED, Call, Outcome, is_current, next_call, record
+from .desk import Desk, Unit
 from .engine import Process
 from .wheel import TimerWheel
 
@@ -47,7 +47,7 @@ class Dispatcher:
         self._worker: str | None = None
         self._held: set[Key] = set()
         self._unsure = False
-        desk.on_commit = self._on_commit
+        desk.on_news = self._on_news
 
     @cached_property
     def scope(self) -> Scope:
@@ -88,19 +88,14 @@ class Dispatcher:
                 self._unsaved += outcomes
                 self._roster.notify_all()
 
-    def _on_commit(self, written: Written) -> None:
-        wheel, stirred = self._wheel, False
-        for key, process, row in written:
-            if row.due != (process.row.due if process.row else None):
-                stirred = True
-                if row.due is not None and row.due <= self._near and len(wheel) < _WHEEL_SIZE:
-                    wheel.arm(key, row.due)
-                else:
-                    wheel.cancel(key)
-            elif row.ready is not None and not (row.owner and row.owner == self._worker):
-                stirred = True
-        if stirred:
-            self.stir()
+    def _on_news(self, moved: list[Row]) -> None:
+        wheel, near = self._wheel, self._near
+        for row in moved if wheel else [it for it in moved if (it.due or FOREVER) <= near]:
+            if row.due is not None and row.due <= near and len(wheel) < _WHEEL_SIZE:
+                wheel.arm(row.key, row.due)
+            else:
+                wheel.cancel(row.key)
+        self.stir()
 
     def stir(self) -> None:
         self.stirs += 1
@@ -117,46 +112,45 @@ class Dispatcher:
                 self._store.release(worker, self._held)
             self._unsure = True
             work = self._store.poll(worker, self.scope, self.desk.now(), limit)
-            for row in work.rows:
-                self.desk.adopt(row)
-            calls = self._advance(worker, [(row.key, None) for row in work.rows], True)
+            keys = [self.desk.adopt(row).key for row in work.rows]
+            calls = self._advance(worker, dict.fromkeys(keys), True)
             self._unsure = False
         return calls, work
 
-    def settle(self, outcomes: list[Outcome], keep: bool) -> Iterator[Call]:
-        """Store outcomes, taking them off the list. With `keep`, claims go on to the next calls."""
+    def settle(self, outcomes: list[Outcome], keep: bool, calls: list[Call]) -> None:
+        """Store outcomes, taking them off the list. With `keep`, claims go on to more `calls`."""
         while outcomes:
             worker = outcomes[0].call.worker
-            items = [(it.call.key, it) for it in outcomes if it.call.worker == worker]
+            own = {it.call.key: it for it in outcomes if it.call.worker == worker}
             with self.desk.lock:
-                calls = self._advance(worker, items, keep and self._store.holds(worker))
+                calls += self._advance(worker, own, keep and self._store.holds(worker))
             outcomes[:] = [it for it in outcomes if it.call.worker != worker]
-            yield from calls
 
     def _advance(
-        self, worker: str, items: Sequence[tuple[Key, Outcome | None]], keep: bool
+        self, worker: str, outcomes: Mapping[Key, Outcome | None], keep: bool
     ) -> list[Call]:
-        def work(unit: Unit, items: Sequence[tuple[Key, Outcome | None]]) -> list[Call]:
-            claimed = self._claimed(unit, worker, [key for key, _ in items])
-            returned = {key for key, it in items if it and it.ending is Ending.UNSTARTED}
-            replies = []
-            for key, outcome in items:
-                if outcome and key in claimed and is_current(claimed[key], outcome.call):
-                    claimed[key].dirty = True
-                    events = record(claimed[key], outcome, unit.now)
-                    unit.inputs += len(outcome.replies) - len(events)
-                    replies += events
-                    unit.batch.durable |= outcome.call.handler.once
+        """Take in each instance's outcome, if it has one. Then give its next call, or free it."""
+
+        def work(unit: Unit, keys: Sequence[Key]) -> list[Call]:
+            claimed, now, replies, calls = self._claimed(unit, worker, keys), unit.now, [], []
+            for key, process in claimed.items():
+                if (outcome := outcomes[key]) and is_current(process, outcome.call):
+                    process.dirty = True
+                    record(process, outcome, now)
+                    if outcome.call.handler.once:
+                        unit.batch.durable = True
+                    for reply in outcome.replies:
+                        if reply.logged:
+                            replies.append(reply)
+                        else:
+                            unit.inputs += 1
             if replies:
                 unit.publish(replies)
-            calls = []
             for key, process in claimed.items():
-                process.resume(unit.now)
-                if (
-                    keep
-                    and key not in returned
-                    and (call := next_call(process, unit.now, self.reviews))
-                ):
+                if process.ledger.waiting:
+                    process.resume(now)
+                goes_on = keep and not ((outcome := outcomes[key]) and outcome.ending is UNSTARTED)
+                if goes_on and (call := next_call(process, now, self.reviews)):
                     call.worker = worker
                     calls.append(call)
                 else:
@@ -164,18 +158,25 @@ class Dispatcher:
             return calls
 
         calls: list[Call] = []
-        if items:
-            self.desk.transact_all(items, work, calls)
-        self._held.difference_update([key for key, _ in items])
-        self._held.update([call.key for call in calls])
+        if outcomes:
+            self.desk.transact_all(list(outcomes), work, calls)
+            self._held.difference_update(outcomes)
+            self._held.update([call.key for call in calls])
         return calls
 
-    def _claimed(self, unit: Unit, worker: str, keys: list[Key]) -> dict[Key, Process]:
+    def _claimed(self, unit: Unit, worker: str, keys: Sequence[Key]) -> dict[Key, Process]:
+        """Those that are still this worker's, with their next commands in memory."""
         unit.load(keys)
-        claimed = {key: unit.processes[key] for key in keys if unit.processes[key].owner == worker}
-        unit.batch.worker, unit.claimed = worker, claimed.keys()
-        unit.read_ahead((it, it.ledger.outbox, 4) for it in claimed.values() if it.is_cold())
+        claimed = {key: it for key, it in unit.processes.items() if it.owner == worker}
+        unit.batch.worker, unit.claimed = worker, claimed
+        if cold := [(it, it.ledger.outbox, 4) for it in claimed.values() if it.is_cold()]:
+            unit.read_ahead(cold)
         return claimed
+
+    def unsent(self) -> int:
+        """Roughly how many commands the claimed instances have."""
+        with self.desk.lock:
+            return sum(it.ledger.unsent for it in map(self.desk.cached, self._held) if it)
 
     def mark(self, call: Call) -> bool:
         """Store the intent to make a call that must not be repeated. False if it is off."""
@@ -221,7 +222,7 @@ class Dispatcher:
                     shift.stop()
                 self._roster.wait()
             self.desk.closed = True
-        list(self.settle(self._unsaved, False))
+        self.settle(self._unsaved, False, [])
         if self._worker:
             with suppress(StoreError):  # Then its claims lapse as a dead worker's do.
                 self._store.leave(self._worker)

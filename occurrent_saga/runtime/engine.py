@@ -7,7 +7,6 @@
 """
 
 from collections.abc import Iterator
-from enum import Enum
 from itertools import islice
 from typing import Any
 
@@ -20,31 +19,26 @@ from ..model.inputs import Timeout
 from ..model.moments import MICROSECOND
 from ..model.storage import stored_name
 from ..stores.interface import Event
-from .catalog import Definition, Route
-from .journal import Doc, EffectDoc, Line, issue_doc, timer_doc
-from .ledger import Timer
-from .messages import Message, checked_id, metadata_of, time_of
+from .catalog import Definition, Misroute, Route
+from .journal import Doc, EffectDoc, Line, issue_doc, timer_doc, timer_name
+from .ledger import NOTHING, Timer
+from .messages import (
+    APPLIED,
+    HELD,
+    IGNORED,
+    PARKED,
+    STARTED,
+    WAITING,
+    Disposition,
+    Message,
+    metadata_of,
+    time_of,
+)
 from .outbox import Outbox
 from .working_copy import AT_ONCE, UNREAD, Outgoing
 
 TIMERS_IN_A_ROW = 10_000
 _INPUTS_AT_ONCE = 1000
-
-
-class Disposition(Enum):
-    """What a saga did with an event."""
-
-    STARTED = "started"
-    APPLIED = "applied"
-    HELD = "held"
-    """Its instance does not exist yet."""
-    WAITING = "waiting"
-    """Its instance is parked, has earlier inputs waiting, or needs a newer release."""
-    PARKED = "parked"
-    """It parked its instance."""
-    IGNORED = "ignored"
-    """Its instance has completed, or the saga does not take it."""
-    DUPLICATE = "duplicate"
 
 
 class Process(Outbox):
@@ -53,30 +47,30 @@ class Process(Outbox):
     __slots__ = ()
 
     def deliver(self, route: Route, message: Message, now: int) -> Disposition:
-        if route.error:
+        if type(route) is Misroute:
             self._wait(message, now)
             self.fault("routing", message.name, route.error, now)
-            return Disposition.PARKED
+            return PARKED
         if route.versions is not None:
             version = self.shape.version or self.program.latest.saga.version
             if version in self.program.versions and version not in route.versions:
-                return Disposition.IGNORED if self.shape.version else self._hold(message, now)
+                return IGNORED if self.shape.version else self._hold(message, now)
         return self.receive(message, now)
 
     def receive(self, message: Message, now: int) -> Disposition:
         ledger = self.ledger
         disposition = None
         if ledger.ended:
-            disposition = Disposition.IGNORED
+            disposition = IGNORED
         elif not (ledger.troubles or ledger.waiting):
             disposition = self._consume(message, now)
             if disposition is None and ledger.troubles:
                 self._wait(message, now)
-                return Disposition.PARKED
+                return PARKED
         if disposition is None:
             self._wait(message, now)
-            return Disposition.WAITING
-        if disposition is Disposition.IGNORED:
+            return WAITING
+        if disposition is IGNORED:
             self.note("ignored", now, message.name, message.metadata)
         elif ledger.early and self.shape.version:
             self._admit_early(message, now)
@@ -134,19 +128,19 @@ class Process(Outbox):
                     return None
                 fired += 1
         if ledger.ended:
-            return Disposition.IGNORED
+            return IGNORED
         try:
             definition, starting = self.definition(), not self.shape.version
             if starting and not isinstance(message.value, definition.saga.starts):
                 return self._hold(message, now)
             if not isinstance(message.value, definition.saga.events):
                 self.write(Doc("ignored", now), message)
-                return Disposition.IGNORED
+                return IGNORED
             self.apply(definition, message, now)
         except Exception as error:
             self.fault("input", message.name, error, now)
             return None
-        return Disposition.STARTED if starting else Disposition.APPLIED
+        return STARTED if starting else APPLIED
 
     def _fire(self, now: int, in_a_row: int = 0) -> bool:
         name, timer = self.ledger.next_timer()
@@ -206,7 +200,7 @@ class Process(Outbox):
             leftovers.inherit(None if saga.detach else self._state, saved)
             text = serializer.restored(saved, leftovers)
         ended, step, attention = saga.is_terminal(state), saga.step_of(state), saga.attention(state)
-        timers = ledger.timers.copy()
+        timers = dict(ledger.timers) if ledger.timers else {}
         if doc.timer:
             del timers[doc.timer]
         effects, position = [], self.journal.length + 1
@@ -221,7 +215,7 @@ class Process(Outbox):
                 outgoing = Outgoing(position, len(issues), stored, cause.metadata, kept)
                 issues.append((outgoing, stored_name(type(command))))
             elif isinstance(effect, CancelTimeout):
-                stored = EffectDoc(cancel=checked_id(effect.name, "A timer's name"))
+                stored = EffectDoc(cancel=timer_name(effect.name))
                 timers.pop(stored.cancel, None)
             else:
                 stored = timer_doc(effect, doc.at)
@@ -233,7 +227,7 @@ class Process(Outbox):
         doc.effects, doc.state, doc.step = effects, Raw(text), step
         self.write(doc, cause)
         self._state, self.text, self.step = state, text, step or ""
-        self.shape.kind, ledger.timers = stored_name(type(saved)), timers
+        self.shape.kind, ledger.timers = stored_name(type(saved)), timers or NOTHING
         for outgoing, name in issues:
             self.enqueue(outgoing, name)
         if leftovers:
@@ -267,7 +261,7 @@ class Process(Outbox):
     def end(self) -> None:
         ledger = self.ledger
         ledger.ended, ledger.early, ledger.inbox, ledger.waiting = True, False, 0, 0
-        ledger.timers.clear()
+        ledger.timers = NOTHING
         self.forget_state()
 
     def _wait(self, message: Message, now: int) -> None:
@@ -282,7 +276,7 @@ class Process(Outbox):
         self.write(Doc("early", now), message)
         self.ledger.early = True
         self.note("held", now, message.name, message.metadata)
-        return Disposition.HELD
+        return HELD
 
     def _admit_early(self, start: Message, now: int) -> None:
         """Queue the events that the start overtook, in time order, ahead of any that came later."""

@@ -19,7 +19,6 @@ from ..stores.codec import MAX_BYTES
 from ..stores.interface import Store
 from .desk import Deliveries, Desk, Unit
 from .dispatcher import BATCH
-from .engine import Disposition
 from .messages import Message, checked_id, seal
 from .views import Delivery, Receipt, Totals
 
@@ -92,18 +91,15 @@ class Intake:
     def _receipt(self, message: Message, deliveries: Deliveries) -> Receipt:
         about, duplicate = message.metadata, deliveries is None
         if deliveries is None:
-            deliveries = [(it, Disposition.DUPLICATE) for it in self._desk.catalog.routes(message)]
-        made = tuple([Delivery(*to.key, what) for to, what in deliveries])
+            deliveries = self._desk.catalog.routes(message)
+        made = tuple([Delivery(*it.key, it.disposition) for it in deliveries])
         return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
 
     def publish_all(self, events: Iterable[object]) -> Totals:
-        stored = duplicates = 0
-        for deliveries in self._in_batches(map(self.seal, events), Unit.publish):
-            if deliveries is None:
-                duplicates += 1
-            else:
-                stored += 1
-        return Totals(stored, duplicates)
+        given = duplicates = 0
+        for done in self._in_batches(map(self.seal, events), Unit.publish):
+            given, duplicates = given + len(done), duplicates + done.count(None)
+        return Totals(given - duplicates, duplicates)
 
     def begin_all(self, saga: Saga | str, entities: Iterable[object]) -> list[str]:
         program = self._desk.catalog.program(saga if isinstance(saga, str) else saga.name)
@@ -131,11 +127,11 @@ class Intake:
             unit.inputs += len(messages)
             return [message.event.id for message in messages]
 
-        return list(self._in_batches(map(sealed, entities), work))
+        return [id for done in self._in_batches(map(sealed, entities), work) for id in done]
 
     def _in_batches(
         self, messages: Iterator[Message], work: Callable[[Unit, Sequence[Message]], list[R]]
-    ) -> Iterator[R]:
+    ) -> Iterator[list[R]]:
         total, more = 0, True
         while more:
             batch: list[Message] = []
@@ -155,7 +151,7 @@ class Intake:
                     error.add_note(f"The {total + len(done):,} items before it are stored.")
                 raise
             total += len(done)
-            yield from done
+            yield done
 
 
 def enveloped(

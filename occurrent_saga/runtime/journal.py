@@ -5,6 +5,7 @@ The inbox and the outbox are cursors into it, so neither is ever stored or rewri
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from msgspec import Raw, Struct, json
@@ -55,8 +56,13 @@ def issue_doc(issue: Issue, command: str) -> EffectDoc:
     return doc
 
 
+@lru_cache(maxsize=1024, typed=True)
+def timer_name(name: str) -> str:
+    return checked_id(name, "A timer's name")
+
+
 def timer_doc(effect: StartTimeout | StartTimeoutAt, now: int) -> EffectDoc:
-    doc = EffectDoc(arm=checked_id(effect.name, "A timer's name"))
+    doc = EffectDoc(arm=timer_name(effect.name))
     if isinstance(effect, StartTimeout):
         doc.after = effect.after // MICROSECOND
         doc.due = now + doc.after

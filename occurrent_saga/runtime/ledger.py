@@ -1,8 +1,14 @@
 """The runner's bookkeeping for one instance. Its size does not grow with the instance's history."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
 from msgspec import Struct, json
 
 from ..model.moments import FOREVER
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Timer(Struct, frozen=True, gc=False, array_like=True):
@@ -16,12 +22,14 @@ class Timer(Struct, frozen=True, gc=False, array_like=True):
 
 
 class Ledger(Struct, gc=False, omit_defaults=True):
+    """Its mappings are replaced, and never changed."""
+
     foreign: bool = False
     """Its state holds fields that the last writer did not know."""
     ended: bool = False
     heard: int = 0
     """How many inputs it has applied, timers aside."""
-    timers: dict[str, Timer] = {}
+    timers: Mapping[str, Timer] = NOTHING
 
     early: bool = False
     """Its journal holds events that came before the start."""
@@ -38,7 +46,7 @@ class Ledger(Struct, gc=False, omit_defaults=True):
     calling: bool = False
     """A call that must not be repeated has begun, and its outcome is not recorded."""
 
-    troubles: dict[str, dict[str, str]] = {}
+    troubles: Mapping[str, dict[str, str]] = NOTHING
     """What parked it: at most one "input", "timer" or "routing", and at most one "command"."""
     attention: str | None = None
     review_at: int | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from enum import Enum
 from types import MappingProxyType
 from typing import Any
 from uuid import UUID
@@ -18,6 +19,26 @@ from ..stores.interface import Event
 
 MAX_ID_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
+
+
+class Disposition(Enum):
+    """What a saga did with an event."""
+
+    STARTED = "started"
+    APPLIED = "applied"
+    HELD = "held"
+    """Its instance does not exist yet."""
+    WAITING = "waiting"
+    """Its instance is parked, has earlier inputs waiting, or needs a newer release."""
+    PARKED = "parked"
+    """It parked its instance."""
+    IGNORED = "ignored"
+    """Its instance has completed, or the saga does not take it."""
+    DUPLICATE = "duplicate"
+
+
+# On Python 3.11, looking a member up on its enum costs as much as a call.
+STARTED, APPLIED, HELD, WAITING, PARKED, IGNORED, DUPLICATE = Disposition
 
 
 class Timing(Struct, frozen=True, gc=False):

@@ -19,6 +19,7 @@ from ..model.inputs import (
 from ..model.moments import to_moment
 from .engine import Process
 from .journal import Doc
+from .ledger import NOTHING
 from .messages import Message, metadata_of, seal
 from .working_copy import printable
 
@@ -39,7 +40,7 @@ def retry(process: Process, actor: str, now: int) -> None:
     if ledger.troubles or ledger.retry_at is not None:
         if "command" in ledger.troubles:
             ledger.attempts = 0
-        ledger.troubles, ledger.retry_at = {}, None
+        ledger.troubles, ledger.retry_at = NOTHING, None
         audit(process, actor, "retry", now)
     elif ledger.attention:
         refusal = "Its last call must not be repeated blindly. Use resolve or reconcile."
@@ -65,11 +66,11 @@ def skip(process: Process, actor: str, now: int) -> None:
     if side == "command":
         process.pop_command()
     elif side == "timer":
-        ledger.timers.pop(subject, None)
+        ledger.timers = {name: it for name, it in ledger.timers.items() if name != subject}
     elif first := next(process.inbox(), None):
         process.drop_input(first)
-    del ledger.troubles[side]
-    if side == "routing" or (not process.shape.version and process.program.latest.saga.transient):
+    ledger.troubles = {name: it for name, it in ledger.troubles.items() if name != side}
+    if side == "routing" or (not process.shape.version and process.program.transient):
         process.end()
     audit(process, actor, "skip", now, f"{side} {subject}")
 
@@ -99,7 +100,7 @@ def cancel(process: Process, actor: str, now: int) -> None:
         process.shape.version = process.program.latest.saga.version  # To count as completed.
     process.drop_commands()
     process.end()
-    ledger.troubles, ledger.attention, ledger.review_at = {}, None, None
+    ledger.troubles, ledger.attention, ledger.review_at = NOTHING, None, None
     audit(process, actor, "cancel", now, detail)
 
 

@@ -16,11 +16,10 @@ from time import monotonic
 
 from ..model.errors import StoreError
 from ..stores.interface import Query, Work
-from .calls import Call, Ending, Outcome
+from .calls import INTERRUPTED, UNSTARTED, Call, Outcome
 from .crew import Crew
 from .dispatcher import BATCH, Dispatcher
 from .interrupts import deferring_ctrl_c
-from .ledger import read_ledger
 from .observe import log
 
 ROUND = 0.02
@@ -79,9 +78,9 @@ class Shift:
                     if not self._lanes:
                         return self._wake()
                     self._sleep()
-                if allowance is None:
+                if allowance is None and desk.inputs > began:
                     allowance = CHAIN + _PER_BACKLOG * (desk.inputs - began + self._backlog())
-                if desk.inputs - began >= allowance:
+                if allowance and desk.inputs - began >= allowance:
                     break
             self._finish()
             self._outlook = self._dispatcher.claim(0)[1]
@@ -198,11 +197,11 @@ class Shift:
 
     def _make(self, call: Call, faults: type[BaseException]) -> None:
         outcome, began = None, monotonic()
-        ending = Ending.UNSTARTED
+        ending = UNSTARTED
         try:
             allowed = not self.stopping and self._desk.store.holds(call.worker)
             if allowed and (not call.handler.once or self._dispatcher.mark(call)):
-                ending = Ending.INTERRUPTED
+                ending = INTERRUPTED
                 outcome = self._crew.perform(call, faults)
                 self._moved = monotonic()
                 outcome.seconds = self._moved - began
@@ -211,7 +210,7 @@ class Shift:
 
     def _hand_back(self) -> None:
         while call := _take(self._queued):
-            self._landed.append(Outcome(call, Ending.UNSTARTED))
+            self._landed.append(Outcome(call, UNSTARTED))
             self._budget += 1
 
     def _settle(self) -> bool:
@@ -229,9 +228,12 @@ class Shift:
         if crowded := self._streak > _STREAK or held > 2 * self._size:
             self._streak = 0
         keep = not (self.stopping or self._budget < len(outcomes) or crowded)
-        for call in self._dispatcher.settle(outcomes, keep):
-            self._queued.append(call)
-            self._budget -= 1
+        calls: list[Call] = []
+        try:
+            self._dispatcher.settle(outcomes, keep, calls)
+        finally:
+            self._queued += calls
+            self._budget -= len(calls)
         return True
 
     def ring(self, *_: object) -> None:
@@ -255,8 +257,8 @@ class Shift:
         """Roughly how much work there is. The store is only asked if it has hinted at some."""
         store, now = self._desk.store, self._desk.now()
         ready = store.count(Query(ready_by=now)) if self._is_ready() else 0
-        claimed = sum(max(read_ledger(row.ledger).unsent, 1) for row in self._outlook.rows)
-        return ready + claimed + (store.count(Query(due_by=now)) if self._is_due() else 0)
+        due = store.count(Query(due_by=now)) if self._is_due() else 0
+        return ready + due + self._dispatcher.unsent()
 
     def _sleep(self, changes: int | None = None) -> None:
         """Until the bell rings, something falls due, or another process has committed."""

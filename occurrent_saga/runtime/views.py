@@ -9,7 +9,7 @@ from attrs import field, frozen
 
 from ..model.effects import Effect, Issue
 from ..model.inputs import Metadata
-from .engine import Disposition
+from .messages import Disposition
 
 
 class Status(Enum):

@@ -222,7 +222,7 @@ class WorkingCopy:
                 raise each
 
     def park(self, side: str, trouble: dict[str, Any], now: int) -> None:
-        self.ledger.troubles[side] = trouble
+        self.ledger.troubles = {**self.ledger.troubles, side: trouble}
         self.write(Doc("parked", now, side=side, trouble=trouble))
         self.note("parked", now, trouble["subject"], error=trouble["class"])
 
@@ -236,7 +236,7 @@ class WorkingCopy:
 
     def is_spent(self) -> bool:
         """Whether this is a transient instance with nothing left to do."""
-        return self.ledger.is_done() and self.program.latest.saga.transient
+        return self.program.transient and self.ledger.is_done()
 
     def to_row(self, now: int, turn: int) -> Row:
         ledger, journal, old, shape = self.ledger, self.journal, self.row, self.shape
@@ -276,9 +276,12 @@ class WorkingCopy:
             self.owner,
         )
 
-    def committed(self, row: Row) -> None:
+    def committed(self, row: Row) -> int:
+        """Gives roughly the bytes that the commit added to the journal."""
         journal, self.row, self.dirty = self.journal, row, False
-        journal.fresh, journal.page, journal.weight = None, None, 0
+        weight, journal.weight = journal.weight, 0
+        journal.fresh = journal.page = None
+        return weight
 
 
 def describe(error: BaseException) -> dict[str, str]:

@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from itertools import count, islice
+from math import inf
+from operator import attrgetter
 from threading import Lock
 from uuid import uuid4
 
@@ -29,44 +31,41 @@ from .interface import (
 
 
 class _Agenda:
-    """Keys in order of a time. A key that moved or left is dropped when it reaches the top."""
+    """Rows in order of a time. An item whose row has moved on is dropped when it is next met."""
 
-    def __init__(self) -> None:
-        self.times: dict[Key, int] = {}
+    def __init__(self, rows: dict[Key, Row], time_of: Callable[[Row], int | None]) -> None:
+        self._rows, self._time_of = rows, time_of
         self._heap: list[tuple[int, int, Key]] = []
-        self._order = count()
+        self._order, self._tidy_at = count(), 0
 
-    def set(self, key: Key, time: int | None) -> None:
-        if time is None:
-            self.times.pop(key, None)
-        elif self.times.get(key) != time:
-            self.times[key] = time
-            heappush(self._heap, (time, next(self._order), key))
-            if len(self._heap) > 2 * len(self.times) + 1000:
-                self._heap = [it for it in self._heap if self.times.get(it[2]) == it[0]]
-                heapify(self._heap)
+    def add(self, key: Key, time: int) -> None:
+        heappush(self._heap, (time, next(self._order), key))
+        if len(self._heap) > self._tidy_at:
+            self._heap = sorted(self.current().values())
+            self._tidy_at = 2 * len(self._heap) + 10_000
 
-    def first(
-        self, wanted: Callable[[Key], bool], limit: int, until: float, take: bool = False
-    ) -> list[Key]:
-        heap, times, found = self._heap, self.times, list[Key]()
-        popped: dict[Key, tuple[int, int, Key]] = {}
+    def current(self) -> dict[Key, tuple[int, int, Key]]:
+        rows, time_of = self._rows, self._time_of
+        return {it[2]: it for it in self._heap if it[2] in rows and time_of(rows[it[2]]) == it[0]}
+
+    def first(self, scope: Scope, limit: int, until: float, take: bool = False) -> dict[Key, Row]:
+        heap, found, kept = self._heap, dict[Key, Row](), []
         while heap and len(found) < limit and heap[0][0] <= until:
             time, _, key = item = heappop(heap)
-            if times.get(key) == time and key not in popped:
-                if wanted(key):
-                    found.append(key)
+            if (row := self._rows.get(key)) and self._time_of(row) == time and key not in found:
+                if row.needs <= scope.editions.get(row.saga, -1) and (
+                    scope.reviews or not row.review
+                ):
+                    found[key] = row
                     if take:
-                        del times[key]
                         continue
-                popped[key] = item
-        for item in popped.values():
+                kept.append(item)
+        for item in kept:
             heappush(heap, item)
         return found
 
-    def earliest(self, wanted: Callable[[Key], bool]) -> int | None:
-        found = self.first(wanted, 1, float("inf"))
-        return self.times[found[0]] if found else None
+    def earliest(self, scope: Scope) -> int | None:
+        return next(map(self._time_of, self.first(scope, 1, inf).values()), None)
 
 
 class MemoryStore:
@@ -80,62 +79,75 @@ class MemoryStore:
         self._rows: dict[Key, Row] = {}
         self._sorted: list[Key] = []
         self._journals: dict[Key, list[Entry]] = {}
-        self._owners: dict[Key, str] = {}
-        self._ready, self._due = _Agenda(), _Agenda()
+        self._claimed: set[Key] = set()
+        self._ready = _Agenda(self._rows, lambda row: None if row.owner else row.ready)
+        self._due = _Agenda(self._rows, attrgetter("due"))
         self._editions: dict[tuple[str, int], Edition] = {}
         self._workers: set[str] = set()
         self._changes = 0
 
     def commit(self, batch: Batch) -> None:
         with self._lock:
-            events = {event.key: event for event in batch.events}
+            events = {(it.source, it.id): it for it in batch.events}
             if len(events) < len(batch.events) or not self._events.keys().isdisjoint(events):
                 raise ConflictError("An event of this batch is already stored.")
-            if not self._follows(batch):
-                raise ConflictError("Another writer changed an instance of this batch.")
-            self._events.update(events)
+            writes, removals = self._checked(batch), self._following(batch.removed)
+            self._events |= events
             for key, event in events.items():
                 self._log.append(key)
                 if event.correlation:
                     self._correlated.setdefault(event.correlation, []).append(len(self._log))
-            for row in batch.worked:
-                if row.owner is None:
-                    del self._owners[row.key]
-            for rows in (batch.created, batch.changed, batch.worked):
-                for row in rows:
-                    key = row.key
-                    self._rows[key] = row
-                    self._due.set(key, row.due)
-                    self._ready.set(key, None if key in self._owners else row.ready)
+            self._put(writes)
             for entry in batch.entries:
                 self._journals.setdefault((entry.saga, entry.id), []).append(entry)
-            for row in batch.removed:
-                self._remove(row.key)
+            for key in removals:
+                self._remove(key)
             self._changes += 1
 
-    def _follows(self, batch: Batch) -> bool:
-        stored = self._rows
-        for rows in (batch.changed, batch.worked, batch.removed):
-            for row in rows:
-                old = stored.get(row.key)
-                if old is None or old.revision + 1 != row.revision or old.born != row.born:
-                    return False
-        return all(row.key not in stored for row in batch.created) and all(
-            self._owners.get(row.key, "") == batch.worker for row in batch.worked
-        )
+    def _checked(self, batch: Batch) -> dict[Key, Row]:
+        """The rows to store, each with the owner that it will have."""
+        stored, created = self._rows, {(it.saga, it.id): it for it in batch.created}
+        if not stored.keys().isdisjoint(created):
+            raise ConflictError("Another writer created an instance of this batch.")
+        changed = self._following(batch.changed)
+        for key, row in changed.items():
+            if row.owner != stored[key].owner:
+                changed[key] = replace(row, owner=stored[key].owner)
+        return created | changed | self._following(batch.worked, batch.worker or "")
+
+    def _following(self, rows: list[Row], worker: str | None = None) -> dict[Key, Row]:
+        following = {}
+        for row in rows:
+            old = self._rows.get(key := (row.saga, row.id))
+            if not (old and old.revision + 1 == row.revision and old.born == row.born) or (
+                worker is not None and old.owner != worker
+            ):
+                raise ConflictError("Another writer changed an instance of this batch.")
+            following[key] = row
+        return following
+
+    def _put(self, rows: dict[Key, Row]) -> None:
+        stored, due, ready = self._rows, self._due, self._ready
+        for key, row in rows.items():
+            old, stored[key] = stored.get(key), row
+            if row.due is not None and not (old and old.due == row.due):
+                due.add(key, row.due)
+            if row.owner:
+                self._claimed.add(key)
+            elif old and old.owner:
+                self._claimed.remove(key)
+            if row.ready is not None and not row.owner:
+                ready.add(key, row.ready)
 
     def _remove(self, key: Key) -> None:
         self._sorted = []
-        for table in (self._rows, self._journals, self._owners, self._ready.times, self._due.times):
-            table.pop(key, None)
-
-    def _row(self, key: Key) -> Row:
-        row, owner = self._rows[key], self._owners.get(key)
-        return row if row.owner == owner else replace(row, owner=owner)
+        del self._rows[key]
+        self._journals.pop(key, None)
+        self._claimed.discard(key)
 
     def load(self, keys: Sequence[Key]) -> list[Row]:
         with self._lock:
-            return [self._row(key) for key in keys if key in self._rows]
+            return [self._rows[key] for key in keys if key in self._rows]
 
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         with self._lock:
@@ -175,30 +187,24 @@ class MemoryStore:
         return worker in self._workers
 
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
-        def claimable(key: Key) -> bool:
-            return self._serves(scope, key) and (scope.reviews or not self._rows[key].review)
-
         with self._lock:
-            keys = self._ready.first(claimable, limit, now, take=True)
-            self._owners.update(dict.fromkeys(keys, worker))
-            due = self._due.earliest(lambda key: self._serves(scope, key))
-            return Work(list(map(self._row, keys)), self._ready.earliest(claimable), due)
-
-    def _serves(self, scope: Scope, key: Key) -> bool:
-        return self._rows[key].needs <= scope.editions.get(key[0], -1)
+            ready = self._ready.first(scope, limit, now, take=True)
+            claimed = {key: replace(row, owner=worker) for key, row in ready.items()}
+            self._rows.update(claimed)
+            self._claimed.update(claimed)
+            due = self._due.earliest(Scope(scope.editions, reviews=True))
+            return Work(list(claimed.values()), self._ready.earliest(scope), due)
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         with self._lock:
-            for key, owner in list(self._owners.items()):
-                if owner == worker and key not in keep:
-                    del self._owners[key]
-                    self._ready.set(key, self._rows[key].ready)
+            rows = ((key, self._rows[key]) for key in self._claimed if key not in keep)
+            self._put({key: replace(row, owner=None) for key, row in rows if row.owner == worker})
             self._changes += 1
 
     def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
         with self._lock:
-            keys = self._due.first(lambda key: self._serves(scope, key), limit, until)
-            return [(*key, self._due.times[key]) for key in keys]
+            rows = self._due.first(Scope(scope.editions, reviews=True), limit, until)
+            return [(*key, row.due or 0) for key, row in rows.items()]
 
     def changes(self) -> int:
         return self._changes
@@ -229,15 +235,15 @@ class MemoryStore:
                 self._sorted.sort()
             places = range(bisect_right(self._sorted, after) if after else 0, len(self._sorted))
             keys = self._matching(query, map(self._sorted.__getitem__, places))
-            return list(map(self._row, islice(keys, limit)))
+            return list(map(self._rows.__getitem__, islice(keys, limit)))
 
     def count(self, query: Query) -> int:
         with self._lock:
             keys: Iterable[Key] = self._rows
             if query.due_by is not None:
-                keys = self._due.times
+                keys = self._due.current()
             elif query.ready_by is not None:
-                keys = self._ready.times.keys() | self._owners.keys()
+                keys = self._ready.current().keys() | self._claimed
             return sum(1 for _ in self._matching(query, keys))
 
     def groups(self) -> list[Group]:

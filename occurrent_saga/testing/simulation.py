@@ -142,13 +142,14 @@ class Simulation:
             outcome = returned(call, result, self.engine.catalog.events, self.now)
             if outcome.ending is Ending.GARBLED and outcome.trouble:
                 raise ReactionError(outcome.trouble["error"])
-        replies = record(process, outcome, self._now)
+        record(process, outcome, self._now)
         if trouble := process.ledger.troubles.get("command"):
             why = f"{trouble['subject']} failed, and the saga does not take CommandFailed."
             self.errors.setdefault(saga_id, ReactionError(why))
         self._settle(process)
-        for reply in replies:
-            self._publish(reply)
+        for reply in outcome.replies:
+            if reply.logged:
+                self._publish(reply)
 
     def timers(self, saga_id: str) -> dict[str, datetime]:
         """An instance's armed timers, in the order in which they would fire."""

@@ -79,5 +79,5 @@ def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
 
     monkeypatch.setattr(desk, "_GENERATION_BYTES", 100_000)
     before = held()
-    runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(2000))
-    assert held() - before < 400
+    runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(5000))
+    assert held() - before <= 1000

@@ -16,6 +16,7 @@ from typing_extensions import is_protocol, is_typeddict
 
 from ...model.storage import Codec, schema_of
 from ...model.types import members
+from .dumper import record_dumper
 from .evolution import cast
 from .leftovers import Carrier
 from .names import Names
@@ -49,7 +50,7 @@ class Hooks:
         self._names, self._conversions = names, codec.conversions
         self._budget, self.carrier = Budget(), Carrier()
         self._part = cache(self._pair)
-        self._record: Callable[[type], Pair] = cache(self._record_pair)
+        self.record: Callable[[type], Pair] = cache(self._record_pair)
 
     def pair(self, form: Any) -> Pair:
         """The pair for a whole value."""
@@ -121,7 +122,7 @@ class Hooks:
                 cls = named
                 self._names.require(cls)
                 if is_record(cls) and cls not in self._conversions:
-                    return self._record(cls)[0]
+                    return self.record(cls)[0]
             dump, tag = self._part(forms.get(cls, cls))[0], tag_of(cls)
             if cls in (*_JSON, list, dict) and cls not in self._conversions:
                 return dump
@@ -133,7 +134,7 @@ class Hooks:
             if cls not in forms and not issubclass(cls, bases):
                 raise Misfit(f"it is a {tag}, not {wanted}")
             if is_record(cls) and cls not in self._conversions:
-                return self._record(cls)[1]
+                return self.record(cls)[1]
             load = self._part(forms.get(cls, cls))[1]
             return (lambda data: load(data["$value"])) if cls in self._conversions else load
 
@@ -146,7 +147,7 @@ class Hooks:
                 record = is_record(cls) and cls not in self._conversions
                 if record or cls in _ANYTHING or self._names.is_named(cls):
                     try:
-                        found.append((self._record(cls) if record else self._part(form))[1](data))
+                        found.append((self.record(cls) if record else self._part(form))[1](data))
                     except Exception as error:
                         errors.append(error)
             if len(found) == 1:
@@ -164,25 +165,12 @@ class Hooks:
 
     def _record_pair(self, cls: type) -> Pair:
         record, schema = self._names.record(cls), schema_of(cls)
-        fields = [(field.name, *self._part(field.form)) for field in record.fields]
+        fields = [(field.name, self._part(field.form)[1]) for field in record.fields]
         required = {field.name for field in record.fields if field.required}
         aliases = {field.name: field.alias for field in record.fields}
-        head, may_hold_more, carrier = (
-            self._names.heading(cls),
-            cls.__dictoffset__ != 0,
-            self.carrier,
-        )
-
-        def dump(value: Any) -> Any:
-            data = head.copy()
-            try:
-                for name, dump_field, _ in fields:
-                    data[name] = dump_field(getattr(value, name))
-            except Exception as error:
-                raise Misfit.of(error, f".{name}") from None
-            if may_hold_more and (stray := record.stray(value)):
-                raise Misfit("it is not a field, so it would be lost; declare it", f".{stray}")
-            return data | carrier.writing.of(value) if carrier.writing else data
+        head, carrier = self._names.heading(cls), self.carrier
+        hooks = [(self._as_they_are(it.form), self._part(it.form)[0]) for it in record.fields]
+        dump = record_dumper(cls, record, head, hooks, carrier)
 
         def load(data: Any) -> Any:
             if type(data) is not dict:
@@ -192,7 +180,7 @@ class Hooks:
                 data = cast(data, schema)
             values = {}
             try:
-                for name, _, load_field in fields:
+                for name, load_field in fields:
                     if name in data:
                         values[name] = load_field(data[name])
                     elif aliases[name] in data:
@@ -208,6 +196,12 @@ class Hooks:
             return value
 
         return dump, load
+
+    def _as_they_are(self, form: Any) -> set[type]:
+        """The classes whose values, under this annotation, are JSON data already."""
+        options = members(form)
+        own = (it for it in (str, bool, NoneType) if it in options or Any in options)
+        return {it for it in own if it not in self._conversions}
 
     def _fixed_tuple(self, forms: tuple[Any, ...]) -> Pair:
         def through(side: int, items: Any) -> list[Any]:

@@ -54,13 +54,15 @@ def tag_of(cls: type) -> str:
 
 def json_scalar(cls: type) -> Pair:
     def dump(value: Any) -> Any:
-        if type(value) is int and cls in (int, float):
+        if type(value) is int and (cls is int or cls is float):
             return value if -(2**63) <= value < 2**64 else {"$type": "int", "$value": str(value)}
+        if type(value) is not cls:
+            raise misfit(value, cls.__name__)
         if type(value) is float and not isfinite(value):
             if isnan(value):
                 raise Misfit("it is NaN, which equals nothing; use None")
             return {"$type": "float", "$value": str(value)}
-        return load(value)
+        return value
 
     def load(data: Any) -> Any:
         if type(data) is cls:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -14,12 +13,13 @@ from ...model.storage import Codec, stored_name
 from .hooks import Hooks
 from .leftovers import Leftovers
 from .names import Names
-from .pairs import Misfit
+from .pairs import Hook, Misfit
 from .records import is_record, validate
 from .shortcuts import JSON_EXACT, Shortcuts
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 100
+_encode = json.Encoder().encode
 
 
 class Serializer:
@@ -32,9 +32,11 @@ class Serializer:
             self.names.declare(form)
         for cls in self._codec.conversions:
             self.names.learn(cls)
-        hooks = Hooks(self._codec, self.names)
+        self._hooks = hooks = Hooks(self._codec, self.names)
         (self._dump, self._load), self._carrier = hooks.pair(Any), hooks.carrier
         self._shortcuts = Shortcuts(self.names, self._codec.conversions)
+        self._flat: dict[type, Hook] = {}
+        """Writers for the records that have one signature, once that is proven."""
         self._fields = cache(lambda cls: [it.name for it in self.names.record(cls).fields])
 
     def write(self, value: Any, *, learn: bool = False, copy: bool = True) -> tuple[str, Any]:
@@ -43,34 +45,37 @@ class Serializer:
         With `learn`, the value's own class need not have been declared. Without `copy`, the value
         that is given back may be the caller's own.
         """
-        cls, shortcuts = type(value), self._shortcuts
-        if flat := shortcuts.flat.get(cls):
-            try:
-                text = flat(value)
-            except UnicodeError:
-                text = None
-            if text is not None and len(text) <= MAX_BYTES:
-                return text.decode(), value
+        cls = type(value)
         try:
-            if learn and self.names.is_named(cls):
+            flat = self._flat.get(cls)
+            if not flat and learn and self.names.is_named(cls):
                 self.names.learn(cls)
-            text = _dumps(self._dump(value))
+            data = flat(value) if flat else self._dump(value)
+            try:
+                text = _encode(data)
+            except (TypeError, ValueError) as error:
+                raise _unencodable(data, error) from None
             if len(text) > MAX_BYTES:
                 raise Misfit(f"it takes {len(text):,} bytes, and the limit is {MAX_BYTES:,}")
-            signature = shortcuts.signature(value)
-            immutable = shortcuts.proven.get(signature)
-            if immutable or (immutable is not None and not copy):
-                return text.decode(), value
-            read = self._load(json.decode(text))
-            if immutable is None:
-                self._compare(value, read, 0)
-                if signature:
-                    shortcuts.prove(value, signature)
+            return text.decode(), value if flat else self._checked(value, text, copy)
         except Exception as error:
             misfit = Misfit.of(error)
             message = f"{cls.__name__}{misfit.path[:200]} cannot be stored: {misfit.why}."
             raise EncodingError(message) from None
-        return text.decode(), read
+
+    def _checked(self, value: Any, text: bytes, copy: bool) -> Any:
+        signature = self._shortcuts.signature(value)
+        immutable = self._shortcuts.proven.get(signature)
+        if immutable or (immutable is not None and not copy):
+            return value
+        read = self._load(json.decode(text))
+        if immutable is None:
+            self._compare(value, read, 0)
+            if signature:
+                self._shortcuts.prove(signature)
+            if isinstance(signature, type) and is_record(signature):
+                self._flat[signature] = self._hooks.record(signature)[0]
+        return read
 
     def knows(self, cls: type) -> bool:
         return self.names.classes.get(stored_name(cls)) is cls
@@ -97,7 +102,7 @@ class Serializer:
         """The text of a value that `write` has accepted, with its parts' leftovers put back."""
         self._carrier.writing = leftovers
         try:
-            return _dumps(self._dump(value)).decode()
+            return _encode(self._dump(value)).decode()
         finally:
             self._carrier.writing = None
 
@@ -153,14 +158,11 @@ class Serializer:
             raise Misfit("it would not read back equal")
 
 
-def _dumps(data: Any) -> bytes:
-    try:
-        return json.encode(data)
-    except (TypeError, ValueError) as error:
-        why = "it holds half a surrogate pair" if isinstance(error, UnicodeError) else str(error)
-        for key, item in data.items() if type(data) is dict else ():
-            with suppress(TypeError, ValueError):
-                json.encode(item)
-                continue
-            raise Misfit(why, f".{key}") from None
-        raise Misfit(why) from None
+def _unencodable(data: Any, error: Exception) -> Misfit:
+    why = "it holds half a surrogate pair" if isinstance(error, UnicodeError) else str(error)
+    for key, item in data.items() if type(data) is dict else ():
+        try:
+            _encode(item)
+        except (TypeError, ValueError):
+            return Misfit(why, f".{key}")
+    return Misfit(why)

@@ -1,0 +1,46 @@
+"""The function that turns a record into JSON data.
+
+It runs several times for each event, so it is compiled for its class, as attrs compiles `__init__`.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
+from typing import Any
+
+from .leftovers import Carrier
+from .pairs import Hook, Misfit
+from .records import Record
+
+_FIELD = """
+    try:
+        if type(f{at} := get{at}(value)) not in plain{at}:
+            f{at} = dump{at}(f{at})
+    except Exception as error:
+        raise Misfit.of(error, {path!r}) from None"""
+_STRAY = """
+    if not (record.plain and vars(value).keys() == names) and (stray := record.stray(value)):
+        raise Misfit("it is not a field, so it would be lost; declare it", "." + stray)"""
+_END = """
+    data = {{{items}}}
+    return data | carrier.writing.of(value) if carrier.writing else data"""
+
+
+def record_dumper(
+    cls: type,
+    record: Record,
+    head: dict[str, Any],
+    fields: Sequence[tuple[Collection[type], Hook]],
+    carrier: Carrier,
+) -> Hook:
+    """`fields` gives, for each, the classes that are JSON as they are, and the hook for others."""
+    names = [field.name for field in record.fields]
+    scope: dict[str, Any] = {"Misfit": Misfit, "record": record, "carrier": carrier}
+    scope["names"], source = set(names), "def dump(value):"
+    for at, (name, (plain, dump)) in enumerate(zip(names, fields, strict=True)):
+        scope |= {f"get{at}": attrgetter(name), f"plain{at}": plain, f"dump{at}": dump}
+        source += _FIELD.format(at=at, path=f".{name}")
+    items = [f"{key!r}: {it!r}" for key, it in head.items()]
+    items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
+    exec(source + _STRAY * bool(cls.__dictoffset__) + _END.format(items=", ".join(items)), scope)
+    compiled: Callable[[Any], Any] = scope["dump"]
+    return compiled
