@@ -49,7 +49,7 @@ class Desk:
         """The time, or just after it, at which work last became ready here. Keeps that in order."""
         self.loop: AbstractEventLoop | None = None
         """The user's event loop, on which async handlers run if there is one."""
-        self.closed = False
+        self.closed, self.rewinds = False, 0
         self._pid = os.getpid()
         self._read: Read = lambda spans: store.journal(spans)
         # Recently used instances, in two generations: when the young one is full, the old one goes.
@@ -82,7 +82,7 @@ class Desk:
                     for process in unit.processes.values():
                         process.stale = True
                     if isinstance(error, RewoundError):
-                        self._young, self._old = {}, {}
+                        self.rewind()
                     if not isinstance(error, ConflictError) or attempt + 1 == tries:
                         raise
             sleep(random() * min(attempt, 20) / 1000)
@@ -100,6 +100,11 @@ class Desk:
             half = len(items) // 2
             self.transact_all(items[:half], work, into)
             self.transact_all(items[half:], work, into)
+
+    def rewind(self) -> None:
+        """The store may have lost its last commits."""
+        self._young, self._old, self.rewinds = {}, {}, self.rewinds + 1
+        self.on_news([])
 
     def cached(self, key: Key) -> Process | None:
         return self._young.get(key) or self._old.get(key)

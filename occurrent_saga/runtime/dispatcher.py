@@ -13,7 +13,7 @@ from typing import Protocol
 
 from ..model.errors import StoreError
 from ..model.moments import FOREVER, require_zone, to_micros
-from ..stores.interface import Key, Row, Scope, Work
+from ..stores.interface import Key, RewoundError, Row, Scope, Work
 from .calls import UNSTARTED, Call, Outcome, is_current, next_call, record
 from .desk import Desk, Unit
 from .engine import Process
@@ -46,7 +46,8 @@ class Dispatcher:
         self._near = 0
         self._worker: str | None = None
         self._held: set[Key] = set()
-        self._unsure = False
+        self._sure_at: int | None = 0
+        """The count of rewinds at which `_held` was last known to be all of the claims."""
         desk.on_news = self._on_news
 
     @cached_property
@@ -104,17 +105,24 @@ class Dispatcher:
 
     def claim(self, limit: int) -> tuple[list[Call], Work]:
         """Calls for up to `limit` instances that are ready, and the store's outlook after that."""
-        with self.desk.lock:
+        desk = self.desk
+        with desk.lock:
             if self._worker is None or not self._store.holds(self._worker):
                 self._worker = self._store.join()
             worker = self._worker
-            if self._unsure:  # A claim was cut short, and may have taken rows that we never saw.
+            # A rewind may bring back claims that were given up. And a poll that was cut short may
+            # have taken rows that we never saw.
+            if self._sure_at != desk.rewinds:
                 self._store.release(worker, self._held)
-            self._unsure = True
-            work = self._store.poll(worker, self.scope, self.desk.now(), limit)
-            keys = [self.desk.adopt(row).key for row in work.rows]
+            rewinds, self._sure_at = desk.rewinds, None
+            try:
+                work = self._store.poll(worker, self.scope, desk.now(), limit)
+            except RewoundError:
+                desk.rewind()
+                return self.claim(limit)
+            keys = [desk.adopt(row).key for row in work.rows]
             calls = self._advance(worker, dict.fromkeys(keys), True)
-            self._unsure = False
+            self._sure_at = rewinds
         return calls, work
 
     def settle(self, outcomes: list[Outcome], keep: bool, calls: list[Call]) -> None:

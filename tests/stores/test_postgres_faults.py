@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
@@ -130,6 +131,34 @@ def test_an_outage_is_waited_out_or_else_named(fragile, own_server):
     assert [it.id for it in started.instances()] == ["a"]
 
 
+@contextmanager
+def crash_after(sandbox, server):
+    """Takes back the block's last commits, if they did not wait for the disk."""
+    ((writer,),) = sandbox.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+    os.kill(writer, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(writer, signal.SIGKILL)
+        server.restart("immediate")
+
+
+@pytest.mark.parametrize("first_news", ["poll", "commit"])
+def test_a_claim_that_a_crash_brought_back_strands_no_work(fragile, own_server, first_news):
+    # The handler's publish waits for the disk, and takes the claim there with it.
+    sent = Sent(x=lambda *_: runner.publish(Opened("b")))
+    runner = fragile.runner(sent, store=fragile.store(lease=HOUR))
+    runner.run_pending()
+    runner.publish(Opened("a", send=("x",)))
+    with crash_after(fragile, own_server):
+        runner.run_pending()
+    assert fragile.sql("SELECT id FROM {}.instances WHERE owner IS NOT NULL") == [("a",)]
+    if first_news == "commit":
+        runner.publish(Opened("c"))
+    runner.run_pending()
+    assert (sent, runner.instance("puppet", "a").unsent) == (["x", "x"], 0)
+
+
 def test_what_a_crash_took_back_is_not_written_over_what_came_after(fragile, own_server):
     """Two histories reach the same revision. Only the one in the store has the mark of a call."""
 
@@ -144,11 +173,8 @@ def test_what_a_crash_took_back_is_not_written_over_what_came_after(fragile, own
     second = fragile.runner(Handler(Sent(x=second_call), once=True))
     first.run_pending()
     first.publish(Opened("a", send=("x",)))
-    ((writer,),) = fragile.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
-    os.kill(writer, signal.SIGSTOP)  # So that commits that do not wait are never written.
-    first.run_pending()
-    os.kill(writer, signal.SIGKILL)
-    own_server.restart("immediate")
+    with crash_after(fragile, own_server):
+        first.run_pending()
     assert second.instance("puppet", "a").unsent == 1
     second.run_pending()
     assert marks == [(True,)]

@@ -1,10 +1,10 @@
 """A batch as one statement, and committing it once however often its connection drops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 from threading import get_ident
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, TypeAlias, TypeVar, get_type_hints
 from uuid import uuid4
 
 from msgspec import json
@@ -15,6 +15,7 @@ from ..interface import Batch, Event, RewoundError, Row
 from .notices import Announcer, is_news
 from .server import REWOUND, STALE, Connection, Server
 
+T = TypeVar("T")
 Columns: TypeAlias = tuple[tuple[str, Any], ...]
 """Names, each with its Python type."""
 
@@ -81,6 +82,9 @@ _RECEIPT = (
     "receipt AS (INSERT INTO receipts VALUES (?, ?, now())"
     " ON CONFLICT (writer) DO UPDATE SET serial = excluded.serial, at = excluded.at)"
 )
+UNLESS_REWOUND = (
+    f"WHEN (SELECT id FROM uptime WHERE one) IS DISTINCT FROM ? THEN refuse('{REWOUND}')"
+)
 NOT_DURABLE = "set_config('synchronous_commit', 'off', true)"
 
 
@@ -94,8 +98,7 @@ def _statement(parts: tuple[str, ...], own: bool, durable: bool) -> str:
         writes.append(_FORGET)
     if own:
         writes.append(_RECEIPT)
-        uptime = "(SELECT id FROM uptime WHERE one) IS DISTINCT FROM ?"
-        tests.insert(0, f"WHEN {uptime} THEN refuse('{REWOUND}')")
+        tests.insert(0, UNLESS_REWOUND)
     setting = "" if durable else f", {NOT_DURABLE}"
     return f"WITH {', '.join(writes)} SELECT CASE {' '.join(tests)} END{setting}"
 
@@ -130,11 +133,11 @@ class Writer:
     def __init__(self, server: Server, announcer: Announcer) -> None:
         self._server, self.run, self._announcer = server, server.run, announcer
         self._id, self._serials = uuid4().hex, count()
-        self._uptime = ""
+        self.uptime = ""
 
     def prepare(self) -> None:
         """Learn the server's uptime, and clear away the receipts that nobody will ask for."""
-        ((self._uptime,),) = self.run(
+        ((self.uptime,),) = self.run(
             "WITH old AS (DELETE FROM receipts WHERE at < now() - interval '7 days')"
             " INSERT INTO uptime DEFAULT VALUES ON CONFLICT (one) DO UPDATE SET one = true"
             " RETURNING id"
@@ -142,19 +145,23 @@ class Writer:
 
     def commit(self, batch: Batch) -> None:
         server, receipt = self._server, (f"{self._id}-{get_ident()}", next(self._serials))
-        sql, params = statement(batch, (*receipt, self._uptime))
+        sql, params = statement(batch, (*receipt, self.uptime))
 
         def work(connection: Connection, cut_off: bool) -> None:
             stored = "SELECT 1 FROM receipts WHERE writer = ? AND serial = ?"
             if not (cut_off and server.execute(connection, stored, receipt)):
                 server.execute(connection, sql, params, often=True)
 
+        self.attempt(work)
+        if is_news(batch):
+            self._announcer.announce()
+
+    def attempt(self, work: Callable[[Connection, bool], T]) -> T:
+        """For work that tests `uptime`."""
         try:
-            server.attempt(work)
+            return self._server.attempt(work)
         except ConflictError as error:
             if getattr(error.__cause__, "sqlstate", None) != REWOUND:
                 raise
             self.prepare()
-            raise RewoundError(f"{server} has crashed or failed over since it was read.") from None
-        if is_news(batch):
-            self._announcer.announce()
+            raise RewoundError(f"{self._server} has crashed or failed over.") from None

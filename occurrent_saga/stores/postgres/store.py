@@ -13,7 +13,7 @@ from typing import Any, Self
 from ...model.moments import require_duration
 from ..interface import Batch, Key, Row, Scope, Work
 from ..sql import ROW, SqlStore
-from .commits import NOT_DURABLE, Writer, packed, unpacked
+from .commits import NOT_DURABLE, UNLESS_REWOUND, Writer, packed, unpacked
 from .joined import Joined
 from .leases import Leases
 from .notices import Announcer, Listener
@@ -63,7 +63,7 @@ class PostgresStore(SqlStore):
         )
         self._leases, self._listener = Leases(server, lease), Listener(server)
         self._claims, self._announcer = count(), Announcer(server)
-        writer = Writer(server, self._announcer)
+        self._writer = writer = Writer(server, self._announcer)
         self._session: Writer | Joined = writer
         try:
             if not read_only:
@@ -137,10 +137,10 @@ class PostgresStore(SqlStore):
                 unseen = "ready IS NOT NULL AND owner = ? AND claim = ?"
                 sql = f"UPDATE instances SET owner = NULL WHERE {unseen}"
                 server.execute(connection, sql, [worker, claim])
-            values = [worker, claim, now, *params, limit, *params, *params]
+            values = [worker, claim, now, *params, limit, *params, *params, self._writer.uptime]
             return server.execute(connection, _poll(claimable, served), values, often=True)
 
-        found = server.attempt(work)
+        found = self._writer.attempt(work)
         ready, due, *_ = found[0]
         rows = [Row(*it[3:]) for it in found if it[3] is not None]
         if len(rows) < limit and ready is not None and ready <= now:
@@ -174,5 +174,5 @@ def _poll(claimable: str, served: str) -> str:
         f"  (SELECT ready FROM instances WHERE {claimable}"
         "   ORDER BY ready OFFSET (SELECT count(*) FROM claimed) LIMIT 1),"
         f"  (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
-        f"  {NOT_DURABLE}) outlook LEFT JOIN claimed ON true"
+        f"  CASE {UNLESS_REWOUND} ELSE {NOT_DURABLE} = '' END) outlook LEFT JOIN claimed ON true"
     )
