@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 from attrs import frozen
+from msgspec import Struct, structs
 
 from ..model.storage import stored_name
 from .words import clipped
@@ -37,8 +38,8 @@ def masked(data: Any) -> Any:
             return data.total_seconds()
         case Enum():
             return data.value
-        case tuple() if hasattr(data, "_asdict"):
-            return masked(data._asdict())
+        case Struct():
+            return masked(structs.asdict(data))
         case list() | tuple():
             return list(map(masked, data))
     return masked({"$type": stored_name(type(data)), **attrs.asdict(data, recurse=False)})

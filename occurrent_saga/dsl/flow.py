@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, Self
 
 from attrs import evolve, field, frozen
+from msgspec import Struct
 from typing_extensions import TypeForm
 
 from ..model.effects import CancelTimeout, Effect, StartTimeout, StartTimeoutAt, Transition
@@ -42,8 +43,7 @@ class FlowState(HasSteps):
 
 
 @stored("saga.Flow")
-@frozen
-class _Saved:
+class _Saved(Struct, frozen=True, gc=False):
     step: str | None
     entered: int
 
@@ -135,7 +135,10 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         if type(commands) not in LISTS:
             remedy = 'and not a list. Return a list of commands; [] means "nothing".'
             raise self._misreaction(input, step, commands, remedy)
-        return [self._issue(command, input, step) for command in commands]
+        effects: list[Effect] = []
+        for command in commands:
+            effects.append(self._issue(command, input, step))
+        return effects
 
     def _assemble(self) -> Saga[E, FlowState, C]:
         steps = {

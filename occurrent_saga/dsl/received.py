@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar, overload
 
+from msgspec.structs import replace
 from typing_extensions import TypeForm
 
 from ..model.errors import ReactionError
@@ -100,7 +101,7 @@ class Received(Sequence[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds its own events, and nothing of a store's."""
         trail = Trail(self._trail.events()[: self._stop])
-        metadata = self.metadata._replace(headers=dict(self.metadata.headers))
+        metadata = replace(self.metadata, headers=dict(self.metadata.headers))
         return Received, (trail, self._start, self._stop, self._taken, metadata)
 
     def __repr__(self) -> str:

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from datetime import datetime
 from enum import Enum
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from uuid import UUID
 
 from attrs import field, frozen
+from msgspec import Struct
 
 from .storage import stored
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 
-class Metadata(NamedTuple):
+class Metadata(Struct, frozen=True, gc=False):
     """What is known about an input. `time` is the publisher's, or else the time of arrival."""
 
     id: str = ""

@@ -17,6 +17,7 @@ from returns.result import Failure
 from ..model.errors import UnreadableError
 from ..model.handlers import Context, Handler, Reply
 from ..model.inputs import (
+    NO_METADATA,
     CommandFailed,
     Envelope,
     FailedNoEffect,
@@ -30,12 +31,12 @@ from ..stores.codec import Leftovers
 from ..stores.interface import Key
 from .catalog import Definition
 from .engine import Process
-from .journal import Doc
+from .journal import Doc, EffectDoc
 from .messages import Message, Timing, seal
 from .operations import Refusal, resolve
-from .working_copy import describe, printable
+from .working_copy import Outgoing, describe, printable
 
-_BARE = Envelope(None)
+_BARE, _NO_COMMAND = Envelope(None), Outgoing(0, 0, EffectDoc(), NO_METADATA)
 
 
 class Call(Struct, gc=False):
@@ -43,14 +44,18 @@ class Call(Struct, gc=False):
     definition: Definition
     handler: Handler
     command: Any
-    context: Context
-    position: int
-    """In the journal. With the context it names the attempt, so that a late outcome is void."""
+    outgoing: Outgoing
+    attempt: int
+    """With `outgoing`, it tells a late outcome from that of the current call."""
     leftovers: Leftovers | None = None
     worker: str = ""
     started: datetime | None = None
     is_review: bool = False
-    """It asks a reconciler, and its position is the version of the instance."""
+    """It asks a reconciler, and its command is the `Uncertainty`."""
+
+    def context(self) -> Context:
+        it, (saga, id) = self.outgoing, self.key
+        return Context(saga, id, self.attempt, it.cause, it.number, it.doc)
 
 
 class Ending(Enum):
@@ -80,7 +85,7 @@ class Outcome(Struct, gc=False):
 
 def next_call(process: Process, now: int, reviews: bool) -> Call | None:
     """The call that a claimed instance is ready for."""
-    ledger, key = process.ledger, process.key
+    ledger = process.ledger
     while ledger.unsent and "command" not in ledger.troubles:
         if process.is_left() or (ledger.retry_at or now) > now:
             return None
@@ -96,8 +101,7 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
         except Exception as error:
             process.fault("command", "a queued command", error, now)
             return None
-        context = Context(key[0], key[1], attempt, head.cause, head.number, head.doc)
-        call = Call(key, definition, handler, command, context, head.position, leftovers)
+        call = Call(process.key, definition, handler, command, head, attempt, leftovers)
         if not (ledger.calling or (handler.once and ledger.attempts)):
             return call
         lost = "The process stopped during the call, before its outcome was stored."
@@ -122,21 +126,18 @@ def review_call(process: Process) -> Call | None:
         return None
     key, handler = process.key, Handler(lambda doubt, _: ask(doubt))
     process.forget_state()  # The reconciler is given part of it.
-    return Call(key, definition, handler, doubt, Context(*key), version, is_review=True)
+    return Call(key, definition, handler, doubt, _NO_COMMAND, 1, is_review=True)
 
 
 def is_current(process: Process, call: Call) -> bool:
     ledger = process.ledger
     if call.is_review:
-        return call.position == process.journal.length
+        return bool(call.command.version == process.journal.length)
     if not ledger.unsent or "command" in ledger.troubles:
         return False
-    head, context = process.head(), call.context
-    return (
-        call.position == head.position
-        and context._index == head.number
-        and context.attempt == ledger.attempts + 1
-    )
+    head, made = process.head(), call.outgoing
+    same = made is head or (made.position == head.position and made.number == head.number)
+    return same and call.attempt == ledger.attempts + 1
 
 
 def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
@@ -163,7 +164,7 @@ def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
 
 
 def _reply(call: Call, number: int, item: object, events: Any, now: datetime) -> Message:
-    context = call.context
+    context = call.context()
     given, value = (item, item.event) if isinstance(item, Envelope) else (_BARE, item)
     own, command_id = isinstance(value, Signal), context.command_id
     envelope = Envelope(
@@ -209,7 +210,7 @@ def record(process: Process, outcome: Outcome, now: int) -> None:
 
 def _failed(process: Process, outcome: Outcome, now: int) -> None:
     call, ledger = outcome.call, process.ledger
-    retry, attempt = call.handler.retry or process.program.retry, call.context.attempt
+    retry, attempt = call.handler.retry or process.program.retry, call.attempt
     trouble = {"subject": stored_name(type(call.command)), **(outcome.trouble or {})}
     process.write(
         Doc("failed", now, step=process.step or None, call=_timing(call, now), trouble=trouble)
@@ -219,7 +220,7 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
     raised = outcome.ending is RAISED and attempt < retry.attempts
     if (raised or outcome.ending is HINDERED) and not call.handler.once:
-        ledger.retry_at = now + retry.pause(attempt, call.context.command_id) // MICROSECOND
+        ledger.retry_at = now + retry.pause(attempt, call.context().command_id) // MICROSECOND
     elif ledger.ended or CommandFailed not in call.definition.signals:
         process.park("command", trouble, now)
     else:
@@ -248,14 +249,14 @@ def _reviewed(process: Process, outcome: Outcome, now: int) -> None:
 
 
 def _note(process: Process, kind: Any, call: Call, now: int, error: str | None = None) -> None:
-    context, name = call.context, stored_name(type(call.command))
-    cause = context._cause._replace(headers=context.headers)
+    context, name = call.context(), stored_name(type(call.command))
+    cause = replace(context._cause, headers=context.headers)
     process.note(kind, now, name, cause, attempt=context.attempt, started=call.started, error=error)
 
 
 def _timing(call: Call, ended: int) -> Timing:
     started = to_micros(call.started) if call.started else ended
-    return Timing(call.context.attempt, started, ended)
+    return Timing(call.attempt, started, ended)
 
 
 def _trouble(kind: str, why: str) -> dict[str, str]:

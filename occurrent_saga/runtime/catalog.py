@@ -61,6 +61,8 @@ class Program:
 
 class Route(Struct, gc=False):
     key: Key
+    opens: bool = False
+    """Whether the event is one that starts an instance."""
     versions: set[int] | None = None
     """The versions that chose this id, if not all did."""
     disposition: Disposition = DUPLICATE
@@ -163,7 +165,7 @@ def route(program: Program, message: Message) -> tuple[Route, ...]:
             if (id := saga.correlate(message.value, message.metadata)) is not None:
                 id = _event_key(message) if saga.transient else checked_id(id, "An instance's id")
                 if len(program.versions) == 1:
-                    return (Route((name, id)),)
+                    return (Route((name, id), isinstance(message.value, saga.starts)),)
                 chosen[version] = id
     except Exception as error:
         return (Misroute((name, f"unrouted:{_event_key(message)}"), error=error),)
@@ -172,7 +174,7 @@ def route(program: Program, message: Message) -> tuple[Route, ...]:
 
 def _split(name: str, chosen: dict[int, str]) -> Iterator[Route]:
     for id in dict.fromkeys(chosen.values()):
-        yield Route((name, id), {version for version in chosen if chosen[version] == id})
+        yield Route((name, id), False, {version for version in chosen if chosen[version] == id})
 
 
 def _event_key(message: Message) -> str:

@@ -38,7 +38,7 @@ class Crew:
         call.started = desk.clock.now()
         try:
             if limit is None:
-                result, deadline = handler.fn(call.command, call.context), None
+                result, deadline = handler.fn(call.command, call.context()), None
             else:
                 deadline = monotonic() + limit.total_seconds()
                 result = _awaited(_on_its_own_thread(call), deadline)
@@ -92,7 +92,7 @@ def _on_its_own_thread(call: Call) -> Future[Any]:
 
     def run() -> None:
         try:
-            future.set_result(call.handler.fn(call.command, call.context))
+            future.set_result(call.handler.fn(call.command, call.context()))
         except BaseException as error:
             future.set_exception(error)
 

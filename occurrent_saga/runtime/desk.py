@@ -22,7 +22,7 @@ from .catalog import Catalog, Route
 from .clock import Clock
 from .engine import Process
 from .journal import Doc, Read
-from .messages import Message
+from .messages import STARTED, Message
 from .observe import Kind, Observation, Observer, announce
 from .working_copy import AT_ONCE
 
@@ -43,6 +43,9 @@ class Desk:
         self.lock = RLock()
         self.inputs = 0
         """How many inputs have been committed here."""
+        self.streak = 0
+        """How many events in a row were new, and started an instance if they could."""
+        self.trusted_streak: float = 100
         self.on_news: Callable[[list[Row]], None] = lambda _: None
         """Told of each commit that makes work ready, or changes the `due` of the given rows."""
         self.turn = -AT_ONCE
@@ -79,6 +82,7 @@ class Desk:
                     unit.commit()
                     break
                 except BaseException as error:
+                    self.streak = 0
                     for process in unit.processes.values():
                         process.stale = True
                     if isinstance(error, RewoundError):
@@ -168,10 +172,9 @@ class Unit:
         self.claimed: Container[Key] = ()
         """Instances that are written as part of `batch.worker`'s claim on them."""
         self.inputs = 0
-        self._logged: set[Key] = set()
 
     def load(self, keys: Iterable[Key], *, fresh: bool = False, new: bool = False) -> None:
-        """Fill `processes`. One that is not stored has no `row`. `new` keys are ones we made up."""
+        """Fill `processes`. One that is not stored has no `row`. `new` keys are taken on trust."""
         desk, processes, missing = self._desk, self.processes, dict[Key, None]()
         for key in keys:
             if key not in processes:
@@ -195,30 +198,43 @@ class Unit:
                 process.journal.page = page
 
     def publish(self, messages: Sequence[Message]) -> list[Deliveries]:
-        desk, seen, processes = self._desk, self._logged, self.processes
-        # An id that we made is not looked up, unless a conflict says that something is amiss.
-        if ids := [it.event.key for it in messages if it.identified or self._retrying]:
-            seen |= desk.store.seen(ids)
-        routed: list[Deliveries] = []
-        keys = []
-        for message in messages:
-            if ids:
-                if (id := message.event.key) in seen:
-                    routed.append(None)
-                    continue
-                seen.add(id)
-            routed.append(routes := desk.catalog.routes(message))
-            for route in routes:
-                keys.append(route.key)
-        self.load(keys)
-        for message, given in zip(messages, routed, strict=True):
+        """The commit refuses an event or an instance that exists, so looking first is optional.
+
+        It is skipped after a long streak in which each event was new and each start a first one.
+        """
+        desk, processes = self._desk, self.processes
+        hopeful = desk.streak >= max(desk.trusted_streak, 4 * len(messages))
+        routed = self._route(messages, hopeful)
+        routes = [route for each in routed if each for route in each]
+        self.load([it.key for it in routes if not (hopeful and it.opens)])
+        if hopeful:
+            self.load([it.key for it in routes if it.opens], new=True)
+        desk.streak += len(messages)
+        for message, each in zip(messages, routed, strict=True):
             if desk.observer:
-                self._note("duplicate" if given is None else "published", message)
-            if given is not None:
-                self.batch.events.append(event := message.event)
-                for route in given:
-                    route.disposition = processes[route.key].deliver(route, message, event.arrived)
+                self._note("duplicate" if each is None else "published", message)
+            if each is None:
+                desk.streak = 0
+                continue
+            self.batch.events.append(event := message.event)
+            for route in each:
+                route.disposition = processes[route.key].deliver(route, message, event.arrived)
+                if route.opens and route.disposition is not STARTED:
+                    desk.streak = 0
         self.inputs += len(messages)
+        return routed
+
+    def _route(self, messages: Sequence[Message], hopeful: bool) -> list[Deliveries]:
+        routes = self._desk.catalog.routes
+        # An id that we made is not looked up, unless a conflict says that something is amiss.
+        ids = [it.event.key for it in messages if it.identified or self._retrying]
+        if not ids:
+            return list(map(routes, messages))
+        seen = set() if hopeful else self._desk.store.seen(ids)
+        routed: list[Deliveries] = []
+        for message in messages:
+            routed.append(None if (id := message.event.key) in seen else routes(message))
+            seen.add(id)
         return routed
 
     def _note(self, kind: Kind, message: Message) -> None:

@@ -74,20 +74,18 @@ class Dispatcher:
         """The time up to which timers may fire."""
         return min(list(self._holds.values()))[0] if self._holds else FOREVER
 
-    @contextmanager
-    def serving(self, shift: Serving, outcomes: list[Outcome]) -> Iterator[None]:
-        """For the length of a shift, which takes over earlier shifts' unsaved outcomes."""
+    def sign_on(self, shift: Serving) -> list[Outcome]:
+        """Gives the outcomes that earlier shifts could not store, for this one to take over."""
         with self._roster:
             self.desk.check_open()
-            outcomes += self._unsaved
-            self._unsaved, self._shifts = [], (*self._shifts, shift)
-        try:
-            yield
-        finally:
-            with self._roster:
-                self._shifts = tuple(it for it in self._shifts if it is not shift)
-                self._unsaved += outcomes
-                self._roster.notify_all()
+            unsaved, self._unsaved, self._shifts = self._unsaved, [], (*self._shifts, shift)
+        return unsaved
+
+    def sign_off(self, shift: Serving, unsaved: list[Outcome]) -> None:
+        with self._roster:
+            self._shifts = tuple([it for it in self._shifts if it is not shift])
+            self._unsaved += unsaved
+            self._roster.notify_all()
 
     def _on_news(self, moved: list[Row]) -> None:
         wheel, near = self._wheel, self._near

@@ -4,6 +4,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import count
+from math import inf
 from secrets import randbits, token_hex
 from time import time_ns
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -50,9 +51,10 @@ class Intake:
         if not isinstance(desk.store, Joinable):
             raise StoreError(f"{type(desk.store).__name__} cannot join your transaction.")
         # A desk of its own, so that nothing is remembered of a commit that may yet be rolled back.
-        return Intake(
-            Desk(desk.catalog, desk.store.within(transaction, desk.loop), desk.clock, desk.observer)
-        )
+        store = desk.store.within(transaction, desk.loop)
+        own = Desk(desk.catalog, store, desk.clock, desk.observer)
+        own.trusted_streak = inf  # A refused commit may cost the user's transaction.
+        return Intake(own)
 
     def seal(self, given: object) -> Message:
         event = given.event if type(given) is Envelope else given

@@ -1,29 +1,24 @@
 """Letting a handler finish when Ctrl-C is pressed."""
 
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from threading import current_thread, main_thread
+from collections.abc import Callable
+from signal import SIGINT, default_int_handler, getsignal, signal
+from threading import get_ident, main_thread
 
 
-@contextmanager
-def deferring_ctrl_c(stop: Callable[[], None]) -> Iterator[None]:
-    """The first Ctrl-C calls `stop` and is raised after the block. The second is raised at once."""
-    usual = signal.default_int_handler
-    if current_thread() is not main_thread() or signal.getsignal(signal.SIGINT) is not usual:
-        yield
-        return
-    pressed = []
+class CtrlC:
+    """Once deferred, the first Ctrl-C only calls `stop`. The second is raised at once."""
 
-    def defer(*_: object) -> None:
-        signal.signal(signal.SIGINT, usual)
-        pressed.append(True)
-        stop()
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop, self._deferring, self.pressed = stop, False, False
+        if get_ident() == main_thread().ident and getsignal(SIGINT) is default_int_handler:
+            self._deferring = True
+            signal(SIGINT, self._note)
 
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-    if pressed:
-        raise KeyboardInterrupt
+    def _note(self, *_: object) -> None:
+        self.restore()
+        self.pressed = True
+        self._stop()
+
+    def restore(self) -> None:
+        if self._deferring:
+            signal(SIGINT, default_int_handler)

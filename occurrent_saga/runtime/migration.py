@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 from msgspec import Raw
+from msgspec.structs import asdict, replace
 
 from ..model.effects import CancelTimeout, Effect, StartTimeoutAt, Transition
 from ..model.ids import digest
@@ -76,7 +77,7 @@ def migrate(
     effects += [
         StartTimeoutAt(name, at) for name, at in after.timers.items() if timers.get(name) != at
     ]
-    cause = origin(process)._replace(source="migration", id=digest(process.id, saga.version))
+    cause = replace(origin(process), source="migration", id=digest(process.id, saga.version))
     attempts, retry_at = ledger.attempts, ledger.retry_at
     audit(process, actor, "migrate", now, f"from version {process.shape.version} to {saga.version}")
     process.leftovers = None
@@ -97,6 +98,6 @@ def migrate(
 
 def _stand_in(definition: Definition, cause: Metadata, now: int) -> Message:
     """An input with no content, that only passes its metadata on."""
-    fields: dict[str, Any] = cause._asdict() | {"correlation_id": cause.correlation_id or None}
+    fields: dict[str, Any] = asdict(cause) | {"correlation_id": cause.correlation_id or None}
     envelope = Envelope(None, **fields)
     return seal(definition.serializer, envelope, "", to_moment(now), logged=False)

@@ -6,9 +6,8 @@ However a shift ends, running calls finish and every claim is handed back.
 """
 
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from math import inf
 from threading import Event
@@ -19,7 +18,7 @@ from ..stores.interface import Query, Work
 from .calls import INTERRUPTED, UNSTARTED, Call, Outcome
 from .crew import Crew
 from .dispatcher import BATCH, Dispatcher
-from .interrupts import deferring_ctrl_c
+from .interrupts import CtrlC
 from .observe import log
 
 ROUND = 0.02
@@ -59,7 +58,7 @@ class Shift:
         self._outlook, self._polled, self._stirs = Work([], None, None), 0.0, -1
         self._moved, self._streak = 0.0, 0
         self._bell = Event() if pooled else None
-        self._ctrl_c: ExitStack | None = None
+        self._ctrl_c: CtrlC | None = None
         self.stopping = False
 
     def stop(self) -> None:
@@ -70,7 +69,7 @@ class Shift:
         """Work until nothing is ready, and give the time at which something will be."""
         desk = self._desk
         began, allowance = desk.inputs, inf if self._budget < inf else None
-        with self._working():
+        with self:
             if self._budget < inf:  # So that due timers get their share of it.
                 self._outlook = self._dispatcher.claim(0)[1]
             while not self.stopping and (self._budget > 0 or self._queued or self._lanes):
@@ -88,7 +87,7 @@ class Shift:
 
     def run_forever(self) -> None:
         pause = 0.0
-        with self._working():
+        with self:
             while not self.stopping:
                 try:
                     changes = self._desk.store.changes()
@@ -103,15 +102,21 @@ class Shift:
                     if self._bell and not self.stopping:
                         self._bell.wait(pause)
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with ExitStack() as stack, self._dispatcher.serving(self, self._unsaved):
-            stack.callback(INSIDE.reset, INSIDE.set(self._dispatcher))
-            self._ctrl_c = stack
-            try:
-                yield
-            finally:
-                self._finish()
+    def __enter__(self) -> None:
+        self._unsaved = self._dispatcher.sign_on(self)
+        self._outside = INSIDE.set(self._dispatcher)
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        try:
+            self._finish()
+        finally:
+            self._dispatcher.sign_off(self, self._unsaved)
+            INSIDE.reset(self._outside)
+            ctrl_c, self._ctrl_c = self._ctrl_c, None
+            if ctrl_c:
+                ctrl_c.restore()
+        if ctrl_c and ctrl_c.pressed and not raised:
+            raise KeyboardInterrupt
 
     def _finish(self) -> None:
         self.stopping = True
@@ -156,9 +161,7 @@ class Shift:
         return int(max(min(self._size - len(self._queued) - len(self._lanes), self._budget), 0))
 
     def _work_alone(self) -> None:
-        if self._ctrl_c:
-            self._ctrl_c.enter_context(deferring_ctrl_c(self.stop))
-            self._ctrl_c = None
+        self._ctrl_c = self._ctrl_c or CtrlC(self.stop)
         end = monotonic() + ROUND
         for _ in range(len(self._queued)):
             once = self._queued[0].handler.once
@@ -215,10 +218,10 @@ class Shift:
 
     def _settle(self) -> bool:
         outcomes, landed = self._unsaved, self._landed
+        if not (landed or outcomes):
+            return False
         while landed:
             outcomes.append(landed.popleft())
-        if not outcomes:
-            return False
         if times := [outcome.seconds for outcome in outcomes if outcome.seconds]:
             fit = self._width * ROUND / 2 * len(times) / sum(times)
             self._size = int(min(max(fit, self._width), BATCH))

@@ -8,7 +8,7 @@ as `StoreError`.
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from attrs import define, field, frozen
+from attrs import frozen
 from msgspec import Struct
 
 from ..model.errors import ConflictError
@@ -99,19 +99,18 @@ class Span(NamedTuple):
     last: int
 
 
-@define
-class Batch:
+class Batch(Struct):
     """All of this is stored or none. Each changed or removed row must follow the stored one:
     the same `born`, and a `revision` that is one higher."""
 
-    events: list[Event] = field(factory=list)
-    entries: list[Entry] = field(factory=list)
-    created: list[Row] = field(factory=list)
-    changed: list[Row] = field(factory=list)
+    events: list[Event] = []
+    entries: list[Entry] = []
+    created: list[Row] = []
+    changed: list[Row] = []
     """Written without their `owner`."""
-    worked: list[Row] = field(factory=list)
+    worked: list[Row] = []
     """Must be claimed by `worker`. Written with their `owner`: that worker, or None."""
-    removed: list[Row] = field(factory=list)
+    removed: list[Row] = []
     """Deleted, with their journals."""
     worker: str | None = None
     durable: bool = False

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from itertools import starmap
+from itertools import chain, starmap
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -29,6 +29,16 @@ EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
 
 _PRUNE_AT_ONCE = 2000
 _POSITION = attrgetter("position")
+
+
+def served(scope: Scope) -> str:
+    """Takes the parameters `editions(scope)`."""
+    cases = " WHEN ? THEN ?" * len(scope.editions) or " WHEN '' THEN 0"
+    return f"needs <= CASE saga{cases} END"
+
+
+def editions(scope: Scope) -> list[Any]:
+    return list(chain(*scope.editions.items()))
 
 
 class SqlStore:
@@ -102,15 +112,11 @@ class SqlStore:
         )
         return [(row[0], Event(*row[1:])) for row in rows]
 
-    def _in_scope(self, scope: Scope) -> tuple[str, list[Any]]:
-        cases = "".join(" WHEN ? THEN ?" for _ in scope.editions) or " WHEN '' THEN 0"
-        return f"needs <= CASE saga{cases} END", [x for it in scope.editions.items() for x in it]
-
-    def _claimable(self, scope: Scope) -> tuple[str, list[Any]]:
-        served, params = self._in_scope(scope)
-        free = f"(owner IS NULL OR {self.ABANDONED})"
+    def _claimable(self, scope: Scope) -> str:
+        """Takes the parameters `editions(scope)`."""
         reviews = "" if scope.reviews else " AND NOT review"
-        return f"ready IS NOT NULL AND {served}{reviews} AND {free}", params
+        free = f"(owner IS NULL OR {self.ABANDONED})"
+        return f"ready IS NOT NULL AND {served(scope)}{reviews} AND {free}"
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         table, params = self._table(list(keep), saga=str, id=str)
@@ -121,10 +127,10 @@ class SqlStore:
         )
 
     def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
-        served, params = self._in_scope(scope)
         return self._look_up(
-            f"SELECT saga, id, due FROM instances WHERE due <= ? AND {served} ORDER BY due LIMIT ?",
-            [until, *params, limit],
+            f"SELECT saga, id, due FROM instances WHERE due <= ? AND {served(scope)}"
+            " ORDER BY due LIMIT ?",
+            [until, *editions(scope), limit],
         )
 
     def _where(self, query: Query, after: Key | None = None) -> tuple[str, list[Any]]:

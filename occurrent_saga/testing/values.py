@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 import attrs
+from msgspec import Struct
 from returns.result import Failure, Success
 
 from ..stores.codec.records import is_record
@@ -26,6 +27,8 @@ def arguments(cls: Any) -> dict[str, str | None]:
         return {it.name: it.name if it.init else None for it in dataclasses.fields(cls)}
     if issubclass(cls, tuple):
         return {name: name for name in cls._fields}
+    if issubclass(cls, Struct):
+        return {name: name for name in cls.__struct_fields__}
     return {name: _alias(it.validation_alias) or name for name, it in cls.model_fields.items()}
 
 

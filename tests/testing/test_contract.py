@@ -1,7 +1,7 @@
 """The contract must fail a store that breaks a promise."""
 
 import pytest
-from attrs import evolve
+from msgspec.structs import replace
 
 from occurrent_saga import MemoryStore
 from occurrent_saga.stores import Batch, Scope
@@ -11,13 +11,13 @@ from occurrent_saga.testing import StoreContract
 class NotAtomic(MemoryStore):
     def commit(self, batch):
         super().commit(Batch(batch.events))
-        super().commit(evolve(batch, events=[]))
+        super().commit(replace(batch, events=[]))
 
 
 class Unfenced(MemoryStore):
     def commit(self, batch):
         owners = [row.owner for row in self.load([row.key for row in batch.worked])]
-        super().commit(evolve(batch, worker=owners[0]) if owners else batch)
+        super().commit(replace(batch, worker=owners[0]) if owners else batch)
 
 
 class IgnoresEditions(MemoryStore):

@@ -4,19 +4,20 @@ It runs several times for each event, so it is compiled for its class, as attrs 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from operator import attrgetter
+from keyword import iskeyword
 from typing import Any
 
 from .leftovers import Carrier
-from .pairs import Hook, Misfit
+from .pairs import INTS, Hook, Misfit
 from .records import Record
 
 _FIELD = """
     try:
-        if type(f{at} := get{at}(value)) not in plain{at}:
+        if type(f{at} := {get}) not in plain{at}{unless_small}:
             f{at} = dump{at}(f{at})
     except Exception as error:
         raise Misfit.of(error, {path!r}) from None"""
+_SMALL = f" and not (type(f{{at}}) is int and {INTS.start} <= f{{at}} < {INTS.stop})"
 _STRAY = """
     if not (record.plain and vars(value).keys() == names) and (stray := record.stray(value)):
         raise Misfit("it is not a field, so it would be lost; declare it", "." + stray)"""
@@ -37,8 +38,11 @@ def record_dumper(
     scope: dict[str, Any] = {"Misfit": Misfit, "record": record, "carrier": carrier}
     scope["names"], source = set(names), "def dump(value):"
     for at, (name, (plain, dump)) in enumerate(zip(names, fields, strict=True)):
-        scope |= {f"get{at}": attrgetter(name), f"plain{at}": plain, f"dump{at}": dump}
-        source += _FIELD.format(at=at, path=f".{name}")
+        scope |= {f"plain{at}": {*plain} - {int}, f"dump{at}": dump}
+        spelled = name.isascii() and name.isidentifier() and not iskeyword(name)
+        get = f"value.{name}" if spelled else f"getattr(value, {name!r})"
+        small = _SMALL.format(at=at) if int in plain else ""
+        source += _FIELD.format(at=at, get=get, unless_small=small, path=f".{name}")
     items = [f"{key!r}: {it!r}" for key, it in head.items()]
     items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
     exec(source + _STRAY * bool(cls.__dictoffset__) + _END.format(items=", ".join(items)), scope)

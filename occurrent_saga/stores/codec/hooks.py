@@ -198,9 +198,9 @@ class Hooks:
         return dump, load
 
     def _as_they_are(self, form: Any) -> set[type]:
-        """The classes whose values, under this annotation, are JSON data already."""
+        """The classes whose values are JSON data under this annotation, long ints aside."""
         options = members(form)
-        own = (it for it in (str, bool, NoneType) if it in options or Any in options)
+        own = (it for it in (str, bool, NoneType, int) if it in options or Any in options)
         return {it for it in own if it not in self._conversions}
 
     def _fixed_tuple(self, forms: tuple[Any, ...]) -> Pair:

@@ -13,6 +13,8 @@ Hook = Callable[[Any], Any]
 Pair = tuple[Hook, Hook]
 
 MAX_ITEMS = 1_000_000
+INTS = range(-(2**63), 2**64)
+"""Those that are written as JSON numbers. Few parsers take a longer one."""
 
 
 class Misfit(Exception):
@@ -55,7 +57,7 @@ def tag_of(cls: type) -> str:
 def json_scalar(cls: type) -> Pair:
     def dump(value: Any) -> Any:
         if type(value) is int and (cls is int or cls is float):
-            return value if -(2**63) <= value < 2**64 else {"$type": "int", "$value": str(value)}
+            return value if value in INTS else {"$type": "int", "$value": str(value)}
         if type(value) is not cls:
             raise misfit(value, cls.__name__)
         if type(value) is float and not isfinite(value):

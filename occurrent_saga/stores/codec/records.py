@@ -1,14 +1,15 @@
-"""One view of attrs classes, dataclasses, named tuples and pydantic models."""
+"""One view of attrs classes, dataclasses, named tuples, msgspec structs and pydantic models."""
 
 import dataclasses
 from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, lru_cache
-from inspect import signature
+from inspect import Parameter, signature
 from typing import Any, get_args
 
 import attrs
 from attrs import frozen
+from msgspec import Struct
 
 
 @frozen
@@ -56,6 +57,7 @@ def is_record(cls: object) -> bool:
     return isinstance(cls, type) and (
         attrs.has(cls)
         or dataclasses.is_dataclass(cls)
+        or issubclass(cls, Struct)
         or hasattr(cls, "__pydantic_fields__")
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )
@@ -75,6 +77,8 @@ def describe(cls: Any, hints: Callable[[Any], dict[str, Any]]) -> Record:
         return _dataclass(cls, hints(cls))
     if issubclass(cls, tuple):
         return _named_tuple(cls, hints(cls))
+    if issubclass(cls, Struct):
+        return _struct(cls, hints(cls))
     return _pydantic(cls)
 
 
@@ -157,6 +161,16 @@ def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
         for name in cls._fields
     )
     return Record(fields, lambda values: cls(**values), plain=True)
+
+
+def _struct(cls: Any, hints: dict[str, Any]) -> Record:
+    names, given = cls.__struct_fields__, signature(cls).parameters
+    fields = tuple(
+        Field(name, hints[name], given[name].default is Parameter.empty, False, alias)
+        for name, alias in zip(names, cls.__struct_encode_fields__, strict=True)
+    )
+    plain = cls.__struct_config__.frozen and not hasattr(cls, "__post_init__")
+    return Record(fields, lambda values: cls(**values), plain)
 
 
 def _pydantic(cls: Any) -> Record:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ...model.moments import require_duration
 from ..interface import Batch, Key, Row, Scope, Work
-from ..sql import ROW, SqlStore
+from ..sql import ROW, SqlStore, editions, served
 from .commits import NOT_DURABLE, UNLESS_REWOUND, Writer, packed, unpacked
 from .joined import Joined
 from .leases import Leases
@@ -129,16 +129,16 @@ class PostgresStore(SqlStore):
         return not self._server.is_inherited() and self._leases.holds(worker)
 
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
-        (claimable, params), (served, _) = self._claimable(scope), self._in_scope(scope)
+        sql, params = _poll(self._claimable(scope), served(scope)), editions(scope)
         server, claim = self._server, next(self._claims)
 
         def work(connection: Connection, cut_off: bool) -> list[Any]:
             if cut_off:
                 unseen = "ready IS NOT NULL AND owner = ? AND claim = ?"
-                sql = f"UPDATE instances SET owner = NULL WHERE {unseen}"
-                server.execute(connection, sql, [worker, claim])
+                free = f"UPDATE instances SET owner = NULL WHERE {unseen}"
+                server.execute(connection, free, [worker, claim])
             values = [worker, claim, now, *params, limit, *params, *params, self._writer.uptime]
-            return server.execute(connection, _poll(claimable, served), values, often=True)
+            return server.execute(connection, sql, values, often=True)
 
         found = self._writer.attempt(work)
         ready, due, *_ = found[0]

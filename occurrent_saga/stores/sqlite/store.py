@@ -20,7 +20,7 @@ from msgspec import json
 
 from ...model.errors import ConflictError, StoreError
 from ..interface import FORMAT, Batch, Query, Row, Scope, Work
-from ..sql import SqlStore
+from ..sql import SqlStore, editions, served
 from .commits import write
 from .presence import Presence
 
@@ -179,23 +179,14 @@ class SqliteStore(SqlStore):
         return worker in self._presence
 
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
-        (claimable, params), (served, _) = self._claimable(scope), self._in_scope(scope)
-        outlook = (
-            f"SELECT (SELECT ready FROM instances WHERE {claimable} ORDER BY ready LIMIT 1),"
-            f" (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
-            " (SELECT group_concat(id) FROM workers WHERE id <> ?)"
-        )
+        (outlook, claim), params = _poll(self._claimable(scope), served(scope)), editions(scope)
         ((ready, due, others),) = self._run(outlook, [*params, *params, worker])
         if others and self._bury(others.split(",")):
             return self.poll(worker, scope, now, limit)
         if ready is None or ready > now or not limit:
             return Work([], ready, due)
         with self._transaction(durable=False) as db:
-            claimed = db.execute(
-                "UPDATE instances SET owner = ? WHERE rowid IN (SELECT rowid FROM instances WHERE"
-                f" ready <= ? AND {claimable} ORDER BY ready LIMIT ?) RETURNING *",
-                [worker, now, *params, limit],
-            ).fetchall()
+            claimed = db.execute(claim, [worker, now, *params, limit]).fetchall()
             ((ready, due, _),) = db.execute(outlook, [*params, *params, worker])
         return Work(sorted(starmap(Row, claimed), key=attrgetter("ready")), ready, due)
 
@@ -239,6 +230,17 @@ class SqliteStore(SqlStore):
         if self._connection:
             self._connection.close()
             self._connection = None
+
+
+@cache
+def _poll(claimable: str, served: str) -> tuple[str, str]:
+    return (
+        f"SELECT (SELECT ready FROM instances WHERE {claimable} ORDER BY ready LIMIT 1),"
+        f" (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
+        " (SELECT group_concat(id) FROM workers WHERE id <> ?)",
+        "UPDATE instances SET owner = ? WHERE rowid IN (SELECT rowid FROM instances WHERE"
+        f" ready <= ? AND {claimable} ORDER BY ready LIMIT ?) RETURNING *",
+    )
 
 
 @cache
