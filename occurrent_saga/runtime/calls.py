@@ -21,6 +21,7 @@ from ..model.inputs import (
     CommandFailed,
     Envelope,
     FailedNoEffect,
+    Metadata,
     Signal,
     Succeeded,
     Unresolved,
@@ -36,7 +37,7 @@ from .messages import Message, Timing, seal
 from .operations import Refusal, resolve
 from .working_copy import Outgoing, describe, printable
 
-_BARE, _NO_COMMAND = Envelope(None), Outgoing(0, 0, EffectDoc(), NO_METADATA)
+_NO_COMMAND = Outgoing(0, 0, EffectDoc(), NO_METADATA)
 
 
 class Call(Struct, gc=False):
@@ -164,21 +165,15 @@ def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
 
 
 def _reply(call: Call, number: int, item: object, events: Any, now: datetime) -> Message:
-    context = call.context()
-    given, value = (item, item.event) if isinstance(item, Envelope) else (_BARE, item)
+    context, cause = call.context(), call.outgoing.cause
+    value = item.event if type(item) is Envelope else item
     own, command_id = isinstance(value, Signal), context.command_id
-    envelope = Envelope(
-        value,
-        id=given.id,
-        source=given.source or ("reply" if given.id is None else ""),
-        # The calls of one run share its time, so each keeps its derived id if it is made anew.
-        time=given.time or (context._cause.time if own and call.handler.interpret else None),
-        headers={**context.headers, **given.headers} if given.headers else context.headers,
-        correlation_id=given.correlation_id or context.correlation_id,
-        causation_id=given.causation_id or context._issue.request_id or command_id,
-    )
+    # The calls of one run share its time, so each keeps its derived id if it is made anew.
+    time = cause.time if own and call.handler.interpret else None
+    key = call.outgoing.doc.request_id or command_id
+    usual = Metadata("", "reply", time, context.headers, cause.correlation_id, key)
     serializer = call.definition.serializer if own else events
-    message = seal(serializer, envelope, f"{command_id}-{number}", now, logged=not own)
+    message = seal(serializer, item, f"{command_id}-{number}", now, usual, logged=not own)
     if own and call.leftovers:
         call.leftovers.inherit(call.command, value)
         body = serializer.restored(value, call.leftovers)

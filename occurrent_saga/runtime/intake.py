@@ -13,7 +13,7 @@ from attrs import evolve
 
 from ..model.errors import DefinitionError, EncodingError, StoreError
 from ..model.ids import uuid7
-from ..model.inputs import Begun, Envelope, Signal, Timeout
+from ..model.inputs import Begun, Envelope, Metadata, Signal, Timeout
 from ..model.moments import to_micros
 from ..model.saga import Saga, SagaId
 from ..stores.codec import MAX_BYTES
@@ -25,6 +25,7 @@ from .views import Delivery, Receipt, Totals
 
 R = TypeVar("R")
 
+_BEGIN = Metadata(source="begin")
 _NEVER_EVENTS = (Signal, Timeout, type, type(None))
 
 
@@ -110,14 +111,17 @@ class Intake:
             raise DefinitionError(f"Saga {program.name!r} starts on an event. Publish that.")
 
         def sealed(given: object) -> Message:
-            envelope, now = given if type(given) is Envelope else Envelope(given), clock.now()
-            if envelope.id is None:
-                id = f"{definition.saga.id_prefix}-{uuid7(to_micros(now), randbits(74))}"
-            else:
+            envelope, now = given if type(given) is Envelope else None, clock.now()
+            entity = envelope.event if envelope else given
+            if envelope and envelope.id is not None:
                 id = checked_id(envelope.id, "A run's id")
-            definition.saga.check_entity(envelope.event)
-            envelope = evolve(envelope, event=Begun(id, envelope.event), source="begin")
-            return seal(definition.serializer, envelope, id, now, logged=False)
+            else:
+                id = f"{definition.saga.id_prefix}-{uuid7(to_micros(now), randbits(74))}"
+            definition.saga.check_entity(entity)
+            begun: object = Begun(id, entity)
+            if envelope:
+                begun = evolve(envelope, event=begun, source=_BEGIN.source)
+            return seal(definition.serializer, begun, id, now, _BEGIN, logged=False)
 
         def work(unit: Unit, messages: Sequence[Message]) -> list[str]:
             keys = [(program.name, message.event.id) for message in messages]

@@ -11,7 +11,7 @@ from msgspec import Struct, json
 
 from ..model.errors import EncodingError
 from ..model.ids import id_text
-from ..model.inputs import NO_HEADERS, Envelope, Metadata
+from ..model.inputs import NO_HEADERS, NO_METADATA, Envelope, Metadata
 from ..model.moments import require_zone, to_micros, to_moment
 from ..model.storage import stored_name
 from ..stores.codec import Serializer
@@ -66,39 +66,53 @@ class Message(Struct, gc=False):
 
 
 def seal(
-    serializer: Serializer, envelope: object, id: str, now: datetime, *, logged: bool = True
+    serializer: Serializer,
+    given: object,
+    id: str,
+    now: datetime,
+    usual: Metadata = NO_METADATA,
+    *,
+    logged: bool = True,
 ) -> Message:
-    """Check and encode an input, bare or in an envelope. `id` stands in if it has none."""
-    if type(envelope) is not Envelope:
-        body, value = serializer.write(envelope, learn=logged)
+    """Check and encode an input, bare or in an envelope.
+
+    `id`, and the rest of `usual`, hold where no envelope says otherwise.
+    """
+    identified = False
+    if type(given) is Envelope:
+        if identified := given.id is not None:
+            id = checked_id(given.id, "An event's id")
+        usual, given = _overruled(usual, given), given.event
+    body, value = serializer.write(given, learn=logged)
+    if usual is NO_METADATA:
         event = Event("", id, body, None, to_micros(now), None, None, None)
         return Message(value, event, Metadata(id, "", now, NO_HEADERS, id), logged)
-    if envelope.id is not None:
-        id = checked_id(envelope.id, "An event's id")
-    source, cause = envelope.source, envelope.causation_id
-    if source != "":
-        source = checked_id(source, "An event's source")
-    if cause is not None:
-        cause = checked_id(cause, "A causation id")
-    if (correlation := envelope.correlation_id) is not None:
-        correlation = checked_id(correlation, "A correlation id")
-    time, given = now, None
-    if envelope.time is not None:
-        time = require_zone(envelope.time, "An event's time").astimezone(UTC)
-        given = to_micros(time)
-    headers, text = NO_HEADERS, None
-    if envelope.headers:
-        text = checked_headers(envelope.headers)
-        headers = MappingProxyType(json.decode(text))
-    body, value = serializer.write(envelope.event, learn=logged)
-    return Message(
-        value,
-        Event(source, id, body, given, to_micros(now), correlation, cause, text),
-        Metadata(id, source, time, headers, correlation or id, cause),
-        logged,
-        None,
-        envelope.id is not None,
-    )
+    source, time, correlation = usual.source, usual.time, usual.correlation_id or None
+    text = checked_headers(usual.headers) if usual.headers else None
+    micros, cause = to_micros(time) if time else None, usual.causation_id
+    event = Event(source, id, body, micros, to_micros(now), correlation, cause, text)
+    metadata = Metadata(id, source, time or now, _headers(text), correlation or id, cause)
+    return Message(value, event, metadata, logged, None, identified)
+
+
+def _overruled(usual: Metadata, given: Envelope) -> Metadata:
+    # An id that is given belongs to the source that is given.
+    source, time = usual.source if given.id is None else "", usual.time
+    correlation, cause = usual.correlation_id, usual.causation_id
+    if given.source != "":
+        source = checked_id(given.source, "An event's source")
+    if given.time is not None:
+        time = require_zone(given.time, "An event's time").astimezone(UTC)
+    if given.correlation_id is not None:
+        correlation = checked_id(given.correlation_id, "A correlation id")
+    if given.causation_id is not None:
+        cause = checked_id(given.causation_id, "A causation id")
+    headers = {**usual.headers, **given.headers} if given.headers else usual.headers
+    return Metadata("", source, time, headers, correlation, cause)
+
+
+def _headers(text: str | None) -> Mapping[str, str]:
+    return MappingProxyType(json.decode(text)) if text else NO_HEADERS
 
 
 def time_of(event: Event) -> int:
@@ -111,7 +125,7 @@ def metadata_of(event: Event) -> Metadata:
         event.id,
         event.source,
         to_moment(time_of(event)),
-        MappingProxyType(json.decode(event.headers)) if event.headers else NO_HEADERS,
+        _headers(event.headers),
         event.correlation or event.id,
         event.causation,
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 from msgspec import Raw
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from ..model.effects import CancelTimeout, Effect, StartTimeoutAt, Transition
 from ..model.ids import digest
-from ..model.inputs import Envelope, Metadata
+from ..model.inputs import Metadata
 from ..model.moments import to_moment
 from ..model.saga import HasSteps
 from ..model.storage import stored_name
@@ -98,6 +98,4 @@ def migrate(
 
 def _stand_in(definition: Definition, cause: Metadata, now: int) -> Message:
     """An input with no content, that only passes its metadata on."""
-    fields: dict[str, Any] = asdict(cause) | {"correlation_id": cause.correlation_id or None}
-    envelope = Envelope(None, **fields)
-    return seal(definition.serializer, envelope, "", to_moment(now), logged=False)
+    return seal(definition.serializer, None, cause.id, to_moment(now), cause, logged=False)

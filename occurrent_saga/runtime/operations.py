@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..model.errors import SagaError, StoreError
 from ..model.ids import digest
 from ..model.inputs import (
     NO_METADATA,
     CancelRequested,
     CommandFailed,
-    Envelope,
     FailedNoEffect,
     Metadata,
     Resolved,
@@ -136,17 +137,11 @@ def origin(process: Process) -> Metadata:
 
 def _tried(process: Process, signal: Signal, pointless: str | None, now: int) -> Message:
     """An operator's input, once a trial run has shown that the saga makes use of it."""
-    start, id = origin(process), digest(*process.key, process.journal.length)
-    envelope = Envelope(
-        signal,
-        source="operator",
-        time=start.time,
-        headers=start.headers,
-        correlation_id=start.correlation_id or None,
-    )
+    usual = replace(origin(process), source="operator", causation_id=None)
+    id = digest(*process.key, process.journal.length)
     try:
         definition = process.definition()
-        message = seal(definition.serializer, envelope, id, to_moment(now), logged=False)
+        message = seal(definition.serializer, signal, id, to_moment(now), usual, logged=False)
         state = process.state()
         after = definition.saga.handle(state, message.value, message.metadata)
         if pointless and after.state == state and not after.effects:

@@ -7,6 +7,7 @@ from traceback import format_exception, format_exception_only
 from typing import Any
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from ..model.errors import StoreError, UnreadableError
 from ..model.inputs import NO_METADATA, Metadata
@@ -249,31 +250,38 @@ class WorkingCopy:
             ready, review = ledger.review_at, True
         if old and text == old.ledger:
             ready = old.ready  # It was only handed back, so it keeps its place in the queue.
+        needs, owner = self.needs if self.needs and self.is_left() else 0, self.owner
+        revision = old.revision + 1 if old else 1
         if old and not journal.fresh:
-            status, shown, changed, due = old.status, old.shape, old.changed, old.due
-        else:
-            if self.program.edition > shape.edition:
-                shape.edition = self.program.edition
-            shape.timers = tuple(ledger.timers)
-            status, shown, changed = self.status(), json.encode(shape).decode(), now
-            due = ledger.next_due() if ledger.timers and not ledger.troubles else None
+            return replace(
+                old,
+                revision=revision,
+                ready=ready,
+                needs=needs,
+                review=review,
+                ledger=text,
+                owner=owner,
+            )
+        if self.program.edition > shape.edition:
+            shape.edition = self.program.edition
+        shape.timers = tuple(ledger.timers) if ledger.timers else ()
         return Row(
             journal.saga,
             journal.id,
             journal.born,
-            old.revision + 1 if old else 1,
+            revision,
             journal.length,
-            status,
+            self.status(),
             self.step,
-            shown,
-            changed,
-            due,
+            json.encode(shape).decode(),
+            now,
+            ledger.next_due() if ledger.timers and not ledger.troubles else None,
             self.text,
             ready,
-            self.needs if self.needs and self.is_left() else 0,
+            needs,
             review,
             text,
-            self.owner,
+            owner,
         )
 
     def committed(self, row: Row) -> int:

@@ -1,5 +1,5 @@
 CREATE TABLE events (
-    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    position INTEGER PRIMARY KEY,
     source TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL,
     time INTEGER, arrived INTEGER NOT NULL, correlation TEXT, causation TEXT, headers TEXT
 );

@@ -45,7 +45,7 @@ class SqliteStore(SqlStore):
         self._lock = RLock()
         self._presence = Presence(self.path)
         self._connection: sqlite3.Connection | None = None
-        self._durable, self._closed = True, False
+        self._durable, self._closed, self._has_committed = True, False, False
         _stores.add(self)
         try:
             self._run("SELECT 1")
@@ -69,6 +69,7 @@ class SqliteStore(SqlStore):
             db.execute("PRAGMA fullfsync = ON")
             db.execute("PRAGMA cache_size = -32768")
             db.execute("PRAGMA temp_store = MEMORY")
+            db.execute("PRAGMA wal_autocheckpoint = 4000")
             db.execute("PRAGMA journal_size_limit = 67108864")
         except BaseException:
             db.close()
@@ -162,6 +163,7 @@ class SqliteStore(SqlStore):
     def commit(self, batch: Batch) -> None:
         with self._transaction(batch.durable) as db:
             write(db, batch)
+            self._has_committed = True
 
     def join(self) -> str:
         worker = uuid4().hex[:12]
@@ -180,15 +182,21 @@ class SqliteStore(SqlStore):
 
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
         (outlook, claim), params = _poll(self._claimable(scope), served(scope)), editions(scope)
-        ((ready, due, others),) = self._run(outlook, [*params, *params, worker])
-        if others and self._bury(others.split(",")):
-            return self.poll(worker, scope, now, limit)
-        if ready is None or ready > now or not limit:
-            return Work([], ready, due)
+
+        def look() -> Work:
+            ((ready, due, others),) = self._run(outlook, [*params, *params, worker])
+            return look() if others and self._bury(others.split(",")) else Work([], ready, due)
+
+        # Looking first spares an idle worker the write lock. After a commit, work is likely.
+        if not (limit and self._has_committed):
+            work = look()
+            if not limit or work.ready is None or work.ready > now:
+                return work
         with self._transaction(durable=False) as db:
             claimed = db.execute(claim, [worker, now, *params, limit]).fetchall()
-            ((ready, due, _),) = db.execute(outlook, [*params, *params, worker])
-        return Work(sorted(starmap(Row, claimed), key=attrgetter("ready")), ready, due)
+            work, self._has_committed = look(), False
+        work.rows.extend(sorted(starmap(Row, claimed), key=attrgetter("ready")))
+        return work
 
     def _bury(self, workers: list[str]) -> bool:
         with self._lock:
@@ -199,6 +207,16 @@ class SqliteStore(SqlStore):
             for worker in dead:
                 self.leave(worker)
         return bool(dead)
+
+    def prune(self, before: int, forget_before: int | None) -> int:
+        # SQLite would use the last position again if its event were deleted. This empty one, which
+        # is never old, takes it. AUTOINCREMENT would do the same by one more page in every commit.
+        self._run(
+            "INSERT OR REPLACE INTO events (position, source, id, body, arrived)"
+            " VALUES ((SELECT max(position) + 1 FROM events), '', '', '', ?)",
+            [2**63 - 1],
+        )
+        return super().prune(before, forget_before)
 
     def changes(self) -> int:
         return int(self._run("PRAGMA data_version")[0][0])
