@@ -2,6 +2,9 @@
 
 A call that must not be repeated is marked before it is made. Whoever finds that mark, and did not
 set it, knows only that the call may have happened.
+
+So is a call that several workers have died with, as it may be what kills them. A death during it
+then counts as a failed attempt, so it is retried with pauses, and at last parked.
 """
 
 from datetime import datetime
@@ -37,6 +40,8 @@ from .messages import Message, Timing, seal
 from .operations import Refusal, resolve
 from .working_copy import Outgoing, describe, printable
 
+_SUSPECT = 3
+"""Deaths after which a call is marked."""
 _NO_COMMAND = Outgoing(0, 0, EffectDoc(), NO_METADATA)
 
 
@@ -48,6 +53,7 @@ class Call(Struct, gc=False):
     outgoing: Outgoing
     attempt: int
     """With `outgoing`, it tells a late outcome from that of the current call."""
+    marked: bool = False
     leftovers: Leftovers | None = None
     worker: str = ""
     started: datetime | None = None
@@ -102,13 +108,16 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
         except Exception as error:
             process.fault("command", "a queued command", error, now)
             return None
-        call = Call(process.key, definition, handler, command, head, attempt, leftovers)
-        if not (ledger.calling or (handler.once and ledger.attempts)):
-            return call
-        lost = "The process stopped during the call, before its outcome was stored."
-        if not ledger.calling:
+        marked = handler.once or ledger.deaths >= _SUSPECT
+        call = Call(process.key, definition, handler, command, head, attempt, marked, leftovers)
+        if ledger.calling or ledger.watched:
+            lost = "The process stopped during the call, before its outcome was stored."
+        elif handler.once and ledger.attempts:
             lost = "An earlier attempt failed, and the call is no longer declared repeatable."
-        _failed(process, Outcome(call, GARBLED, (), _trouble("Interrupted", lost)), now)
+        else:
+            return call
+        ending = RAISED if ledger.watched else GARBLED
+        _failed(process, Outcome(call, ending, (), _trouble("Interrupted", lost)), now)
     if reviews and ledger.review_at is not None and ledger.review_at <= now and not ledger.troubles:
         try:
             if review := review_call(process):
@@ -187,7 +196,7 @@ def record(process: Process, outcome: Outcome, now: int) -> None:
     """Take in the outcome of the current call. Its logged replies are the caller's to publish."""
     call, ending = outcome.call, outcome.ending
     if ending is UNSTARTED:
-        process.ledger.calling = False
+        process.ledger.calling = process.ledger.watched = False
     elif ending is INTERRUPTED:
         pass  # Just as after a crash: the mark, if there is one, is found by the next claim.
     elif call.is_review:
@@ -212,7 +221,7 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     )
     refused = outcome.ending is REFUSED
     _note(process, "refused" if refused else "failed", call, now, trouble["class"])
-    ledger.attempts, ledger.retry_at, ledger.calling = attempt, None, False
+    ledger.attempts, ledger.retry_at, ledger.calling, ledger.watched = attempt, None, False, False
     raised = outcome.ending is RAISED and attempt < retry.attempts
     if (raised or outcome.ending is HINDERED) and not call.handler.once:
         ledger.retry_at = now + retry.pause(attempt, call.context().command_id) // MICROSECOND

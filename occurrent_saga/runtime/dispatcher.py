@@ -4,7 +4,7 @@ An instance is claimed for as long as one of its calls is queued, running or unr
 commands leave in order, and an outcome is only stored while the claim still holds.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
@@ -119,7 +119,7 @@ class Dispatcher:
                 desk.rewind()
                 return self.claim(limit)
             keys = [desk.adopt(row).key for row in work.rows]
-            calls = self._advance(worker, dict.fromkeys(keys), True)
+            calls = self._advance(worker, dict.fromkeys(keys), True, set(work.orphans))
             self._sure_at = rewinds
         return calls, work
 
@@ -133,14 +133,21 @@ class Dispatcher:
             outcomes[:] = [it for it in outcomes if it.call.worker != worker]
 
     def _advance(
-        self, worker: str, outcomes: Mapping[Key, Outcome | None], keep: bool
+        self,
+        worker: str,
+        outcomes: Mapping[Key, Outcome | None],
+        keep: bool,
+        orphans: Container[Key] = (),
     ) -> list[Call]:
         """Take in each instance's outcome, if it has one. Then give its next call, or free it."""
 
         def work(unit: Unit, keys: Sequence[Key]) -> list[Call]:
             claimed, now, replies, calls = self._claimed(unit, worker, keys), unit.now, [], []
             for key, process in claimed.items():
-                if (outcome := outcomes[key]) and is_current(process, outcome.call):
+                if key in orphans and process.ledger.unsent:
+                    process.ledger.deaths += 1
+                    process.dirty = True
+                elif (outcome := outcomes[key]) and is_current(process, outcome.call):
                     process.dirty = True
                     record(process, outcome, now)
                     if outcome.call.handler.once:
@@ -185,13 +192,14 @@ class Dispatcher:
             return sum(it.ledger.unsent for it in map(self.desk.cached, self._held) if it)
 
     def mark(self, call: Call) -> bool:
-        """Store the intent to make a call that must not be repeated. False if it is off."""
+        """Store the intent to make a marked call. False if it is off."""
 
         def work(unit: Unit) -> bool:
             process = self._claimed(unit, call.worker, [call.key]).get(call.key)
             if process is None or not is_current(process, call):
                 return False
-            process.ledger.calling = process.dirty = unit.batch.durable = True
+            process.ledger.calling = unit.batch.durable = call.handler.once
+            process.ledger.watched, process.dirty = not call.handler.once, True
             return True
 
         return self.desk.transact(work)

@@ -45,6 +45,10 @@ class Ledger(Struct, gc=False, omit_defaults=True):
     retry_at: int | None = None
     calling: bool = False
     """A call that must not be repeated has begun, and its outcome is not recorded."""
+    deaths: int = 0
+    """How many workers have died with the first unsent command among their claims."""
+    watched: bool = False
+    """As `calling`, for a call that is suspected of those deaths."""
 
     troubles: Mapping[str, dict[str, str]] = NOTHING
     """What parked it: at most one "input", "timer" or "routing", and at most one "command"."""
@@ -57,6 +61,10 @@ class Ledger(Struct, gc=False, omit_defaults=True):
     def is_done(self) -> bool:
         """Whether it has ended, and its last command has left."""
         return self.ended and not self.unsent
+
+    def begin_command(self) -> None:
+        self.attempts, self.retry_at, self.deaths = 0, None, 0
+        self.calling = self.watched = False
 
     def next_due(self) -> int:
         due = FOREVER

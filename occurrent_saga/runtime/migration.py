@@ -57,7 +57,12 @@ def migrate(
 ) -> None:
     """If this raises, the working copy must be thrown away."""
     ledger, saga = process.ledger, target.saga
-    if ledger.calling or process.owner or any(not line.logged for line in process.inbox()):
+    if (
+        ledger.calling
+        or ledger.watched
+        or process.owner
+        or any(not line.logged for line in process.inbox())
+    ):
         raise Refusal("A call of it is under way. Migrate again when that has ended.")
     unsent = list(process.unsent())
     timers = {name: to_moment(timer.due) for name, timer in ledger.timers.items()}

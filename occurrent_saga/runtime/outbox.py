@@ -68,10 +68,11 @@ class Outbox(WorkingCopy):
         self._head.popleft()
         ledger.outbox, ledger.sent = head.position, head.number + 1
         ledger.unsent -= 1
-        ledger.attempts, ledger.retry_at, ledger.calling, self.dirty = 0, None, False, True
+        ledger.begin_command()
+        self.dirty = True
 
     def drop_commands(self) -> None:
         ledger = self.ledger
         ledger.outbox = ledger.sent = ledger.unsent = 0
-        ledger.attempts, ledger.retry_at, ledger.calling, self.dirty = 0, None, False, True
-        self.shape.commands, self._head = (), None
+        ledger.begin_command()
+        self.shape.commands, self._head, self.dirty = (), None, True

@@ -164,11 +164,11 @@ class Shift:
         self._ctrl_c = self._ctrl_c or CtrlC(self.stop)
         end = monotonic() + ROUND
         for _ in range(len(self._queued)):
-            once = self._queued[0].handler.once
-            if once:  # A crash during this call must cast doubt on no other.
+            marked = self._queued[0].marked
+            if marked:  # A crash during this call must cast doubt on no other.
                 self._settle()
             self._make(self._queued.popleft(), Exception)
-            if once:
+            if marked:
                 self._settle()
             if self._moved > end:
                 return self._hand_back()
@@ -203,7 +203,7 @@ class Shift:
         ending = UNSTARTED
         try:
             allowed = not self.stopping and self._desk.store.holds(call.worker)
-            if allowed and (not call.handler.once or self._dispatcher.mark(call)):
+            if allowed and (not call.marked or self._dispatcher.mark(call)):
                 ending = INTERRUPTED
                 outcome = self._crew.perform(call, faults)
                 self._moved = monotonic()

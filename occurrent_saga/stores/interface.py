@@ -132,6 +132,8 @@ class Work(NamedTuple):
     """The earliest `ready` among the rows that are left to claim."""
     due: int | None
     """The earliest `due` in scope."""
+    orphans: tuple[Key, ...] = ()
+    """Those of `rows` that a worker still had when it died."""
 
 
 @frozen(kw_only=True)

@@ -22,13 +22,14 @@ from .interface import (
     Row,
     Scope,
     Span,
+    Work,
 )
 
 ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
 EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
 
 _PRUNE_AT_ONCE = 2000
-_POSITION = attrgetter("position")
+_POSITION, _READY = attrgetter("position"), attrgetter("ready")
 
 
 def served(scope: Scope) -> str:
@@ -39,6 +40,12 @@ def served(scope: Scope) -> str:
 
 def editions(scope: Scope) -> list[Any]:
     return list(chain(*scope.editions.items()))
+
+
+def claimed_work(claimed: list[Any], ready: int | None, due: int | None) -> Work:
+    """Each of `claimed` has a row's columns, and then whether it had an owner."""
+    rows = sorted([Row(*it[:-1]) for it in claimed], key=_READY)
+    return Work(rows, ready, due, tuple([it[:2] for it in claimed if it[-1]]))
 
 
 class SqlStore:

@@ -35,13 +35,14 @@ import pytest
 from attrs import define, field, frozen
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec import json
+from msgspec import Struct, json
 
 from occurrent_saga import (
     Codec,
     DefinitionError,
     EncodingError,
     Issue,
+    Metadata,
     Runner,
     Status,
     UnreadableError,
@@ -114,6 +115,11 @@ class Tree:
 class Point(NamedTuple):
     x: Decimal
     y: int = 0
+
+
+class Wired(Struct, rename="camel", kw_only=True):
+    unit_price: Decimal
+    tags: list[str] = []
 
 
 class Row(TypedDict):
@@ -268,6 +274,8 @@ KEPT = [
     (Box[TypeVar("Pet", bound=Animal)], Box(Dog("rex"))),
     (Tree, Tree((Tree((Tree(),)),))),
     (Point | tuple, Point(Decimal(1))),
+    (Wired | None, Wired(unit_price=Decimal(1), tags=["a"])),
+    (Metadata, Metadata("e-1", headers=MappingProxyType({"tenant": "t"}))),
     (Converted, Converted(2, ["a"])),
     (Unusual, unusual(total=9)),
     (Plain, Plain(Plain.Kind.NEW, date.min, notes=["a"])),

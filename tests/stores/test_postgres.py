@@ -270,6 +270,15 @@ def test_a_lapsed_workers_call_is_taken_over_and_its_late_result_refused(postgre
     assert "ConnectionError" not in str(list(other.timeline("puppet", "a")))
 
 
+def test_a_poll_names_the_rows_that_a_dead_worker_had(postgres):
+    store, scope = postgres.store(), Scope({"puppet": 2**62})
+    postgres.runner().publish_all(Opened(key, send=(key,)) for key in "ab")
+    assert store.poll(store.join(), scope, 0, 1).orphans == ()
+    postgres.sql("UPDATE {}.workers SET expires = now() - interval '1 minute'")
+    work = store.poll(store.join(), scope, 0, 2)
+    assert (len(work.rows), work.orphans) == (2, (("puppet", "a"),))
+
+
 def test_a_lapsed_lease_never_comes_back_and_its_runner_joins_anew(postgres):
     store = postgres.store(lease=2 * SECOND)
     runner, worker = postgres.runner(store=store), store.join()

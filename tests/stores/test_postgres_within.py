@@ -12,7 +12,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from returns.result import Success
 
-from occurrent_saga import AsyncRunner, Disposition, Runner, StoreError, transaction
+from occurrent_saga import AsyncRunner, Disposition, Envelope, Runner, StoreError, transaction
 from tests.runtime.support import Count, Opened, Told, eventually, puppet
 
 
@@ -232,3 +232,11 @@ def test_an_open_transaction_holds_up_only_its_own_instances_and_the_log(postgre
     connection.commit()
     runner.run_pending()
     assert postgres.sent == ["y", "x"]
+
+
+def test_a_duplicate_after_many_new_events_does_not_cost_the_transaction(postgres, runner):
+    runner.publish(Opened("old"), id="old")
+    connection = postgres.connect()
+    connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    events = [*(Opened(str(n)) for n in range(1000)), Envelope(Opened("old"), id="old")]
+    assert runner.publish_all(events, within=connection).duplicates == 1

@@ -10,9 +10,18 @@ from datetime import timedelta
 
 import pytest
 
-from occurrent_saga import Handler, Runner, SagaError, SqliteStore, Status, StoreError
+from occurrent_saga import (
+    Handler,
+    ManualClock,
+    Retry,
+    Runner,
+    SagaError,
+    SqliteStore,
+    Status,
+    StoreError,
+)
 from tests.runtime.kills import kill_and_check
-from tests.runtime.support import Count, Do, Opened, Sent, Told, eventually, puppet
+from tests.runtime.support import Count, Do, Opened, Sent, Told, drain, eventually, puppet
 
 
 @pytest.fixture
@@ -116,6 +125,27 @@ def test_a_runner_from_before_a_fork_refuses_in_the_child_and_goes_on_in_the_par
     assert sql(path, "PRAGMA integrity_check") == [("ok",)]
 
 
+def test_a_handler_that_kills_its_process_is_parked_and_the_rest_goes_on(path):
+    def work():
+        sent, clock = Sent(b=lambda *_: os.kill(os.getpid(), signal.SIGKILL)), ManualClock()
+        handlers = {Do: Handler(sent, retry=Retry(attempts=2))}
+        store = SqliteStore(path)
+        drain(Runner([puppet().build()], handlers=handlers, store=store, clock=clock), clock)
+
+    def survives():
+        child = in_child(work)
+        child.join()
+        return child.exitcode == 0
+
+    with start(path) as runner:
+        runner.publish_all(Opened(key, send=(key,)) for key in "abcd")
+        assert [survives() for _ in range(6)] == [False] * 5 + [True]
+        assert [it.unsent for it in runner.instances()] == [0, 1, 0, 0]
+        (parked,) = runner.instances(status=Status.PARKED)
+        assert (parked.id, parked.attempts) == ("b", 2)
+        assert "The process stopped during the call" in parked.reason
+
+
 @pytest.mark.parametrize("once", [False, True])
 def test_a_killed_workers_calls_are_taken_up_at_once(path, once):
     def doomed():
@@ -154,7 +184,7 @@ def test_a_full_database_is_named_and_work_resumes_when_there_is_room(path):
 REFUSED_WRITES = """
 import resource, sys
 from occurrent_saga import Reply, StoreError
-from tests.stores.test_sqlite import Count, Opened, Sent, Told, eventually, start
+from tests.stores.test_sqlite import Count, Opened, Sent, Told, drain, eventually, start
 
 def room(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))

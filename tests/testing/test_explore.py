@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 from uuid import UUID
 
+import msgspec
 import pydantic
 import pytest
 from attrs import field, frozen, validators
@@ -484,3 +485,17 @@ def test_a_seed_gives_the_same_search_every_time():
 def test_wrong_arguments_are_refused(call, says):
     with pytest.raises((TypeError, ValueError), match=says):
         call()
+
+
+def test_msgspec_events_are_made_and_correlated():
+    class Begun(msgspec.Struct, frozen=True):
+        key: str
+
+    class Paid(msgspec.Struct, kw_only=True):
+        key: str
+        amount: Decimal
+
+    paying = flow("paying").correlate_all(lambda e: e.key).starts_on(Begun)
+    paying = paying.step("open", on(Paid, lambda e, _: [1 / e.amount][:0], then=END)).build()
+    with pytest.raises(AssertionError, match=r"Paid\(key=.*amount=Decimal\('0'\)"):
+        explore(paying)

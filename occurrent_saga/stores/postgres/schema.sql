@@ -17,7 +17,7 @@ CREATE TABLE instances (
     status text COLLATE "C" NOT NULL, step text COLLATE "C" NOT NULL, shape text COLLATE "C" NOT NULL,
     changed bigint NOT NULL, due bigint, state text,
     ready bigint, needs bigint NOT NULL, review boolean NOT NULL, ledger text NOT NULL,
-    owner text COLLATE "C", claim bigint,
+    owner text COLLATE "C", orphaned boolean, claim bigint,
     PRIMARY KEY (saga, id)
 ) WITH (
     fillfactor = 80, vacuum_index_cleanup = on,

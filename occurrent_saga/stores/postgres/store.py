@@ -7,12 +7,11 @@ from copy import copy
 from datetime import timedelta
 from functools import cache
 from itertools import count
-from operator import attrgetter
 from typing import Any, Self
 
 from ...model.moments import require_duration
-from ..interface import Batch, Key, Row, Scope, Work
-from ..sql import ROW, SqlStore, editions, served
+from ..interface import Batch, Key, Scope, Work
+from ..sql import ROW, SqlStore, claimed_work, editions, served
 from .commits import NOT_DURABLE, UNLESS_REWOUND, Writer, packed, unpacked
 from .joined import Joined
 from .leases import Leases
@@ -142,10 +141,10 @@ class PostgresStore(SqlStore):
 
         found = self._writer.attempt(work)
         ready, due, *_ = found[0]
-        rows = [Row(*it[3:]) for it in found if it[3] is not None]
+        rows = [it[3:] for it in found if it[3] is not None]
         if len(rows) < limit and ready is not None and ready <= now:
             ready = now + _LOCKED_FOR
-        return Work(sorted(rows, key=attrgetter("ready")), ready, due)
+        return claimed_work(rows, ready, due)
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         super().release(worker, keep)
@@ -167,9 +166,9 @@ def _poll(claimable: str, served: str) -> str:
     # A row that changes during the statement gets a new address, which the update cannot see. So
     # it is never taken from a worker that joined too lately for this statement to know of it.
     return (
-        "WITH claimed AS (UPDATE instances i SET owner = ?, claim = ? WHERE ctid = ANY(ARRAY("
-        f"  SELECT ctid FROM instances WHERE ready <= ? AND {claimable}"
-        f"  ORDER BY ready LIMIT ? FOR UPDATE SKIP LOCKED)) RETURNING {ROW})"
+        "WITH claimed AS (UPDATE instances i SET orphaned = owner IS NOT NULL, owner = ?, claim = ?"
+        f" WHERE ctid = ANY(ARRAY(SELECT ctid FROM instances WHERE ready <= ? AND {claimable}"
+        f"  ORDER BY ready LIMIT ? FOR UPDATE SKIP LOCKED)) RETURNING {ROW}, orphaned)"
         " SELECT * FROM (SELECT"
         f"  (SELECT ready FROM instances WHERE {claimable}"
         "   ORDER BY ready OFFSET (SELECT count(*) FROM claimed) LIMIT 1),"

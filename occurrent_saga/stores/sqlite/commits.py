@@ -20,7 +20,7 @@ _CLAIMED = f"owner = nullif(?9, '') WHERE {_FOLLOWED} AND owner = ?10"
 
 _CREATE = (
     "INSERT INTO instances VALUES (?1, ?2, ?3, ?4, ?11, ?12, ?13, ?14, ?15,"
-    " nullif(?16, ''), nullif(?17, ''), nullif(?5, ''), ?6, ?7, ?8, nullif(?9, ''))"
+    " nullif(?16, ''), nullif(?17, ''), nullif(?5, ''), ?6, ?7, ?8, nullif(?9, ''), NULL)"
 )
 _CHANGE = f"UPDATE instances SET {_SUMMARY}, {_WORK} WHERE {_FOLLOWED}"
 _WORK_ON = f"UPDATE instances SET {_SUMMARY}, {_WORK}, {_CLAIMED}"

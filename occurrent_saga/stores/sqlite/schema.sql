@@ -10,7 +10,8 @@ CREATE TABLE instances (
     saga TEXT NOT NULL, id TEXT NOT NULL, born INTEGER NOT NULL, revision INTEGER NOT NULL,
     version INTEGER NOT NULL, status TEXT NOT NULL, step TEXT NOT NULL, shape TEXT NOT NULL,
     changed INTEGER NOT NULL, due INTEGER, state TEXT,
-    ready INTEGER, needs INTEGER NOT NULL, review INTEGER NOT NULL, ledger TEXT NOT NULL, owner TEXT
+    ready INTEGER, needs INTEGER NOT NULL, review INTEGER NOT NULL, ledger TEXT NOT NULL,
+    owner TEXT, orphaned INTEGER
 );
 CREATE UNIQUE INDEX instances_id ON instances (saga, id);
 CREATE INDEX instances_group ON instances (status, saga, step, shape);

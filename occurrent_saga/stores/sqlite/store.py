@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from itertools import starmap
-from operator import attrgetter
 from pathlib import Path
 from threading import RLock
 from time import monotonic, sleep
@@ -19,8 +17,8 @@ from attrs import evolve
 from msgspec import json
 
 from ...model.errors import ConflictError, StoreError
-from ..interface import FORMAT, Batch, Query, Row, Scope, Work
-from ..sql import SqlStore, editions, served
+from ..interface import FORMAT, Batch, Query, Scope, Work
+from ..sql import SqlStore, claimed_work, editions, served
 from .commits import write
 from .presence import Presence
 
@@ -45,7 +43,8 @@ class SqliteStore(SqlStore):
         self._lock = RLock()
         self._presence = Presence(self.path)
         self._connection: sqlite3.Connection | None = None
-        self._durable, self._closed, self._has_committed = True, False, False
+        self._durable, self._closed = True, False
+        self._has_committed = self._is_alone = False
         _stores.add(self)
         try:
             self._run("SELECT 1")
@@ -185,18 +184,18 @@ class SqliteStore(SqlStore):
 
         def look() -> Work:
             ((ready, due, others),) = self._run(outlook, [*params, *params, worker])
+            self._is_alone = not others
             return look() if others and self._bury(others.split(",")) else Work([], ready, due)
 
-        # Looking first spares an idle worker the write lock. After a commit, work is likely.
-        if not (limit and self._has_committed):
+        # Looking first spares an idle worker the write lock, and frees what dead ones had.
+        if not (limit and self._has_committed and self._is_alone):
             work = look()
             if not limit or work.ready is None or work.ready > now:
                 return work
         with self._transaction(durable=False) as db:
             claimed = db.execute(claim, [worker, now, *params, limit]).fetchall()
             work, self._has_committed = look(), False
-        work.rows.extend(sorted(starmap(Row, claimed), key=attrgetter("ready")))
-        return work
+        return claimed_work(claimed, work.ready, work.due)
 
     def _bury(self, workers: list[str]) -> bool:
         with self._lock:
@@ -256,8 +255,9 @@ def _poll(claimable: str, served: str) -> tuple[str, str]:
         f"SELECT (SELECT ready FROM instances WHERE {claimable} ORDER BY ready LIMIT 1),"
         f" (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
         " (SELECT group_concat(id) FROM workers WHERE id <> ?)",
-        "UPDATE instances SET owner = ? WHERE rowid IN (SELECT rowid FROM instances WHERE"
-        f" ready <= ? AND {claimable} ORDER BY ready LIMIT ?) RETURNING *",
+        "UPDATE instances SET orphaned = owner IS NOT NULL, owner = ? WHERE rowid IN (SELECT rowid"
+        f" FROM instances WHERE ready <= ? AND {claimable} ORDER BY ready LIMIT ?)"
+        " RETURNING *",
     )
 
 

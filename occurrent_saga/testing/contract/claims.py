@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ...model.errors import ConflictError
-from ...stores.interface import Batch, Scope, Store
+from ...stores.interface import Batch, Scope, Store, Work
 from .samples import (
     ODD_TEXT,
     SCOPE,
@@ -32,10 +32,10 @@ class Claims:
         store = filled(open_store, a, b, c, row("d", ready=31), row("idle", due=99))
         worker = store.join()
         claimed = [replace(each, owner=worker) for each in (b, c, a)]
-        assert store.poll(worker, SCOPE, 30, 0) == ([], b.ready, 99)
-        assert store.poll(worker, SCOPE, 30, 2) == (claimed[:2], 30, 99)
-        assert store.poll(worker, SCOPE, 30, 2) == (claimed[2:], 31, 99)
-        assert store.poll(worker, SCOPE, 30, 2) == ([], 31, 99)
+        assert store.poll(worker, SCOPE, 30, 0) == Work([], b.ready, 99)
+        assert store.poll(worker, SCOPE, 30, 2) == Work(claimed[:2], 30, 99)
+        assert store.poll(worker, SCOPE, 30, 2) == Work(claimed[2:], 31, 99)
+        assert store.poll(worker, SCOPE, 30, 2) == Work([], 31, 99)
         assert stored(store, a) == claimed[2]
 
     def test_a_claim_keeps_other_workers_off_until_its_owner_leaves(
@@ -44,7 +44,7 @@ class Claims:
         store, other = filled(open_store, row("a", ready=1, due=50)), open_store()
         first, second = store.join(), other.join()
         store.poll(first, SCOPE, 10, 10)
-        assert other.poll(second, SCOPE, 2**60, 10) == ([], None, 50)
+        assert other.poll(second, SCOPE, 2**60, 10) == Work([], None, 50)
         store.leave(first)
         assert other.poll(second, SCOPE, 10, 10).rows == [row("a", ready=1, due=50, owner=second)]
 
@@ -131,7 +131,7 @@ class Claims:
             row("later", saga="t", needs=1, ready=5, due=5),
         )
         worker, scope = store.join(), Scope({"s": 2, "t": 0})
-        assert store.poll(worker, Scope({}), 10, 10) == ([], None, None)
+        assert store.poll(worker, Scope({}), 10, 10) == Work([], None, None)
         assert store.due(Scope({}), 10, 10) == []
         assert store.due(scope, 10, 10) == [("s", "ours", 3), ("t", "also", 4)]
         work = store.poll(worker, scope, 10, 10)
@@ -140,7 +140,7 @@ class Claims:
     def test_only_a_worker_that_reconciles_claims_a_review(self, open_store: Opener) -> None:
         store = filled(open_store, row("a", ready=1, review=True, due=7), row("b", ready=2))
         worker = store.join()
-        assert store.poll(worker, SCOPE, 0, 10) == ([], 2, 7)
+        assert store.poll(worker, SCOPE, 0, 10) == Work([], 2, 7)
         assert ids(store.poll(worker, Scope({"s": 0}, reviews=True), 10, 10).rows) == ["a", "b"]
 
     def test_due_rows_come_earliest_first_claimed_or_not(self, open_store: Opener) -> None:

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from ...model.errors import ConflictError
-from ...stores.interface import COMPLETED, PARKED, Batch, Edition, Query, Span, Store
+from ...stores.interface import COMPLETED, PARKED, Batch, Edition, Query, Span, Store, Work
 from .samples import (
     ODD_TEXT,
     SCOPE,
@@ -47,7 +47,7 @@ class Commits:
         assert (store.load([("s", "a")]), store.load([]), store.journal([])) == ([], [], [])
         assert store.seen([("shop", "e")]) == store.seen([]) == set()
         assert not any([logged(store), store.groups(), store.editions(), store.count(Query())])
-        assert store.poll(store.join(), SCOPE, 100, 10) == ([], None, None)
+        assert store.poll(store.join(), SCOPE, 100, 10) == Work([], None, None)
 
     @pytest.mark.parametrize("durable", [True, False])
     def test_every_field_reads_back_after_reopening(
@@ -107,7 +107,7 @@ class Commits:
         store.commit(Batch([cause], [entry(old, 1, cause)], [old]))
         store.commit(Batch(removed=[successor(old)]))
         assert (stored(store, old), journal(store, old), logged(store)) == (None, [], [cause])
-        assert store.poll(store.join(), SCOPE, 100, 10) == ([], None, None)
+        assert store.poll(store.join(), SCOPE, 100, 10) == Work([], None, None)
         new = row("a", born=2, version=1)
         store.commit(Batch(created=[new], entries=[entry(new, 1)]))
         assert (journal(store, old), journal(store, new)) == ([], [entry(new, 1)])

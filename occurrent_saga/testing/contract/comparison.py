@@ -21,6 +21,7 @@ from ...stores.interface import (
     Row,
     Scope,
     Store,
+    Work,
 )
 from .samples import Opener, entry, event, journal, logged, row, successor
 
@@ -100,7 +101,7 @@ class _Model:
         due = sorted((it.due, it.saga, it.id) for it in served if it.due is not None)
         claimed = [replace(it, owner=self.workers[number]) for at, it in ready if at <= now][:limit]
         left = [at for at, _ in ready[len(claimed) :]]
-        expected = claimed, min(left, default=None), due[0][0] if due else None
+        expected = Work(claimed, min(left, default=None), due[0][0] if due else None)
         assert self.store.poll(self.workers[number], scope, now, limit) == expected
         assert self.store.due(scope, now, 2) == [(*key, at) for at, *key in due if at <= now][:2]
         self.rows |= {each.key: each for each in claimed}
