@@ -13,11 +13,10 @@ from threading import RLock
 from time import sleep
 from typing import TypeAlias, TypeVar
 
-from msgspec.structs import replace
-
 from ..model.errors import ConflictError, SagaError
 from ..model.moments import to_micros, to_moment
 from ..stores.interface import Batch, Key, RewoundError, Row, Store
+from .cache import Cache
 from .catalog import Catalog, Route
 from .clock import Clock
 from .engine import Process
@@ -31,16 +30,13 @@ R = TypeVar("R")
 Deliveries: TypeAlias = tuple[Route, ...] | None
 """What became of an event, or None if it is a duplicate."""
 
-_GENERATION_BYTES = 12 * 2**20
-_BYTES_PER_WRITE = 600
-
 
 class Desk:
     def __init__(
         self, catalog: Catalog, store: Store, clock: Clock, observer: Observer | None
     ) -> None:
         self.catalog, self.store, self.clock, self.observer = catalog, store, clock, observer
-        self.lock = RLock()
+        self.lock, self.cache = RLock(), Cache()
         self.inputs = 0
         """How many inputs have been committed here."""
         self.streak = 0
@@ -55,10 +51,6 @@ class Desk:
         self.closed, self.rewinds = False, 0
         self._pid = os.getpid()
         self._read: Read = lambda spans: store.journal(spans)
-        # Recently used instances, in two generations: when the young one is full, the old one goes.
-        self._young: dict[Key, Process] = {}
-        self._old: dict[Key, Process] = {}
-        self._weight = 0
 
     def now(self) -> int:
         return to_micros(self.clock.now())
@@ -107,57 +99,28 @@ class Desk:
 
     def rewind(self) -> None:
         """The store may have lost its last commits."""
-        self._young, self._old, self.rewinds = {}, {}, self.rewinds + 1
+        self.cache, self.rewinds = Cache(), self.rewinds + 1
         self.on_news([])
 
-    def cached(self, key: Key) -> Process | None:
-        return self._young.get(key) or self._old.get(key)
-
-    def adopt(self, row: Row) -> Process:
-        """The working copy of a row that was just read."""
-        key = row.saga, row.id
-        old = self.cached(key)
-        if old and old.row and not old.stale and replace(old.row, owner=row.owner) == row:
-            old.owner = row.owner
-            return old
-        process = self.process(key, row, 0)
-        if old:
-            process.inherit(old)
-        if process.ledger.is_done():
-            self._evict(key)
-        else:
-            self._young[key] = process
-            self._grow(len(row.state or "") + _BYTES_PER_WRITE)
-        return process
+    def adopt(self, rows: list[Row]) -> list[Process]:
+        """The working copies of rows that were just read."""
+        processes, new, size = [], [], 0
+        for row in rows:
+            process = old = self.cache[row.saga, row.id]
+            if process and process.is_copy_of(row):
+                process.owner = row.owner
+            else:
+                new.append(process := self.process(row.key, row, 0))
+                size += len(row.state or "")
+                if old:
+                    process.inherit(old)
+            processes.append(process)
+        self.cache.keep(new, size)
+        return processes
 
     def process(self, key: Key, row: Row | None, now: int) -> Process:
         program, observed = self.catalog.programs[key[0]], self.observer is not None
         return Process(program, key, row, self._read, now, observed)
-
-    def committed(self, processes: list[Process], rows: list[Row]) -> None:
-        weight = _BYTES_PER_WRITE * len(rows)
-        for process, row in zip(processes, rows, strict=True):
-            weight += process.committed(row)
-            if process.ledger.is_done():
-                self._evict(process.key)
-            else:
-                self._young[process.key] = process
-        self._grow(weight)
-
-    def _grow(self, size: int) -> None:
-        self._weight += size
-        if self._weight > _GENERATION_BYTES:
-            # A few with long histories stay, as reading those again would cost the most.
-            long = [
-                it
-                for it in self._old.items()
-                if it[1].ledger.heard > 1000 and it[0] not in self._young
-            ]
-            self._young, self._old, self._weight = {}, dict(long[-64:]) | self._young, 0
-
-    def _evict(self, key: Key) -> None:
-        self._young.pop(key, None)
-        self._old.pop(key, None)
 
 
 class Unit:
@@ -175,17 +138,17 @@ class Unit:
 
     def load(self, keys: Iterable[Key], *, fresh: bool = False, new: bool = False) -> None:
         """Fill `processes`. One that is not stored has no `row`. `new` keys are taken on trust."""
-        desk, processes, missing = self._desk, self.processes, dict[Key, None]()
+        desk, processes, missing = self._desk, self.processes, {}
         for key in keys:
             if key not in processes:
-                process = desk.cached(key)
+                process = desk.cache[key]
                 if process is None or process.stale or fresh:
-                    missing[key] = None
+                    missing[key] = True
                 else:
                     processes[key] = process
         if missing:
-            for row in () if new and not self._retrying else desk.store.load(list(missing)):
-                processes[row.key] = desk.adopt(row)
+            if self._retrying or not new:
+                processes |= {it.key: it for it in desk.adopt(desk.store.load(list(missing)))}
             for key in missing:
                 if key not in processes:
                     processes[key] = desk.process(key, None, self.now)
@@ -273,7 +236,7 @@ class Unit:
         if written or batch.events:
             batch.durable = batch.durable or bool(batch.events or batch.entries)
             desk.store.commit(batch)
-            desk.committed(written, rows)
+            desk.cache.keep(written, sum(map(Process.committed, written, rows)))
         desk.inputs, desk.turn = desk.inputs + self.inputs, turn
         if moved or freed:
             desk.on_news(moved)

@@ -118,7 +118,7 @@ class Dispatcher:
             except RewoundError:
                 desk.rewind()
                 return self.claim(limit)
-            keys = [desk.adopt(row).key for row in work.rows]
+            keys = [process.key for process in desk.adopt(work.rows)]
             calls = self._advance(worker, dict.fromkeys(keys), True, set(work.orphans))
             self._sure_at = rewinds
         return calls, work
@@ -189,7 +189,7 @@ class Dispatcher:
     def unsent(self) -> int:
         """Roughly how many commands the claimed instances have."""
         with self.desk.lock:
-            return sum(it.ledger.unsent for it in map(self.desk.cached, self._held) if it)
+            return sum(it.ledger.unsent for key in self._held if (it := self.desk.cache[key]))
 
     def mark(self, call: Call) -> bool:
         """Store the intent to make a marked call. False if it is off."""

@@ -121,8 +121,8 @@ class Journal(Struct, gc=False):
             self.weight += len(event.body)
         elif event:
             doc.input, doc.meta, event = Raw(event.body), replace(event, body=""), None
-        self.length = position = self.length + 1
         text = json.encode(doc).decode()
+        self.length = position = self.length + 1
         self.weight += len(text)
         entry = Entry(self.saga, self.id, self.born, position, text, event)
         if self.fresh:

@@ -155,6 +155,10 @@ class WorkingCopy:
         """Read it anew next time: code that raised may have changed it first."""
         self._state, self._trail = UNREAD, None
 
+    def is_copy_of(self, row: Row) -> bool:
+        """Whoever has claimed it since."""
+        return not self.stale and self.row is not None and replace(self.row, owner=row.owner) == row
+
     def inherit(self, old: "WorkingCopy") -> None:
         """Reuse the events that an outdated copy has read, so only the newer ones are fetched."""
         if old.row and self.row and old.row.born == self.row.born:

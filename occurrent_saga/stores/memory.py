@@ -49,7 +49,8 @@ class _Agenda:
         return {it[2]: it for it in self._heap if it[2] in rows and time_of(rows[it[2]]) == it[0]}
 
     def first(self, scope: Scope, limit: int, until: float, take: bool = False) -> dict[Key, Row]:
-        heap, found, kept = self._heap, dict[Key, Row](), []
+        heap, kept = self._heap, []
+        found: dict[Key, Row] = {}
         while heap and len(found) < limit and heap[0][0] <= until:
             time, _, key = item = heappop(heap)
             if (row := self._rows.get(key)) and self._time_of(row) == time and key not in found:

@@ -176,24 +176,16 @@ class SqlStore:
         return int(self._run(sql, params)[0][0])
 
     def groups(self) -> list[Group]:
-        """Hops along the index, from one value of each column to the next."""
-
-        def below(prefix: tuple[str, ...]) -> list[Group]:
-            if len(prefix) == len(Group._fields):
-                return [Group(*prefix)]
-            column, found, last = Group._fields[len(prefix)], [], None
-            fixed = "".join(f"{name} = ? AND " for name in Group._fields[: len(prefix)])
-            while rows := self._run(
-                f"SELECT {column} FROM instances"
-                f" WHERE {fixed}{column} {'>=' if last is None else '>'} ?"
-                f" ORDER BY {', '.join(Group._fields)} LIMIT 1",
-                [*prefix, last or ""],
-            ):
-                last = rows[0][0]
-                found += below((*prefix, last))
-            return found
-
-        return below(())
+        """Hops along the index, from each group to the first text that sorts after it."""
+        columns, found, least = ", ".join(Group._fields), [], Group("", "", "", "")
+        while rows := self._run(
+            f"SELECT {columns} FROM instances WHERE ({columns}) >= (?, ?, ?, ?)"
+            f" AND status IS NOT NULL ORDER BY {columns} LIMIT 1",
+            least,
+        ):
+            found.append(group := Group(*rows[0]))
+            least = group._replace(shape=group.shape + "\x01")
+        return found
 
     def editions(self) -> list[Edition]:
         return list(map(Edition._make, self._run("SELECT saga, number, doc FROM editions")))

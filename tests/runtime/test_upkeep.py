@@ -6,7 +6,7 @@ import pytest
 from attrs import frozen
 
 from occurrent_saga import Admin, Disposition, EncodingError, Status
-from occurrent_saga.runtime import desk
+from occurrent_saga.runtime import cache
 from occurrent_saga.runtime.engine import Process
 from tests.runtime.support import DAY, Opened, Told
 
@@ -77,7 +77,7 @@ def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
         gc.collect()
         return sum(type(each) is Process for each in gc.get_objects())
 
-    monkeypatch.setattr(desk, "_GENERATION_BYTES", 100_000)
+    monkeypatch.setattr(cache, "_GENERATION_BYTES", 100_000)
     before = held()
     runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(5000))
     assert held() - before <= 1000
