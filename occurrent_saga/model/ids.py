@@ -3,17 +3,12 @@
 from hashlib import blake2b
 from uuid import UUID
 
-from msgspec import json
+from .text import to_json
 
 
 def digest(*parts: object) -> str:
     """32 hex digits. The parts are framed as JSON, so no two lists of parts run together."""
-    return blake2b(json.encode(parts), digest_size=16).hexdigest()
-
-
-def id_text(id: object) -> str:
-    """An id as it is stored. A str enum stands for its value, and not for its name."""
-    return str.__str__(id) if isinstance(id, str) else str(id)
+    return blake2b(to_json(parts), digest_size=16).hexdigest()
 
 
 def uuid7(micros: int, entropy: int) -> UUID:

@@ -15,10 +15,10 @@ from typing_extensions import TypeVar
 from .effects import Transition
 from .errors import ReactionError
 from .handlers import Handler
-from .ids import id_text
 from .inputs import NO_METADATA, Decision, Metadata, Signal, Timeout, Uncertainty
 from .outline import Outline
 from .storage import Codec
+from .text import id_text
 from .trail import Trail
 from .types import ByType
 

@@ -45,7 +45,9 @@ _SUSPECT = 3
 _NO_COMMAND = Outgoing(0, 0, EffectDoc(), NO_METADATA)
 
 
-class Call(Struct, gc=False):
+class Call(Struct):
+    """Known to the garbage collector, as a handler's traceback can lead back to it."""
+
     key: Key
     definition: Definition
     handler: Handler
@@ -81,7 +83,7 @@ class Ending(Enum):
 DONE, HINDERED, REFUSED, RAISED, GARBLED, INTERRUPTED, UNSTARTED = Ending
 
 
-class Outcome(Struct, gc=False):
+class Outcome(Struct):
     call: Call
     ending: Ending
     replies: list[Message] | tuple[()] = ()

@@ -46,6 +46,7 @@ class Dispatcher:
         self._near = 0
         self._worker: str | None = None
         self._held: set[Key] = set()
+        """The instances for which `_worker` has a call out."""
         self._sure_at: int | None = 0
         """The count of rewinds at which `_held` was last known to be all of the claims."""
         desk.on_news = self._on_news
@@ -106,7 +107,7 @@ class Dispatcher:
         desk = self.desk
         with desk.lock:
             if self._worker is None or not self._store.holds(self._worker):
-                self._worker = self._store.join()
+                self._worker, self._held = self._store.join(), set()
             worker = self._worker
             # A rewind may bring back claims that were given up. And a poll that was cut short may
             # have taken rows that we never saw.
@@ -118,7 +119,8 @@ class Dispatcher:
             except RewoundError:
                 desk.rewind()
                 return self.claim(limit)
-            keys = [process.key for process in desk.adopt(work.rows)]
+            # A rewind may also have lost the claim of a call that is out. It gets no second one.
+            keys = [it.key for it in desk.adopt(work.rows) if it.key not in self._held]
             calls = self._advance(worker, dict.fromkeys(keys), True, set(work.orphans))
             self._sure_at = rewinds
         return calls, work
@@ -173,6 +175,7 @@ class Dispatcher:
         calls: list[Call] = []
         if outcomes:
             self.desk.transact_all(list(outcomes), work, calls)
+        if worker == self._worker:
             self._held.difference_update(outcomes)
             self._held.update([call.key for call in calls])
         return calls

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ..model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt
 from ..model.moments import MICROSECOND, to_micros, to_moment
+from ..model.text import to_json
 from ..stores.interface import Entry, Event, Span
 from .messages import Timing, checked_headers, checked_id
 
@@ -121,7 +122,7 @@ class Journal(Struct, gc=False):
             self.weight += len(event.body)
         elif event:
             doc.input, doc.meta, event = Raw(event.body), replace(event, body=""), None
-        text = json.encode(doc).decode()
+        text = to_json(doc).decode()
         self.length = position = self.length + 1
         self.weight += len(text)
         entry = Entry(self.saga, self.id, self.born, position, text, event)

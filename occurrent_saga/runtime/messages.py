@@ -10,10 +10,10 @@ from uuid import UUID
 from msgspec import Struct, json
 
 from ..model.errors import EncodingError
-from ..model.ids import id_text
 from ..model.inputs import NO_HEADERS, NO_METADATA, Envelope, Metadata
 from ..model.moments import require_zone, to_micros, to_moment
 from ..model.storage import stored_name
+from ..model.text import id_text, to_json
 from ..stores.codec import Serializer
 from ..stores.interface import Event
 
@@ -99,13 +99,13 @@ def _overruled(usual: Metadata, given: Envelope) -> Metadata:
     # An id that is given belongs to the source that is given.
     source, time = usual.source if given.id is None else "", usual.time
     correlation, cause = usual.correlation_id, usual.causation_id
-    if given.source != "":
+    if given.source:
         source = checked_id(given.source, "An event's source")
     if given.time is not None:
         time = require_zone(given.time, "An event's time").astimezone(UTC)
-    if given.correlation_id is not None:
+    if given.correlation_id:
         correlation = checked_id(given.correlation_id, "A correlation id")
-    if given.causation_id is not None:
+    if given.causation_id:
         cause = checked_id(given.causation_id, "A causation id")
     headers = {**usual.headers, **given.headers} if given.headers else usual.headers
     return Metadata("", source, time, headers, correlation, cause)
@@ -151,7 +151,7 @@ def checked_headers(headers: Mapping[str, str]) -> str:
         if not isinstance(name, str) or not isinstance(value, str):
             raise EncodingError(f"Header {name!r} must map a str to a str.")
     try:
-        text = json.encode(dict(headers))
+        text = to_json(dict(headers))
     except (TypeError, UnicodeError) as error:
         raise EncodingError(f"Headers cannot be stored: {error}.") from None
     if len(text) > MAX_HEADER_BYTES:

@@ -20,6 +20,7 @@ from ..model.moments import FOREVER
 from ..model.outline import Outline
 from ..model.saga import Saga
 from ..model.storage import Codec
+from ..model.text import to_json
 from ..stores.interface import (
     ACTIVE,
     COMPLETED,
@@ -149,7 +150,7 @@ def _rank(catalog: Catalog, store: Store) -> list[Edition]:
             program.edition = next(n for n in range(min(newer), floor, -1) if n not in known)
         else:
             program.edition = max(peers, default=floor) + _RANK
-        unknown.append(Edition(program.name, program.edition, json.encode(doc).decode()))
+        unknown.append(Edition(program.name, program.edition, to_json(doc).decode()))
     return unknown
 
 

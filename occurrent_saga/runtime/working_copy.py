@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ..model.errors import StoreError, UnreadableError
 from ..model.inputs import NO_METADATA, Metadata
 from ..model.moments import to_moment
+from ..model.text import to_json
 from ..model.trail import Trail
 from ..stores.codec import Leftovers
 from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Event, Key, Row
@@ -245,7 +246,7 @@ class WorkingCopy:
 
     def to_row(self, now: int, turn: int) -> Row:
         ledger, journal, old, shape = self.ledger, self.journal, self.row, self.shape
-        text, ready, review = json.encode(ledger).decode(), None, False
+        text, ready, review = to_json(ledger).decode(), None, False
         if ledger.waiting and not ledger.troubles:
             ready = turn - AT_ONCE
         elif ledger.unsent and "command" not in ledger.troubles:
@@ -277,7 +278,7 @@ class WorkingCopy:
             journal.length,
             self.status(),
             self.step,
-            json.encode(shape).decode(),
+            to_json(shape).decode(),
             now,
             ledger.next_due() if ledger.timers and not ledger.troubles else None,
             self.text,

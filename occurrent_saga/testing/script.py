@@ -8,7 +8,6 @@ from returns.result import Result
 
 from ..model.effects import Effect, Transition
 from ..model.handlers import Reply
-from ..model.ids import id_text
 from ..model.inputs import (
     Begun,
     Envelope,
@@ -19,6 +18,7 @@ from ..model.inputs import (
     Timeout,
 )
 from ..model.moments import require_duration, require_zone
+from ..model.text import id_text
 from ..runtime.clock import ManualClock
 from .simulation import Applied, Engine, Simulation
 from .values import source

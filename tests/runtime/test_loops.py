@@ -1,5 +1,6 @@
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ from occurrent_saga import (
     Admin,
     ConflictError,
     Handler,
+    MemoryStore,
     ParkedError,
     Reply,
     Retry,
@@ -18,7 +20,8 @@ from occurrent_saga import (
     saga,
 )
 from occurrent_saga.runtime import shift
-from tests.runtime.support import HOUR, Count, Do, Opened, Told, boom, eventually, puppet
+from occurrent_saga.stores import RewoundError
+from tests.runtime.support import HOUR, Count, Do, Opened, Sent, Told, boom, eventually, puppet
 
 
 @pytest.fixture
@@ -277,3 +280,30 @@ def test_outcomes_are_stored_in_smaller_commits_while_others_keep_coming_first(
     runner.publish_all(Opened(str(n), send=("x", "y")) for n in range(12))
     monkeypatch.setattr(runner.store, "commit", contended)
     assert (runner.run_pending(), len(sent)) == (None, 24)
+
+
+def test_a_claim_that_the_store_lost_leads_to_no_second_call(start):
+    class Forgetful(MemoryStore):
+        claims, rewound, claimed_again = 0, False, threading.Event()
+
+        def holds(self, worker):
+            if threading.current_thread().name.startswith("saga-handler"):
+                self.claimed_again.wait(60)
+            return super().holds(worker)
+
+        def poll(self, worker, *terms):
+            if self.claims == 1 and not self.rewound:
+                self.rewound = True
+                self.release(worker, ())
+                raise RewoundError
+            if self.claims == 2:
+                self.claimed_again.set()
+            work = super().poll(worker, *terms)
+            self.claims += len(work.rows)
+            return work
+
+    sent = Sent(x=lambda *_: time.sleep(0.2))
+    runner = start(store=Forgetful(), handlers={Do: Handler(sent, once=True)}).start()
+    runner.wait(runner.publish(Opened("k", send=("x",))))
+    runner.stop()
+    assert (sent, runner.store.claims) == (["x"], 2)

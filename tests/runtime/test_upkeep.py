@@ -1,14 +1,15 @@
 import gc
+import weakref
 from datetime import datetime
 from typing import Any
 
 import pytest
 from attrs import frozen
 
-from occurrent_saga import Admin, Disposition, EncodingError, Status
+from occurrent_saga import Admin, Disposition, EncodingError, Runner, Status
 from occurrent_saga.runtime import cache
 from occurrent_saga.runtime.engine import Process
-from tests.runtime.support import DAY, Opened, Told
+from tests.runtime.support import DAY, Do, Opened, Told, puppet
 
 
 @frozen
@@ -81,3 +82,29 @@ def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
     before = held()
     runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(5000))
     assert held() - before <= 1000
+
+
+def test_a_runner_is_freed_though_its_handler_keeps_an_error():
+    class Gateway:
+        def send(self, *_):
+            self.error = ConnectionError()
+            raise self.error
+
+    with Runner([puppet().build()], handlers={Do: Gateway().send}) as runner:
+        runner.publish(Opened("k", send=("x",)))
+        runner.run_pending()
+    store = weakref.ref(runner.store)
+    del runner
+    gc.collect()
+    assert store() is None
+
+
+def test_a_subclass_of_str_is_text_in_names_and_headers(start, sent):
+    class Name(str):
+        pass
+
+    runner = start(puppet(name=Name("puppet")).build())
+    told = Opened("k", send=("x",))
+    runner.publish(told, id=Name("e"), headers={Name("tenant"): Name("t")}, correlation_id="")
+    runner.run_pending()
+    assert [(it.headers, it.correlation_id) for it in sent.contexts] == [({"tenant": "t"}, "e")]

@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, Flag, IntEnum, StrEnum
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from types import MappingProxyType
 from typing import (
@@ -557,3 +557,17 @@ def test_a_value_past_a_limit_is_refused_and_the_next_is_not(make, why):
     with pytest.raises(EncodingError, match=why):
         serializer.write(Box(make()))
     assert serializer.write(Box(nested(90)))[1] == Box(nested(90))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [Decimal(1), {1: 2}, b"x", {1}, [float("nan")], reduce(lambda it, _: [it], range(200), [])],
+    ids=lambda it: str(it)[:10],
+)
+def test_a_conversion_must_give_json_data(data):
+    class Opaque:
+        pass
+
+    codec = Codec().convert(Opaque, dump=lambda _: data, load=lambda _: Opaque())
+    with pytest.raises(EncodingError, match=r"is not JSON data|nested more than 100 deep"):
+        Serializer([], codec).write(Opaque())

@@ -43,7 +43,8 @@ def record_dumper(
         get = f"value.{name}" if spelled else f"getattr(value, {name!r})"
         small = _SMALL.format(at=at) if int in plain else ""
         source += _FIELD.format(at=at, get=get, unless_small=small, path=f".{name}")
-    items = [f"{key!r}: {it!r}" for key, it in head.items()]
+    scope |= {f"head{at}": it for at, it in enumerate(head.values())}
+    items = [f"{key!r}: head{at}" for at, key in enumerate(head)]
     items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
     exec(source + _STRAY * bool(cls.__dictoffset__) + _END.format(items=", ".join(items)), scope)
     compiled: Callable[[Any], Any] = scope["dump"]

@@ -27,6 +27,7 @@ from .pairs import (
     Misfit,
     Pair,
     collection,
+    conversion,
     exactly,
     json_scalar,
     literal,
@@ -70,7 +71,7 @@ class Hooks:
         form = options[0]
         cls, args = get_origin(form) or form, get_args(form)
         if cls in self._conversions:
-            return self._conversions[cls]
+            return conversion(*self._conversions[cls])
         if cls in _JSON:
             return json_scalar(cls)
         if cls in SCALARS:

@@ -13,6 +13,7 @@ Hook = Callable[[Any], Any]
 Pair = tuple[Hook, Hook]
 
 MAX_ITEMS = 1_000_000
+MAX_DEPTH = 100
 INTS = range(-(2**63), 2**64)
 """Those that are written as JSON numbers. Few parsers take a longer one."""
 
@@ -78,6 +79,27 @@ def json_scalar(cls: type) -> Pair:
         raise misfit(data, cls.__name__)
 
     return dump, load
+
+
+def conversion(dump: Hook, load: Hook) -> Pair:
+    """The encoder would turn a Decimal or an int key into text, and `load` be none the wiser."""
+
+    def checked(data: Any, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise Misfit(f"it is nested more than {MAX_DEPTH} deep")
+        if isinstance(data, list | tuple):
+            return [checked(it, depth + 1) for it in data]
+        if isinstance(data, dict) and all(isinstance(key, str) for key in data):
+            return {key: checked(it, depth + 1) for key, it in data.items()}
+        if isinstance(data, str | bool | None) or (isinstance(data, float) and isfinite(data)):
+            return float(data) if isinstance(data, float) else data
+        if isinstance(data, int):
+            return int(data)
+        found = {dict: "a dict with keys that are not text", float: "NaN or infinity"}
+        what = found.get(type(data), f"a {type(data).__name__}")
+        raise Misfit(f"its conversion's dump gave {what}, which is not JSON data")
+
+    return lambda value: checked(dump(value)), load
 
 
 def exactly(cls: type, dump: Hook, load: Hook) -> Pair:

@@ -10,16 +10,15 @@ from msgspec import json
 
 from ...model.errors import EncodingError, UnreadableError
 from ...model.storage import Codec, stored_name
+from ...model.text import to_json
 from .hooks import Hooks
 from .leftovers import Leftovers
 from .names import Names
-from .pairs import Hook, Misfit
+from .pairs import MAX_DEPTH, Hook, Misfit
 from .records import is_record, validate
 from .shortcuts import JSON_EXACT, Shortcuts
 
 MAX_BYTES = 16 * 2**20
-MAX_DEPTH = 100
-_encode = json.Encoder().encode
 
 
 class Serializer:
@@ -52,7 +51,7 @@ class Serializer:
                 self.names.learn(cls)
             data = flat(value) if flat else self._dump(value)
             try:
-                text = _encode(data)
+                text = to_json(data)
             except (TypeError, ValueError) as error:
                 raise _unencodable(data, error) from None
             if len(text) > MAX_BYTES:
@@ -102,7 +101,7 @@ class Serializer:
         """The text of a value that `write` has accepted, with its parts' leftovers put back."""
         self._carrier.writing = leftovers
         try:
-            return _encode(self._dump(value)).decode()
+            return to_json(self._dump(value)).decode()
         finally:
             self._carrier.writing = None
 
@@ -162,7 +161,7 @@ def _unencodable(data: Any, error: Exception) -> Misfit:
     why = "it holds half a surrogate pair" if isinstance(error, UnicodeError) else str(error)
     for key, item in data.items() if type(data) is dict else ():
         try:
-            _encode(item)
+            to_json(item)
         except (TypeError, ValueError):
             return Misfit(why, f".{key}")
     return Misfit(why)

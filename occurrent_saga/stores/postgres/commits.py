@@ -7,10 +7,10 @@ from threading import get_ident
 from typing import Any, TypeAlias, TypeVar, get_type_hints
 from uuid import uuid4
 
-from msgspec import json
 from msgspec.structs import astuple
 
 from ...model.errors import ConflictError
+from ...model.text import to_json
 from ..interface import Batch, Event, RewoundError, Row
 from .notices import Announcer, is_news
 from .server import REWOUND, STALE, Connection, Server
@@ -38,7 +38,7 @@ def unpacked(columns: Columns) -> str:
 
 
 def packed(rows: Sequence[object]) -> str:
-    return json.encode(rows).decode()
+    return to_json(rows).decode()
 
 
 def _insert(table: str, columns: Columns) -> str:

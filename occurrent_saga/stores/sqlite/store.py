@@ -14,9 +14,9 @@ from uuid import uuid4
 from weakref import WeakSet
 
 from attrs import evolve
-from msgspec import json
 
 from ...model.errors import ConflictError, StoreError
+from ...model.text import to_json
 from ..interface import FORMAT, Batch, Query, Scope, Work
 from ..sql import SqlStore, claimed_work, editions, served
 from .commits import write
@@ -157,7 +157,7 @@ class SqliteStore(SqlStore):
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
         if len(rows) == 1:
             return _subquery(tuple(columns), True), list(rows[0])
-        return _subquery(tuple(columns), False), [json.encode(rows).decode()]
+        return _subquery(tuple(columns), False), [to_json(rows).decode()]
 
     def commit(self, batch: Batch) -> None:
         with self._transaction(batch.durable) as db:

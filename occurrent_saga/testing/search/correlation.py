@@ -11,8 +11,8 @@ from itertools import islice, product
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from ...model.ids import id_text
 from ...model.saga import Saga
+from ...model.text import id_text
 from ..values import Path, changed, leaves
 from .maker import USUAL, usual
 
