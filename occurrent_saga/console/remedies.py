@@ -9,6 +9,7 @@ from msgspec import DecodeError, json
 from returns.result import Failure, Result
 
 from .. import Admin, Decision, FailedNoEffect, Instance, Reader, Runner, Status, Succeeded
+from ..dsl.run import NO_UNDO
 from .story import run_of
 from .values import type_of
 from .words import RequestError, counted
@@ -86,6 +87,7 @@ def _remedies(instance: Instance, run: dict[str, Any]) -> Iterator[Remedy]:
     if run:
         if run["phase"] != "completed" and run["reason"] is None and not run["cancelled"]:
             undoing = "Undoes the finished steps, once the outcome of the present one is known."
+            undoing += " One that has no undo is then yours to reverse."
             yield Remedy("cancel", "Cancel it", undoing)
     elif instance.status is not Status.COMPLETED or instance.unsent:
         held = {
@@ -101,14 +103,19 @@ def _remedies(instance: Instance, run: dict[str, Any]) -> Iterator[Remedy]:
 
 def _decisions(doubt: Doubt, run: dict[str, Any]) -> Iterator[Remedy]:
     if doubt.undo:
-        done = f"Counts {doubt.step} as undone, and goes on undoing."
-        not_done = f"Calls the undo of {doubt.step} again."
+        done = f"Counts the effect of {doubt.step} as reversed, and undoes the steps before it."
+        if run["doubt"].endswith(NO_UNDO):
+            yield Remedy("succeeded", "I have undone it by other means", done)
+            return
+        yield Remedy("succeeded", "The undo took effect", done)
+        yield Remedy(
+            "no-effect", "The undo had no effect", f"Calls the undo of {doubt.step} again."
+        )
     else:
         then = "undoes it, as the run is cancelled" if run["cancelled"] else "goes on"
-        done = f"Counts {doubt.step} as done, and {then}."
         not_done = f"Counts {doubt.step} as failed, and undoes the steps before it."
-    yield Remedy("succeeded", "It took effect", done)
-    yield Remedy("no-effect", "It had no effect", not_done)
+        yield Remedy("succeeded", "It took effect", f"Counts {doubt.step} as done, and {then}.")
+        yield Remedy("no-effect", "It had no effect", not_done)
     if run["repeatable"]:
         yield Remedy("retry", "Retry", "Makes the same call again, under the same key.")
 

@@ -10,6 +10,7 @@ from typing_extensions import TypeForm, TypeVar
 
 from ..model.effects import C_co, Issue
 from ..model.saga import C
+from ..model.text import plain
 from ..model.types import classes
 from .builder import T, function_problems
 from .conditions import (
@@ -46,7 +47,7 @@ Continuation: TypeAlias = Move | Goto
 
 def goto(step: str) -> Continuation:
     """Enter a step by name, even the current one: its timeout and conditions start anew."""
-    return Goto(step)
+    return Goto(plain(step))
 
 
 @frozen

@@ -17,6 +17,7 @@ from ..model.inputs import Metadata, Signal, Timeout
 from ..model.outline import BranchOutline, StepOutline
 from ..model.saga import C, E, HasSteps, Saga
 from ..model.storage import stored, stored_name
+from ..model.text import plain
 from ..model.trail import Trail
 from ..model.types import ByType
 from .branches import END, STAY, Branch, Commands, Deadline, Goto, On, When, branch_problems
@@ -63,7 +64,7 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
     def step(self, name: str, *branches: Branch[E | Signal, C]) -> Self:
         """Add a step, made of `on`, `when` and `timeout` branches."""
         _require(branches, (On, When, Deadline), f"Step {name!r} takes on, when and timeout")
-        return evolve(self, steps=(*self._steps, (name, branches)))
+        return evolve(self, steps=(*self._steps, (plain(name), branches)))
 
     def anytime(self, *branches: On[E | Signal, C]) -> Self:
         """Add `on` branches to every step, after the step's own."""

@@ -31,6 +31,7 @@ from ..model.storage import stored
 from .builder import T
 
 FORWARD, UNDO = Direction.FORWARD, Direction.UNDO
+NO_UNDO = "must be undone, and has no undo. Undo it by other means."
 
 
 @stored("saga.Phase")
@@ -268,7 +269,7 @@ class Rules:
         key = key or self._key(run.id, last.step, UNDO)
         run = evolve(run, phase=Phase.COMPENSATING, step=last.step, key=key)
         if self._step(last.step).undo is None:
-            doubt = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
+            doubt = f"Step {last.step!r} {NO_UNDO}"
             return _unknown(run, doubt, True)
         return _calling(run)
 

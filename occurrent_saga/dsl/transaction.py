@@ -25,6 +25,7 @@ from ..model.inputs import (
 )
 from ..model.outline import StepOutline
 from ..model.saga import Reconciler, Saga
+from ..model.text import plain
 from ..model.types import classes, members
 from . import run
 from .builder import UNDECLARED, Builder, T, step_name_problems, twice
@@ -99,7 +100,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
 
     def _add(self, step: Step, output: object, fn: Callable[..., Any]) -> "TransactionBuilder[Any]":
         output = _promised(fn) if output is UNDECLARED else output
-        step = evolve(step, output=_runtime_classes(output))
+        step = evolve(step, name=plain(step.name), output=_runtime_classes(output))
         return evolve(self, steps=(*self._steps, step), entities=(*self._entities, output))
 
     def _named_types(self) -> Iterable[type]:

@@ -137,3 +137,5 @@ class Uncertainty:
     idempotency_key: str
     input: Any
     version: int
+    since: datetime | None = field(default=None, eq=False)
+    """When the runner stopped waiting for the call."""

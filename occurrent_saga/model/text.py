@@ -3,8 +3,13 @@
 from msgspec import json
 
 
+def plain(name: str) -> str:
+    """Anything but text is left as it is, for `build` to report."""
+    return str.__str__(name) if isinstance(name, str) else name
+
+
 def id_text(id: object) -> str:
-    return str.__str__(id) if isinstance(id, str) else str(id)
+    return plain(id) if isinstance(id, str) else str(id)
 
 
 to_json = json.Encoder(enc_hook=str.__str__).encode

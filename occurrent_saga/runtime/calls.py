@@ -12,6 +12,7 @@ from enum import Enum, auto
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
+from attrs import evolve
 from msgspec import Struct
 from msgspec.structs import replace
 from returns.io import IOResult
@@ -40,6 +41,7 @@ from .messages import Message, Timing, seal
 from .operations import Refusal, resolve
 from .working_copy import Outgoing, describe, printable
 
+_POSTPONEMENT = 5 * 10**6
 _SUSPECT = 3
 """Deaths after which a call is marked."""
 _NO_COMMAND = Outgoing(0, 0, EffectDoc(), NO_METADATA)
@@ -78,9 +80,11 @@ class Ending(Enum):
     """The handler returned, but what it returned cannot be used. Asking again would not help."""
     INTERRUPTED = auto()
     UNSTARTED = auto()
+    POSTPONED = auto()
+    """Not begun either, as too many calls of its handler hang."""
 
 
-DONE, HINDERED, REFUSED, RAISED, GARBLED, INTERRUPTED, UNSTARTED = Ending
+DONE, HINDERED, REFUSED, RAISED, GARBLED, INTERRUPTED, UNSTARTED, POSTPONED = Ending
 
 
 class Outcome(Struct):
@@ -98,23 +102,15 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
     while ledger.unsent and "command" not in ledger.troubles:
         if process.is_left() or (ledger.retry_at or now) > now:
             return None
-        head, attempt = process.head(), ledger.attempts + 1
+        head = process.head()
         try:
-            definition = process.definition()
-            leftovers = definition.serializer.leftovers() if process.is_foreign() else None
-            command = process.command(head, leftovers)
-            handler = definition.handler_for(command)
-            # An interpreter gives the command's values back, and their leftovers go with them.
-            if leftovers and process.is_outranked() and not handler.interpret:
-                raise UnreadableError("The command has fields that this code would not send.")
+            call = call_for(process, head)
         except Exception as error:
             process.fault("command", "a queued command", error, now)
             return None
-        marked = handler.once or ledger.deaths >= _SUSPECT
-        call = Call(process.key, definition, handler, command, head, attempt, marked, leftovers)
         if ledger.calling or ledger.watched:
             lost = "The process stopped during the call, before its outcome was stored."
-        elif handler.once and ledger.attempts:
+        elif call.handler.once and ledger.attempts:
             lost = "An earlier attempt failed, and the call is no longer declared repeatable."
         else:
             return call
@@ -130,12 +126,28 @@ def next_call(process: Process, now: int, reviews: bool) -> Call | None:
     return None
 
 
+def call_for(process: Process, outgoing: Outgoing) -> Call:
+    """Raises if this code cannot send the command."""
+    definition, ledger = process.definition(), process.ledger
+    leftovers = definition.serializer.leftovers() if process.is_foreign() else None
+    command = process.command(outgoing, leftovers)
+    handler = definition.handler_for(command)
+    # An interpreter gives the command's values back, and their leftovers go with them.
+    if leftovers and process.is_outranked() and not handler.interpret:
+        raise UnreadableError(
+            f"A {type(command).__name__} has fields that this code would not send."
+        )
+    attempt, marked = ledger.attempts + 1, handler.once or ledger.deaths >= _SUSPECT
+    return Call(process.key, definition, handler, command, outgoing, attempt, marked, leftovers)
+
+
 def review_call(process: Process) -> Call | None:
     """The call that asks the saga's reconciler about its uncertainty, if it has both."""
     definition, version = process.definition(), process.journal.length
     ask, doubt = definition.saga.reconciler, definition.saga.uncertainty(process.state(), version)
     if ask is None or doubt is None:
         return None
+    doubt = evolve(doubt, since=to_moment(process.ledger.doubted_at))
     key, handler = process.key, Handler(lambda doubt, _: ask(doubt))
     process.forget_state()  # The reconciler is given part of it.
     return Call(key, definition, handler, doubt, _NO_COMMAND, 1, is_review=True)
@@ -199,6 +211,8 @@ def record(process: Process, outcome: Outcome, now: int) -> None:
     call, ending = outcome.call, outcome.ending
     if ending is UNSTARTED:
         process.ledger.calling = process.ledger.watched = False
+    elif ending is POSTPONED:
+        process.ledger.retry_at = now + _POSTPONEMENT
     elif ending is INTERRUPTED:
         pass  # Just as after a crash: the mark, if there is one, is found by the next claim.
     elif call.is_review:

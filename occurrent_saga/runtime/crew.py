@@ -14,9 +14,12 @@ from typing import Any
 from ..model.errors import StoreError
 from ..model.handlers import DuplicateRequest
 from ..model.moments import require_duration
+from ..stores.interface import Key
 from .calls import DONE, HINDERED, RAISED, Call, Outcome, returned
 from .desk import Desk
 from .working_copy import describe
+
+MOST_STRAYS = 256
 
 
 class Crew:
@@ -29,6 +32,8 @@ class Crew:
         self._time_limit = time_limit and require_duration(time_limit, "time_limit")
         self.pool = ThreadPoolExecutor(concurrency, "saga-handler")
         self._lock = Lock()
+        self._strays: dict[Future[Any], Call] = {}
+        """The calls that passed their time limits, and whose threads run on."""
         self._own_loop: tuple[asyncio.AbstractEventLoop, Thread] | None = None
 
     def perform(self, call: Call, faults: type[BaseException] = Exception) -> Outcome:
@@ -37,11 +42,13 @@ class Crew:
         limit = self._time_limit if handler.time_limit is None else handler.time_limit
         call.started = desk.clock.now()
         try:
+            if call.is_review and self._still_runs(call.key):
+                raise TimeoutError("The call in doubt is still running, so it was not asked.")
             if limit is None:
                 result, deadline = handler.fn(call.command, call.context()), None
             else:
                 deadline = monotonic() + limit.total_seconds()
-                result = _awaited(_on_its_own_thread(call), deadline)
+                result = self._limited(call, deadline)
             if result is None and not handler.interpret and not call.is_review:
                 return Outcome(call, DONE)
             if isawaitable(result):
@@ -52,6 +59,23 @@ class Crew:
             ending = HINDERED if isinstance(error, StoreError) else RAISED
             return Outcome(call, ending, (), describe(error))
         return returned(call, result, desk.catalog.events, desk.clock.now())
+
+    def is_swamped(self, call: Call) -> bool:
+        """Whether so many calls of its handler hang that no more may begin."""
+        return len(self._strays) >= MOST_STRAYS and (
+            sum(it.handler.fn is call.handler.fn for it in [*self._strays.values()]) >= MOST_STRAYS
+        )
+
+    def _still_runs(self, key: Key) -> bool:
+        return any(it.key == key and not it.is_review for it in [*self._strays.values()])
+
+    def _limited(self, call: Call, deadline: float) -> Any:
+        future = _on_its_own_thread(call)
+        try:
+            return _awaited(future, deadline)
+        finally:
+            self._strays[future] = call
+            future.add_done_callback(self._strays.pop)  # At once, if it has ended.
 
     def _on_a_loop(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def awaited() -> Any:

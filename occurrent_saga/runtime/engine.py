@@ -241,6 +241,7 @@ class Process(Outbox):
     def _attend(self, definition: Definition, state: Any, attention: str | None, now: int) -> None:
         ledger, saga = self.ledger, definition.saga
         if attention and attention != ledger.attention:
+            ledger.doubted_at = now
             self.note("parked", now, f"step {self.step!r}", error="its outcome is not known")
         ledger.attention, ledger.review_at = attention, None
         if saga.reconciler and (doubt := saga.uncertainty(state, 0)):

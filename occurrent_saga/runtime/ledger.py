@@ -53,6 +53,7 @@ class Ledger(Struct, gc=False, omit_defaults=True):
     troubles: Mapping[str, dict[str, str]] = NOTHING
     """What parked it: at most one "input", "timer" or "routing", and at most one "command"."""
     attention: str | None = None
+    doubted_at: int = 0
     review_at: int | None = None
     review_key: str = ""
     reviews: int = 0

@@ -48,6 +48,8 @@ def retry(process: Process, actor: str, now: int) -> None:
         message = _tried(process, RetryRequested(), refusal, now)
         audit(process, actor, "retry", now)
         process.receive(message, now)
+    elif process.needs:
+        raise Refusal("It waits for the newer release that wrote it. Run that release again.")
     else:
         raise Refusal("It is not parked, and has no command to retry.")
 

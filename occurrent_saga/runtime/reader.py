@@ -196,6 +196,7 @@ class Reader:
         ledger, shape = read_ledger(row.ledger), read_shape(row.shape)
         troubles = tuple(_trouble(side, it) for side, it in ledger.troubles.items())
         reasons = [*(f"{it.subject}: {it.error}" for it in troubles), ledger.attention]
+        reasons.append("It waits for the newer release that wrote it." if row.needs else None)
         return Instance(
             saga=row.saga,
             id=row.id,

@@ -33,6 +33,7 @@ from ..stores.interface import (
     Row,
     Store,
 )
+from .calls import call_for
 from .catalog import Catalog, Handlers, Program
 from .engine import Process
 from .ledger import Shape, read_shape
@@ -265,7 +266,7 @@ class _Survey:
                     process.message(line)
                 remedy = "Keep that command and its handler until they have left"
                 for outgoing in process.unsent() if self.has_handlers else ():
-                    process.definition().handler_for(process.command(outgoing))
+                    call_for(process, outgoing)
             except StoreError:
                 raise
             except Exception as error:

@@ -15,7 +15,7 @@ from time import monotonic
 
 from ..model.errors import StoreError
 from ..stores.interface import Query, Work
-from .calls import INTERRUPTED, UNSTARTED, Call, Outcome
+from .calls import INTERRUPTED, POSTPONED, UNSTARTED, Call, Outcome
 from .crew import Crew
 from .dispatcher import BATCH, Dispatcher
 from .interrupts import CtrlC
@@ -203,7 +203,9 @@ class Shift:
         ending = UNSTARTED
         try:
             allowed = not self.stopping and self._desk.store.holds(call.worker)
-            if allowed and (not call.marked or self._dispatcher.mark(call)):
+            if self._crew.is_swamped(call):
+                ending = POSTPONED
+            elif allowed and (not call.marked or self._dispatcher.mark(call)):
                 ending = INTERRUPTED
                 outcome = self._crew.perform(call, faults)
                 self._moved = monotonic()

@@ -41,7 +41,7 @@ class Instance:
     """Grows with each entry of its timeline."""
     timers: Mapping[str, datetime] = field(hash=False)
     reason: str | None
-    """Why it is parked."""
+    """Why it is parked, or that it waits for a newer release."""
     troubles: tuple[Trouble, ...] = field(repr=False)
     waiting: int
     """How many inputs wait their turn."""

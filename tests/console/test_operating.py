@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from attrs import evolve
+from returns.result import Failure, Success
 
 from examples import showcase
-from occurrent_saga import Admin, Runner, SqliteStore, Status, Succeeded
+from occurrent_saga import Admin, Reader, Runner, SqliteStore, Status, Succeeded, transaction
 from occurrent_saga.console.remedies import remedies
 from tests.console import hostile
 
@@ -128,3 +129,12 @@ def test_a_shell_reads_back_an_id_that_had_to_be_spelled_out(cli):
     suggested = next(it for it in shown.splitlines() if it.startswith("  occurrent-saga retry"))
     words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {suggested}"])
     assert words.decode().split("\0")[2:4] == ["notes", hostile.ID]
+
+
+def test_a_step_with_no_undo_is_only_offered_to_be_undone_by_other_means():
+    paying = transaction("t").step("pay", lambda it, _: Success(it))
+    with Runner([paying.step("ship", lambda *_: Failure("no")).build()]) as runner:
+        runner.begin("t", 1, id="r")
+        runner.run_pending()
+        (offered,) = remedies(Reader(runner.store).instance("t", "r"))
+    assert (offered.action, offered.label) == ("succeeded", "I have undone it by other means")

@@ -383,7 +383,13 @@ def test_old_code_does_not_send_a_command_without_its_new_fields(start):
     older = release(record("Pay", sum=int), 5)
     newer = release(record("Pay", sum=int, unit=(str, "EUR")), 5, "JPY")
     newer.publish(Told("k"))
-    assert (older.run_pending(), newer.run_pending(), sent) == (None, None, [(5, "JPY")])
+    assert (older.run_pending(), sent) == (None, [])
+    (left,) = older.instances()
+    assert "newer release" in left.reason
+    assert "newer release" in Admin(older, actor="ops").retry("pay", left.id).failure()
+    report = check_release(older.sagas, older.store, handlers={older.sagas[0].commands: print})
+    assert "A Pay has fields that this code would not send" in str(report) and not report.ok
+    assert (newer.run_pending(), sent) == (None, [(5, "JPY")])
 
 
 @pytest.mark.parametrize(

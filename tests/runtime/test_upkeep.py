@@ -1,12 +1,24 @@
 import gc
 import weakref
 from datetime import datetime
+from enum import StrEnum
 from typing import Any
 
 import pytest
 from attrs import frozen
+from returns.result import Success
 
-from occurrent_saga import Admin, Disposition, EncodingError, Runner, Status
+from occurrent_saga import (
+    Admin,
+    Disposition,
+    EncodingError,
+    Runner,
+    Status,
+    flow,
+    goto,
+    on,
+    transaction,
+)
 from occurrent_saga.runtime import cache
 from occurrent_saga.runtime.engine import Process
 from tests.runtime.support import DAY, Do, Opened, Told, puppet
@@ -108,3 +120,14 @@ def test_a_subclass_of_str_is_text_in_names_and_headers(start, sent):
     runner.publish(told, id=Name("e"), headers={Name("tenant"): Name("t")}, correlation_id="")
     runner.run_pending()
     assert [(it.headers, it.correlation_id) for it in sent.contexts] == [({"tenant": "t"}, "e")]
+
+
+def test_a_str_enum_can_name_a_step(start):
+    step = StrEnum("Step", {"PAY": "pay"}).PAY
+    waiting = flow("f").correlate_all(lambda e: e.key).starts_on(Opened)
+    waiting = waiting.step(step, on(Told, then=goto(step))).build()
+    runner = start(transaction("t").step(step, lambda it, _: Success(it)).build(), waiting)
+    runner.begin("t", 1, id="r")
+    runner.publish_all([Opened("k"), Told("k")])
+    runner.run_pending()
+    assert [it.status for it in runner.instances()] == [Status.ACTIVE, Status.COMPLETED]

@@ -571,3 +571,13 @@ def test_a_conversion_must_give_json_data(data):
     codec = Codec().convert(Opaque, dump=lambda _: data, load=lambda _: Opaque())
     with pytest.raises(EncodingError, match=r"is not JSON data|nested more than 100 deep"):
         Serializer([], codec).write(Opaque())
+
+
+def test_an_upcaster_that_raises_is_named_even_inside_a_list():
+    @stored(version=2, upcasters={1: lambda old: old["cents"]})
+    @frozen
+    class Line:
+        price: int
+
+    with pytest.raises(UnreadableError, match=r"Line's caster from 1 raised KeyError\('cents'\)"):
+        Serializer([Line]).read([{"$type": "Line", "price": 1}])

@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from ...model.storage import Schema
+from .pairs import Misfit
 
 Data = dict[str, Any]
 
@@ -25,13 +26,17 @@ def cast(data: Data, schema: Schema) -> Data:
         up = version < schema.version
         caster = (schema.upcasters if up else schema.downcasters).get(version)
         if caster is None:
-            raise ValueError(
+            raise Misfit(
                 f"it was stored at version {version}, and this code has version {schema.version} "
                 f"and no {'up' if up else 'down'}caster from {version}"
             )
-        fields, version = caster(fields), version + (1 if up else -1)
+        try:
+            fields = caster(fields)
+        except Exception as error:
+            raise Misfit(f"{schema.name}'s caster from {version} raised {error!r}") from None
+        version += 1 if up else -1
         if not isinstance(fields, dict):
-            raise TypeError(f"a caster returned {type(fields).__name__}, not a dict")
+            raise Misfit(f"a caster returned {type(fields).__name__}, not a dict")
     return fields
 
 
