@@ -68,7 +68,6 @@ class SqliteStore(SqlStore):
             db.execute("PRAGMA fullfsync = ON")
             db.execute("PRAGMA cache_size = -32768")
             db.execute("PRAGMA temp_store = MEMORY")
-            db.execute("PRAGMA wal_autocheckpoint = 4000")
             db.execute("PRAGMA journal_size_limit = 67108864")
         except BaseException:
             db.close()
