@@ -1,7 +1,8 @@
 """A batch as statements.
 
 Python binds None and bools several times slower than text and ints. So an absent value is given as
-"", which no column that may be NULL ever holds, and the statement turns it into NULL.
+"", or as 0 where "" is a value, and the statement turns it into NULL. Parameters are not numbered,
+as Python 3.12.0 to 3.12.3 warn of those.
 """
 
 from sqlite3 import Connection
@@ -10,29 +11,30 @@ from typing import Any
 from ...model.errors import ConflictError
 from ..interface import Batch, Entry, Event, Row
 
-_FOLLOWED = "saga = ?1 AND id = ?2 AND born = ?3 AND revision = ?4 - 1"
-_WORK = "revision = ?4, ready = nullif(?5, ''), needs = ?6, review = ?7, ledger = ?8"
-_SUMMARY = (
-    "version = ?11, status = ?12, step = ?13, shape = ?14, changed = ?15,"
-    " due = nullif(?16, ''), state = nullif(?17, '')"
+_MAYBE = "nullif(?, '')"
+_FOLLOWED = "saga = ? AND id = ? AND born = ? AND revision = ? - 1"
+_WORK = (
+    f"ready = {_MAYBE}, needs = ?, review = ?, ledger = ?, revision = revision + 1"
+    f" WHERE {_FOLLOWED}"
 )
-_CLAIMED = f"owner = nullif(?9, '') WHERE {_FOLLOWED} AND owner = ?10"
+_WHOLE = (
+    "version = ?, status = ?, step = ?, shape = ?, changed = ?,"
+    f" due = {_MAYBE}, state = {_MAYBE}, {_WORK}"
+)
 
 _CREATE = (
-    "INSERT INTO instances VALUES (?1, ?2, ?3, ?4, ?11, ?12, ?13, ?14, ?15,"
-    " nullif(?16, ''), nullif(?17, ''), nullif(?5, ''), ?6, ?7, ?8, nullif(?9, ''), NULL)"
+    "INSERT INTO instances (owner, version, status, step, shape, changed, due, state,"
+    " ready, needs, review, ledger, saga, id, born, revision)"
+    f" VALUES ({_MAYBE}, ?, ?, ?, ?, ?, {_MAYBE}, {_MAYBE}, {_MAYBE}, ?, ?, ?, ?, ?, ?, ?)"
 )
-_CHANGE = f"UPDATE instances SET {_SUMMARY}, {_WORK} WHERE {_FOLLOWED}"
-_WORK_ON = f"UPDATE instances SET {_SUMMARY}, {_WORK}, {_CLAIMED}"
+_CHANGE = f"UPDATE instances SET {_WHOLE}"
+_WORK_ON = f"UPDATE instances SET owner = {_MAYBE}, {_WHOLE} AND owner = ?"
 # SQLite rewrites each index whose column is set, even to the same value.
-_WORK_ON_LIGHTLY = f"UPDATE instances SET {_WORK}, {_CLAIMED}"
+_WORK_ON_LIGHTLY = f"UPDATE instances SET owner = {_MAYBE}, {_WORK} AND owner = ?"
 _REMOVE = f"DELETE FROM instances WHERE {_FOLLOWED}"
 _FORGET = "DELETE FROM journal WHERE saga = ? AND id = ? AND born = ?"
-_LOG = (
-    "INSERT INTO events VALUES"
-    " (NULL, ?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''))"
-)
-_ENTER = "INSERT INTO journal VALUES (?, ?, ?, ?, iif(?6 = '', NULL, ?5), nullif(?6, ''), ?7)"
+_LOG = f"INSERT INTO events VALUES (NULL, ?, ?, ?, {_MAYBE}, ?, {_MAYBE}, {_MAYBE}, {_MAYBE})"
+_ENTER = "INSERT INTO journal VALUES (?, ?, ?, ?, nullif(?, 0), nullif(?, 0), ?)"
 
 
 def write(db: Connection, batch: Batch) -> None:
@@ -41,32 +43,30 @@ def write(db: Connection, batch: Batch) -> None:
             raise ConflictError("Another writer changed an instance of this batch.")
 
     if batch.changed:
-        run(_CHANGE, [_whole(row, "") for row in batch.changed])
-    if worked := batch.worked:
-        worker = batch.worker or ""
+        run(_CHANGE, list(map(_whole, batch.changed)))
+    if light := batch.worked:
         if journalled := {(entry.saga, entry.id) for entry in batch.entries}:
-            run(_WORK_ON, [_whole(it, worker) for it in worked if (it.saga, it.id) in journalled])
-            worked = [it for it in worked if (it.saga, it.id) not in journalled]
-        run(_WORK_ON_LIGHTLY, [_work(row, worker) for row in worked])
+            whole = [it for it in light if (it.saga, it.id) in journalled]
+            light = [it for it in light if (it.saga, it.id) not in journalled]
+            run(_WORK_ON, [(it.owner or "", *_whole(it), batch.worker) for it in whole])
+        run(_WORK_ON_LIGHTLY, [(it.owner or "", *_work(it), batch.worker) for it in light])
     if batch.created:
-        run(_CREATE, [_whole(row, "") for row in batch.created])
+        run(_CREATE, [(it.owner or "", *_whole(it)) for it in batch.created])
     run(_LOG, list(map(_event, batch.events)))
     run(_ENTER, list(map(_entry, batch.entries)))
     if batch.removed:
-        run(_REMOVE, [(row.saga, row.id, row.born, row.revision) for row in batch.removed])
-        db.executemany(_FORGET, [(row.saga, row.id, row.born) for row in batch.removed])
+        run(_REMOVE, [(it.saga, it.id, it.born, it.revision) for it in batch.removed])
+        db.executemany(_FORGET, [(it.saga, it.id, it.born) for it in batch.removed])
 
 
-def _work(it: Row, worker: str) -> tuple[Any, ...]:
-    """Parameters 1 to 10."""
-    ready, review, owner = "" if it.ready is None else it.ready, +it.review, it.owner or ""
-    return it.saga, it.id, it.born, it.revision, ready, it.needs, review, it.ledger, owner, worker
+def _work(it: Row) -> tuple[Any, ...]:
+    ready = "" if it.ready is None else it.ready
+    return ready, it.needs, +it.review, it.ledger, it.saga, it.id, it.born, it.revision
 
 
-def _whole(it: Row, worker: str) -> tuple[Any, ...]:
-    """Parameters 1 to 17."""
+def _whole(it: Row) -> tuple[Any, ...]:
     due, state = "" if it.due is None else it.due, it.state or ""
-    return *_work(it, worker), it.version, it.status, it.step, it.shape, it.changed, due, state
+    return it.version, it.status, it.step, it.shape, it.changed, due, state, *_work(it)
 
 
 def _event(it: Event) -> tuple[Any, ...]:
@@ -76,5 +76,5 @@ def _event(it: Event) -> tuple[Any, ...]:
 
 
 def _entry(it: Entry) -> tuple[Any, ...]:
-    source, id = (it.event.source, it.event.id) if it.event else ("", "")
+    source, id = (it.event.source, it.event.id) if it.event else (0, 0)
     return it.saga, it.id, it.born, it.position, source, id, it.doc
