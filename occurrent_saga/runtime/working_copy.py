@@ -157,7 +157,7 @@ class WorkingCopy:
         self._state, self._trail = UNREAD, None
 
     def is_copy_of(self, row: Row) -> bool:
-        """Whoever has claimed it since."""
+        """Whether this is that very row, but for who has claimed it."""
         return not self.stale and self.row is not None and replace(self.row, owner=row.owner) == row
 
     def inherit(self, old: "WorkingCopy") -> None:

@@ -92,8 +92,8 @@ def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
 
     monkeypatch.setattr(cache, "_GENERATION_BYTES", 100_000)
     before = held()
-    runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(5000))
-    assert held() - before <= 1000
+    runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(2000))
+    assert held() - before < 400
 
 
 def test_a_runner_is_freed_though_its_handler_keeps_an_error():

@@ -184,7 +184,7 @@ def test_a_full_database_is_named_and_work_resumes_when_there_is_room(path):
 REFUSED_WRITES = """
 import resource, sys
 from occurrent_saga import Reply, StoreError
-from tests.stores.test_sqlite import Count, Opened, Sent, Told, drain, eventually, start
+from tests.stores.test_sqlite import Count, Opened, Sent, Told, eventually, start
 
 def room(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
