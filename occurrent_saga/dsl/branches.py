@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any, Generic, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 from typing_extensions import TypeForm, TypeVar
 
 from ..model.effects import C_co, Issue
 from ..model.saga import C
 from ..model.text import plain
-from ..model.types import classes
+from ..model.types import event_classes
 from .builder import T, function_problems
 from .conditions import (
     AnyOf,
@@ -56,10 +56,12 @@ class On(Generic[E_co, C_co]):
     reaction: Callable[[Any, Received], Any] | None
     then: Continuation
     only_if: Callable[[Any, Received], bool] | None
+    form: Any = field(default=None, eq=False)
+    """The type as it was written, with any arguments."""
 
     @property
     def condition(self) -> Counted:
-        return Counted(self.types)
+        return Counted(self.types, form=self.form)
 
     def __str__(self) -> str:
         return f"on({self.condition})"
@@ -97,7 +99,7 @@ def on(
     only_if: Callable[[T, Received], bool] | None = None,
 ) -> On[T, C]:
     """A branch for one type of event. Its functions read all of the instance's events."""
-    return On(classes(cls), reaction, then, only_if)
+    return On(event_classes(cls), reaction, then, only_if, form=cls)
 
 
 def when(

@@ -18,7 +18,7 @@ from ..model.moments import require_duration
 from ..model.outline import BranchOutline, Outline
 from ..model.saga import C, Correlator, E, S, Saga, SagaId
 from ..model.storage import Codec, stored_name
-from ..model.types import ByType, classes, subclasses
+from ..model.types import ByType, classes, event_classes, parametrised, subclasses
 
 T = TypeVar("T", default=Any)
 
@@ -39,6 +39,8 @@ class Builder(Generic[E, S, C]):
     _events: tuple[type, ...] = field(converter=classes)
     _commands: tuple[type, ...] = field(converter=classes)
     _codec: Codec = field(factory=Codec)
+    _parametrised: tuple[Any, ...] = field(default=(), converter=parametrised)
+    """The types such as `Page[Item]` that were named. Each declares its arguments for storage."""
 
     def codec(self, codec: Codec) -> Self:
         """Store this saga's values with its own conversions, on top of the runner's."""
@@ -57,6 +59,9 @@ class Builder(Generic[E, S, C]):
             return Success(self.build())
         except DefinitionError as error:
             return Failure(error)
+
+    def _declaring(self, *forms: Any) -> Self:
+        return evolve(self, parametrised=(*self._parametrised, *forms))
 
     def _naming_problems(self) -> Iterator[str]:
         if not is_name(self._name):
@@ -83,6 +88,7 @@ class Builder(Generic[E, S, C]):
             BranchOutline(None, "start", name, (name,), "goto" if first else "stay", first)
             for name in map(stored_name, starts)
         )
+        stored_types = (*parts.pop("stored_types", ()), *self._parametrised)
         return Saga(
             outline=Outline(
                 name=self._name,
@@ -95,6 +101,7 @@ class Builder(Generic[E, S, C]):
             starts=starts,
             events=self._taken(),
             commands=self._commands,
+            stored_types=stored_types,
             codec=self._codec,
             **parts,
         )
@@ -145,7 +152,8 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
 
     def correlate(self, cls: TypeForm[T], key: Callable[[T], SagaId | None]) -> Self:
         """Say which instance events of one type are for. Wins over `correlate_all`."""
-        return evolve(self, correlators=(*self._correlators, *each_class(cls, key)))
+        correlators = (*self._correlators, *each_class(cls, key))
+        return evolve(self._declaring(cls), correlators=correlators)
 
     def correlate_all(self, key: Callable[[E], SagaId | None]) -> Self:
         """Say which instance any event is for."""
@@ -190,7 +198,7 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
 
 
 def each_class(form: Any, value: T) -> list[tuple[type, T]]:
-    return [(cls, value) for cls in classes(form)]
+    return [(cls, value) for cls in event_classes(form)]
 
 
 def is_name(name: object) -> bool:
@@ -227,6 +235,13 @@ def twice(registrations: Iterable[Hashable], shown: Callable[[Any], str] = str) 
     for registration, count in Counter(registrations).items():
         if count > 1:
             yield f"registers {shown(registration)} twice. Remove one, or merge them."
+
+
+def missing_step(saga: str, step: str | None) -> ReactionError:
+    return ReactionError(
+        f"Saga {saga!r} has no step {step!r}, which this state names. Handle the state with the "
+        f"version that has that step, or rename the step in it: state.renamed({step!r}, ...)."
+    )
 
 
 def step_name_problems(names: list[str]) -> Iterator[str]:

@@ -6,14 +6,15 @@ changes cannot inherit a count made under the old one.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import combinations, product
 from typing import Any, TypeAlias, TypeVar, assert_never
 
-from attrs import frozen
+from attrs import field, frozen
 from typing_extensions import TypeForm
 
 from ..model.storage import stored_name
 from ..model.trail import Trail
-from ..model.types import classes
+from ..model.types import event_classes
 from .builder import function_problems
 
 T = TypeVar("T")
@@ -24,6 +25,8 @@ class Counted:
     types: tuple[type, ...]
     count: int = 1
     where: Callable[[Any], bool] | None = None
+    form: Any = field(default=None, eq=False)
+    """The type as it was written, with any arguments."""
 
     def matches(self, event: object) -> bool:
         return isinstance(event, self.types) and (self.where is None or self.where(event))
@@ -61,7 +64,7 @@ def event(
     cls: TypeForm[T], count: int = 1, *, where: Callable[[T], bool] | None = None
 ) -> Condition:
     """Holds once `count` events of this type, that pass `where`, have arrived in the step."""
-    return Counted(classes(cls), count, where)
+    return Counted(event_classes(cls), count, where, form=cls)
 
 
 def all_of(*conditions: Condition) -> Condition:
@@ -122,19 +125,24 @@ def condition_problems(condition: Condition) -> Iterator[str]:
     if not condition.children:
         yield "has an empty all_of or any_of. Give it a condition."
     if isinstance(condition, AllOf):
-        parts = _conjuncts(condition)
-        tests = [(it.types, it.where) if isinstance(it, Counted) else it for it in parts]
-        for at, test in enumerate(tests):
-            if test in tests[:at]:
-                yield (
-                    f"has an all_of whose children share the test {parts[at]}, so one event would "
-                    "count for both. Use one event(..., count=), or tell them apart with where=."
-                )
+        for shared in _shared_tests(condition):
+            yield (
+                f"has an all_of whose children share the test {shared}, so one event would "
+                "count for both. Use one event(..., count=), or tell them apart with where=."
+            )
     for child in condition.children:
         yield from condition_problems(child)
 
 
-def _conjuncts(condition: Condition) -> list[Condition]:
-    if isinstance(condition, AllOf):
-        return [part for child in condition.children for part in _conjuncts(child)]
-    return [condition]
+def _shared_tests(condition: AllOf) -> Iterator[Counted]:
+    """The tests that two children both make, at any depth.
+
+    Two unions that only overlap may be meant, as in "three votes, and a yes among them". They
+    are a mistake if a single event would satisfy both.
+    """
+    for earlier, later in combinations(condition.children, 2):
+        for one, other in product(leaves(earlier), leaves(later)):
+            same = set(one.types) == set(other.types)
+            overlap = not set(one.types).isdisjoint(other.types)
+            if one.where == other.where and (same or (overlap and one.count == other.count == 1)):
+                yield other

@@ -12,7 +12,7 @@ from ..model.inputs import Metadata, Timeout
 from ..model.outline import BranchOutline
 from ..model.saga import C, E, S, Saga
 from ..model.storage import stored_name
-from ..model.types import ByType, classes
+from ..model.types import ByType, event_classes
 from .builder import (
     LISTS,
     TIMER_EFFECTS,
@@ -62,8 +62,8 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
 
     def starts_on(self, *types: TypeForm[E]) -> Self:
         """Name the events that begin an instance."""
-        added = (cls for form in types for cls in classes(form))
-        return attrs.evolve(self, starts=(*self._starts, *added))
+        added = (cls for form in types for cls in event_classes(form))
+        return attrs.evolve(self._declaring(*types), starts=(*self._starts, *added))
 
     @overload
     def on_start(self, fn: Callable[[S, E], Effects[C]]) -> Self: ...
@@ -83,7 +83,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
     ) -> Self: ...
     def evolve(self, cls: Any, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
         """Give the state that follows an event."""
-        return self._add("evolve", classes(cls), fn, with_metadata)
+        return self._declaring(cls)._add("evolve", event_classes(cls), fn, with_metadata)
 
     @overload
     def react(self, cls: TypeForm[T], fn: Callable[[S, T], Effects[C]]) -> Self: ...
@@ -97,7 +97,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
     ) -> Self: ...
     def react(self, cls: Any, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
         """Give the effects of an event, from the state that `evolve` just made."""
-        return self._add("react", classes(cls), fn, with_metadata)
+        return self._declaring(cls)._add("react", event_classes(cls), fn, with_metadata)
 
     @overload
     def evolve_on_timeout(self, name: str, fn: Callable[[S, Timeout], S]) -> Self: ...
@@ -223,5 +223,11 @@ def saga(
 ) -> CoreBuilder[E, S, C]:
     """Begin a saga with an explicit state, of the class or union `state`."""
     return CoreBuilder(
-        name=name, version=version, events=events, commands=commands, state=state, initial=initial
+        name=name,
+        version=version,
+        events=events,
+        commands=commands,
+        parametrised=(events, commands),
+        state=state,
+        initial=initial,
     )

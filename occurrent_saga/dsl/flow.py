@@ -28,6 +28,7 @@ from .builder import (
     T,
     each_class,
     function_problems,
+    missing_step,
     step_name_problems,
 )
 from .conditions import holds, leaves
@@ -59,17 +60,18 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         self, cls: TypeForm[T], reaction: Callable[[T], Commands[C]] | None = None
     ) -> Self:
         """Name an event that begins an instance, in the first step."""
-        return evolve(self, starts=(*self._starts, *each_class(cls, reaction)))
+        return evolve(self._declaring(cls), starts=(*self._starts, *each_class(cls, reaction)))
 
     def step(self, name: str, *branches: Branch[E | Signal, C]) -> Self:
         """Add a step, made of `on`, `when` and `timeout` branches."""
         _require(branches, (On, When, Deadline), f"Step {name!r} takes on, when and timeout")
-        return evolve(self, steps=(*self._steps, (plain(name), branches)))
+        steps = (*self._steps, (plain(name), branches))
+        return evolve(self._declaring(*_forms(branches)), steps=steps)
 
     def anytime(self, *branches: On[E | Signal, C]) -> Self:
         """Add `on` branches to every step, after the step's own."""
         _require(branches, (On,), "anytime takes on")
-        return evolve(self, anytime=(*self._anytime, *branches))
+        return evolve(self._declaring(*_forms(branches)), anytime=(*self._anytime, *branches))
 
     def _named_types(self) -> Iterable[type]:
         yield from (cls for cls, _ in self._starts)
@@ -228,7 +230,9 @@ class _Machine:
     def advance(
         self, state: FlowState, input: object, metadata: Metadata, reacting: bool
     ) -> Transition[FlowState]:
-        step = self.steps[state.step or ""]
+        step = self.steps.get(state.step or "")
+        if step is None:
+            raise missing_step(self.name, state.step)
         trail, length, taken = state.received._trail, state.received._stop, self.taken
         if type(input) is Timeout:
             received = Received(trail, 0, length, taken, metadata)
@@ -288,6 +292,12 @@ def _types(branch: Branch) -> list[type]:
     return list(dict.fromkeys(cls for leaf in leaves(branch.condition) for cls in leaf.types))
 
 
+def _forms(branches: tuple[Branch, ...]) -> list[Any]:
+    """The branches' event types, as they were written."""
+    conditions = (branch.condition for branch in branches if not isinstance(branch, Deadline))
+    return [leaf.form for condition in conditions for leaf in leaves(condition)]
+
+
 def _require(branches: tuple[object, ...], kinds: tuple[type, ...], rule: str) -> None:
     for branch in branches:
         if not isinstance(branch, kinds):
@@ -302,4 +312,10 @@ def flow(
     commands: TypeForm[C] = UNDECLARED,
 ) -> FlowBuilder[E, C]:
     """Begin a saga that moves through named steps."""
-    return FlowBuilder(name=name, version=version, events=events, commands=commands)
+    return FlowBuilder(
+        name=name,
+        version=version,
+        events=events,
+        commands=commands,
+        parametrised=(events, commands),
+    )

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from typing_extensions import TypeForm
 
 from ..model.errors import ReactionError
-from ..model.inputs import NO_METADATA, Metadata
+from ..model.inputs import NO_METADATA, Metadata, Timeout
 from ..model.trail import Trail
-from ..model.types import classes
+from ..model.types import classes, event_classes
 
 T = TypeVar("T")
 
@@ -65,8 +65,13 @@ class Received(Sequence[Any]):
 
     def _find(self, cls: Any) -> tuple[list[int], int]:
         if cls not in self._taken:
-            cls = classes(cls)
+            cls = event_classes(cls)
             for asked in cls:
+                if asked is Timeout:
+                    raise ReactionError(
+                        "A Timeout is not an event, so it is never received. To count timeouts, "
+                        "lead each to a step of its own, or use a core saga's evolve_on_timeout."
+                    )
                 if not related(asked, self._taken):
                     name = asked.__name__
                     raise ReactionError(

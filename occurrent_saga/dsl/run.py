@@ -28,7 +28,7 @@ from ..model.inputs import (
 )
 from ..model.saga import HasSteps, Saga
 from ..model.storage import stored
-from .builder import T
+from .builder import T, missing_step
 
 FORWARD, UNDO = Direction.FORWARD, Direction.UNDO
 NO_UNDO = "must be undone, and has no undo. Undo it by other means."
@@ -77,6 +77,8 @@ class Run(HasSteps, Generic[T]):
     """Whether the call in doubt can safely be made again."""
     cancelled: bool = False
     hints: Mapping[str, Any] = field(factory=dict, hash=False)
+    undo_in_doubt: bool = field(default=False, repr=False)
+    """Whether the undo may have run, so that only an idempotent one can be repeated."""
 
     @property
     def direction(self) -> Direction:
@@ -157,7 +159,8 @@ class Rules:
 
     def adopt(self, old: Run, run: Run, commands: tuple[Any, ...], was: Saga) -> tuple[Any, ...]:
         """Refuse a migration that would repeat, skip or lose a step."""
-        order, at = [step.name for step in was.outline.steps], self._positions[run.step or ""]
+        order = [step.name for step in was.outline.steps]
+        at = self._position(run.step)
         pending = order[order.index(old.step or "") + 1 :] if run.direction is FORWARD else []
         faults = {
             "would move to another step": [run.step] if run.step in {*order} - {old.step} else [],
@@ -183,6 +186,8 @@ class Rules:
 
     def advance(self, run: Run, input: object) -> Transition[Run]:
         forward = run.reason is None
+        if run.step not in self._positions:
+            raise missing_step(self._name, run.step)
         if isinstance(input, CancelRequested):
             if not forward or run.cancelled:
                 return Transition(run)
@@ -209,6 +214,7 @@ class Rules:
                 undo = self._step(run.step).undo
                 verdict = "was refused" if certain else "may or may not have run"
                 doubt = f"The undo of step {run.step!r} {verdict}: {reason}"
+                run = evolve(run, undo_in_doubt=not certain)
                 return _unknown(run, doubt, certain or not (undo and undo.once))
         return Transition(run)
 
@@ -222,17 +228,29 @@ class Rules:
                 return self._undone(run, {})
             case Resolved(FailedNoEffect()) if forward:
                 return self._failed(run, f"Step {run.step!r} was found to have had no effect.")
-            case RetryRequested() if forward and run.repeatable:
+            case RetryRequested() if forward and self._can_repeat(run):
                 run = evolve(run, phase=Phase.IN_PROGRESS, doubt=None, repeatable=False)
                 return _calling(run)
             case Resolved(FailedNoEffect()):
                 return self._backward(run, run.key)
-            case RetryRequested() if run.repeatable:
+            case RetryRequested() if self._can_repeat(run):
                 return self._backward(run, run.key)
         return Transition(run)
 
+    def _can_repeat(self, run: Run) -> bool:
+        """A release may have withdrawn the declaration that made the call repeatable."""
+        step = self._step(run.step)
+        if run.direction is FORWARD:
+            return run.repeatable and not step.run.once
+        return run.repeatable and not (run.undo_in_doubt and step.undo and step.undo.once)
+
     def _step(self, name: str | None) -> Step:
-        return self._steps[self._positions[name or ""]]
+        return self._steps[self._position(name)]
+
+    def _position(self, name: str | None) -> int:
+        if name not in self._positions:
+            raise missing_step(self._name, name)
+        return self._positions[name]
 
     def _succeeded(self, run: Run, entity: object) -> Transition[Run]:
         step, finished = self._step(run.step), run.finished
@@ -262,7 +280,7 @@ class Rules:
         return self._backward(evolve(run, finished=finished, hints={**run.hints, **hints}))
 
     def _backward(self, run: Run, key: str = "") -> Transition[Run]:
-        run = evolve(run, doubt=None, repeatable=False)
+        run = evolve(run, doubt=None, repeatable=False, undo_in_doubt=False)
         if not run.finished:
             return Transition(evolve(run, phase=Phase.FAILED, step=None, key=""))
         last = run.finished[-1]

@@ -23,7 +23,8 @@ class StatelessBuilder(EventBuilder[E, None, C]):
 
     def on(self, cls: TypeForm[T], reaction: Callable[[T], Answer[C]]) -> Self:
         """Answer an event with None, one command, or a list, tuple or generator of them."""
-        return evolve(self, reactions=(*self._reactions, *each_class(cls, reaction)))
+        reactions = (*self._reactions, *each_class(cls, reaction))
+        return evolve(self._declaring(cls), reactions=reactions)
 
     def _named_types(self) -> Iterable[type]:
         return (cls for cls, _ in self._reactions)
@@ -77,4 +78,10 @@ def stateless(
     commands: TypeForm[C] = UNDECLARED,
 ) -> StatelessBuilder[E, C]:
     """Begin a saga that maps each event to commands, with no correlation and no state."""
-    return StatelessBuilder(name=name, version=version, events=events, commands=commands)
+    return StatelessBuilder(
+        name=name,
+        version=version,
+        events=events,
+        commands=commands,
+        parametrised=(events, commands),
+    )

@@ -29,6 +29,14 @@ class Issue(Generic[C_co]):
         return f"Issue({self.command!r}{given})"
 
 
+def _require_timer_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"A timer's name must be a string, not {name!r}. "
+            "Give the name that its evolve_on_timeout or react_on_timeout has."
+        )
+
+
 @frozen
 class StartTimeout:
     """Arm the timer `name`, or arm it anew, to fire `after` the runner's present time."""
@@ -37,6 +45,7 @@ class StartTimeout:
     after: timedelta
 
     def __attrs_post_init__(self) -> None:
+        _require_timer_name(self.name)
         require_duration(self.after, "A timer's delay")
 
 
@@ -48,6 +57,7 @@ class StartTimeoutAt:
     at: datetime
 
     def __attrs_post_init__(self) -> None:
+        _require_timer_name(self.name)
         require_zone(self.at, f"The deadline of timer {self.name!r}")
 
 
@@ -56,6 +66,9 @@ class CancelTimeout:
     """Disarm the timer `name`, if it is armed."""
 
     name: str
+
+    def __attrs_post_init__(self) -> None:
+        _require_timer_name(self.name)
 
 
 TimerEffect: TypeAlias = StartTimeout | StartTimeoutAt | CancelTimeout

@@ -34,7 +34,14 @@ def stored(
     """
     if not isinstance(name, str | None):
         raise TypeError("stored needs its parentheses: write @stored(...).")
+    if not isinstance(version, int) or isinstance(version, bool):
+        raise TypeError(
+            f"stored's version must be a whole number, not {version!r}. "
+            "Start at version=1, and add 1 with each upcaster."
+        )
     names = (former,) if isinstance(former, str) else tuple(former)
+    if not all(isinstance(each, str) for each in names):
+        raise TypeError('stored\'s former names must be strings. Write former=["OldName"].')
 
     def declare(cls: type[T]) -> type[T]:
         up, down = dict(upcasters or {}), dict(downcasters or {})

@@ -1,7 +1,7 @@
 """Looking things up by class."""
 
 from collections.abc import Iterable
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
 V = TypeVar("V")
@@ -27,6 +27,21 @@ def classes(form: Any) -> tuple[type, ...]:
     if not all(isinstance(each, type) for each in found):
         raise TypeError(f"Expected a class or a union of classes, not {form!r}.")
     return found
+
+
+def event_classes(form: Any) -> tuple[type, ...]:
+    """The same, where a form that no event can match is a mistake."""
+    found = classes(form)
+    if all(cls is NoneType for cls in found):
+        raise TypeError(f"{form!r} names no event. Give an event's class, or a union of classes.")
+    return found
+
+
+def parametrised(form: Any) -> tuple[Any, ...]:
+    """The members such as `Page[Item]`, whose arguments `classes` leaves out."""
+    if isinstance(form, tuple):
+        return tuple(member for each in form for member in parametrised(each))
+    return tuple(member for member in members(form) if get_args(member))
 
 
 def subclasses(cls: type) -> list[type]:

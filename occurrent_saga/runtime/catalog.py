@@ -1,9 +1,10 @@
 """A runner's sagas and handlers, checked against each other and made ready to run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
 from functools import cache, reduce
 from operator import or_
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_origin
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from ..model.ids import digest
 from ..model.inputs import Signal, Timeout
 from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
-from ..model.types import ByType, classes, subclasses
+from ..model.types import ByType, classes, parametrised, subclasses
 from ..stores.codec import Serializer
 from ..stores.interface import Key
 from .messages import DUPLICATE, MAX_ID_BYTES, Disposition, Message, checked_id
@@ -25,14 +26,17 @@ Handlers: TypeAlias = Mapping[Any, Callable[[Any, Context], object] | Handler]
 class Definition:
     """One version of a saga."""
 
-    def __init__(self, saga: Saga, handlers: ByType[Handler], codec: Codec) -> None:
+    def __init__(
+        self, saga: Saga, handlers: ByType[Handler], keys: tuple[Any, ...], codec: Codec
+    ) -> None:
+        """`keys` are those of `handlers`, as they were written."""
         self.saga, self._handlers = saga, handlers
         self.fingerprint = saga.outline.fingerprint
         self.steps = {None, *(step.name for step in saga.outline.steps)}
         self.signals = tuple(cls for cls in saga.events if issubclass(cls, Signal))
         commands = saga.commands or (() if saga.outline.rigid else handlers.registered)
-        types = (Timeout, *self.signals, *saga.stored_types, *commands)
-        self.serializer = Serializer(types, codec | saga.codec)
+        self.types = (Timeout, *self.signals, *saga.stored_types, *_with_arguments(commands, keys))
+        self.serializer = Serializer(self.types, codec | saga.codec)
 
     def handler_for(self, command: object) -> Handler:
         handler = self.saga.handler_for(command) or self._handlers[type(command)]
@@ -93,12 +97,13 @@ class Catalog:
         self.handlers = None if handlers is None else ByType(pairs)
         if problems := list(self._problems(sagas, [cls for cls, _ in pairs])):
             raise DefinitionError(*problems)
-        events = [cls for it in sagas for cls in it.events if not issubclass(cls, Signal)]
+        events = [form for saga in sagas for form in event_types(saga)]
+        keys = tuple(handlers or ())
         self.events = Serializer(events, reduce(or_, (it.codec for it in sagas), Codec()) | codec)
         Serializer([cls for cls, _ in pairs], codec)  # Refuses two commands under one name.
         self.programs = {
             name: Program(
-                [Definition(it, ByType(pairs), codec) for it in sagas if it.name == name],
+                [Definition(it, ByType(pairs), keys, codec) for it in sagas if it.name == name],
                 self.events,
                 retry or Retry(),
             )
@@ -136,6 +141,9 @@ class Catalog:
     def layout(self, saga: Saga, types: Iterable[Any]) -> dict[str, Any]:
         return Serializer(types, self._codec | saga.codec).names.layout()
 
+    def enums(self, saga: Saga, types: Iterable[Any]) -> dict[str, type[Enum]]:
+        return Serializer(types, self._codec | saga.codec).names.enums()
+
     def program(self, name: str) -> Program:
         if name not in self.programs:
             known = ", ".join(map(repr, self.programs)) or "none"
@@ -155,6 +163,22 @@ class Catalog:
         for program in self._takers(message.value.__class__):
             routes += route(program, message)
         return routes
+
+
+def event_types(saga: Saga) -> list[Any]:
+    """The types of the published events that a saga takes."""
+    published = [cls for cls in saga.events if not issubclass(cls, Signal)]
+    return _with_arguments(published, saga.stored_types)
+
+
+def _with_arguments(named: Iterable[type], forms: tuple[Any, ...]) -> list[Any]:
+    """Some classes, and each of `forms` that parametrises one of them or a subclass."""
+    bases = tuple(named)
+    origins = ((get_origin(form), form) for form in parametrised(forms))
+    return [
+        *bases,
+        *(form for cls, form in origins if isinstance(cls, type) and issubclass(cls, bases)),
+    ]
 
 
 def route(program: Program, message: Message) -> tuple[Route, ...]:
