@@ -11,6 +11,7 @@ from attrs import frozen
 from msgspec import Struct, structs
 
 from ..model.storage import stored_name
+from ..stores.codec import MASK_TEXT
 from .words import clipped
 
 
@@ -18,10 +19,10 @@ class _Word(str):
     """Text of our own, which is shown without quotes."""
 
 
-MASK = _Word("***")
+MASK = _Word(MASK_TEXT)
 _ABSENT = object()
 _LONGEST = 2000
-_OWN = ("$type", "$hide", "$v")
+_OWN = ("$type", "$hide", "$v", "$unset")
 
 
 def masked(data: Any) -> Any:

@@ -8,7 +8,8 @@ What an older one wrote and this one cannot run would be stranded, so this one r
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from enum import Enum
+from itertools import count, islice
 from typing import Any
 
 from attrs import asdict, evolve, frozen
@@ -21,6 +22,7 @@ from ..model.outline import Outline
 from ..model.saga import Saga
 from ..model.storage import Codec
 from ..model.text import to_json
+from ..stores.codec.enums import is_numbered_by_position, misreading, values_of
 from ..stores.interface import (
     ACTIVE,
     COMPLETED,
@@ -34,7 +36,7 @@ from ..stores.interface import (
     Store,
 )
 from .calls import call_for
-from .catalog import Catalog, Handlers, Program
+from .catalog import Catalog, Handlers, Program, event_types
 from .engine import Process
 from .ledger import Shape, read_shape
 from .observe import log
@@ -46,6 +48,10 @@ _VERSION, _RANK = 2**30, 2**8
 
 _KEEP = "Keep the old definition registered under its version, and give the new one a higher one"
 _UPCAST = "Give new fields defaults, or declare former names and upcasters with @stored"
+_PIN = (
+    "Write out the numbers that its members had, in place of auto(). Or first start a runner once "
+    "with the previous release's sagas, handlers and classes, which records them"
+)
 
 
 @frozen
@@ -59,6 +65,8 @@ class Finding:
 
     def __str__(self) -> str:
         instances = "1 instance" if self.count == 1 else f"{self.count:,} instances"
+        if not self.count:
+            return f"Saga {self.saga!r}: {self.cause} {self.remedy}."
         verdict = "would be stranded" if self.blocking else "must wait for a newer release"
         remedy = f" {self.remedy}." if self.blocking else ""
         return f"Saga {self.saga!r}: {instances} {verdict}. {self.cause}{remedy}"
@@ -142,12 +150,14 @@ def _rank(catalog: Catalog, store: Store) -> list[Edition]:
             for number, other in known.items()
             if other["hash"] == doc["hash"] and doc["handled"] in (None, other["handled"])
         ]
-        if same:
-            program.edition = max(same)
+        if recorded := [number for number in same if _has_enums(known[number], doc)]:
+            program.edition = max(recorded)
             continue
         floor = program.latest.saga.version * _VERSION
         peers = {n: other for n, other in known.items() if floor <= n < floor + _VERSION}
-        if newer := [n for n, other in peers.items() if _is_behind(doc, other)]:
+        if same:
+            program.edition = next(n for n in count(max(same)) if n not in known)
+        elif newer := [n for n, other in peers.items() if _is_behind(doc, other)]:
             program.edition = next(n for n in range(min(newer), floor, -1) if n not in known)
         else:
             program.edition = max(peers, default=floor) + _RANK
@@ -158,21 +168,88 @@ def _rank(catalog: Catalog, store: Store) -> list[Edition]:
 def _describe(catalog: Catalog, program: Program) -> dict[str, Any]:
     definitions = [program.versions[version] for version in sorted(program.versions)]
     shown = [asdict(each.saga.outline) for each in definitions]
-    layouts = [
-        catalog.layout(saga, types)
-        for saga in (each.saga for each in definitions)
-        for types in (saga.events, (*saga.commands, *saga.stored_types))
-    ]
+    layouts = _layouts(catalog, program)
     handled = None
     if catalog.handlers is not None:
         handled = digest(catalog.layout(program.latest.saga, catalog.handlers.registered))
+    enums = {
+        scope: {name: values_of(cls) for name, cls in found.items()}
+        for scope, found in _enums(catalog, program).items()
+    }
     schemas = {name: shape[0] for layout in layouts for name, shape in layout.items()}
     return {
         "hash": digest(shown, layouts),
         "handled": handled,
         "schemas": schemas,
         "outlines": shown,
+        "enums": enums,
     }
+
+
+def _enums(catalog: Catalog, program: Program) -> dict[str, dict[str, type[Enum]]]:
+    """The enums of a saga's events, and those of each version, which reads only its own data."""
+    found: dict[str, dict[str, type[Enum]]] = {"events": {}}
+    for version, definition in program.versions.items():
+        found["events"] |= catalog.enums(definition.saga, event_types(definition.saga))
+        found[str(version)] = catalog.enums(definition.saga, definition.types)
+    return found
+
+
+def _has_enums(edition: dict[str, Any], doc: dict[str, Any]) -> bool:
+    """Whether an edition records all the enums of `doc`, with the same values."""
+    return "enums" in edition and all(
+        edition["enums"].get(scope, {}).get(name) == values
+        for scope, enums in doc["enums"].items()
+        for name, values in enums.items()
+    )
+
+
+def _enum_faults(catalog: Catalog, program: Program, store: Store) -> Iterator[tuple[str, str]]:
+    """A cause and a remedy for each enum whose stored values could be misread."""
+    editions = [json.decode(it.doc) for it in store.editions() if it.saga == program.name]
+    unverified = _unverified(catalog, program, store, editions)
+    for scope, enums in _enums(catalog, program).items():
+        for name, cls in enums.items():
+            for edition in editions:
+                if fault := misreading(cls, edition.get("enums", {}).get(scope, {}).get(name, {})):
+                    yield fault
+            if name in unverified and is_numbered_by_position(cls):
+                cause = (
+                    f"{cls.__name__} is numbered by position, and was stored by a release "
+                    "that did not record its numbers, so they may have shifted."
+                )
+                yield cause, _PIN
+
+
+def _unverified(
+    catalog: Catalog, program: Program, store: Store, editions: list[dict[str, Any]]
+) -> set[str]:
+    """The classes that may have changed, if the store's editions record no enums yet.
+
+    Such an edition has only digests, which cover the order of each enum's members: one of the
+    saga's own classes, and one of its handlers' commands.
+    """
+    names: set[str] = set()
+    if not any("enums" in edition for edition in editions):
+        layouts = _layouts(catalog, program)
+        if all(edition["hash"] != digest(edition["outlines"], layouts) for edition in editions):
+            names.update(name for edition in editions for name in edition["schemas"])
+    workers = [edition for edition in editions if edition["handled"]]
+    if catalog.handlers is not None and workers and not any("enums" in it for it in workers):
+        layout = catalog.layout(program.latest.saga, catalog.handlers.registered)
+        shapes = (read_shape(it.shape) for it in store.groups() if it.saga == program.name)
+        changed = all(edition["handled"] != digest(layout) for edition in workers)
+        if changed and any(shape.commands for shape in shapes):
+            names.update(layout.keys() - _describe(catalog, program)["schemas"].keys())
+    return names
+
+
+def _layouts(catalog: Catalog, program: Program) -> list[dict[str, Any]]:
+    return [
+        catalog.layout(saga, types)
+        for saga in (program.versions[version].saga for version in sorted(program.versions))
+        for types in (saga.events, (*saga.commands, *saga.stored_types))
+    ]
 
 
 def _is_behind(doc: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -191,13 +268,19 @@ def _findings(catalog: Catalog, store: Store, *, thorough: bool) -> tuple[Findin
         shape = read_shape(group.shape)
         if thorough or shape.edition != program.edition:
             survey = _Survey(program, store, group, shape, catalog.handlers is not None)
-            for (cause, remedy), count in survey.run(thorough).items():
-                counts[group.saga, cause, remedy, shape.edition <= program.edition] += count
-    return tuple(
-        Finding(saga, cause, count, remedy, blocking)
-        for (saga, cause, remedy, blocking), count in counts.items()
-        if count
-    )
+            for (cause, remedy), total in survey.run(thorough).items():
+                counts[group.saga, cause, remedy, shape.edition <= program.edition] += total
+    findings = [
+        Finding(saga, cause, total, remedy, blocking)
+        for (saga, cause, remedy, blocking), total in counts.items()
+        if total
+    ]
+    for name, program in catalog.programs.items():
+        # The log is read too, so these count even when no instance is live.
+        for cause, remedy in dict.fromkeys(_enum_faults(catalog, program, store)):
+            live = store.count(Query(statuses=(ACTIVE, PARKED), saga=name))
+            findings.append(Finding(name, cause, live, remedy, blocking=True))
+    return tuple(findings)
 
 
 @frozen

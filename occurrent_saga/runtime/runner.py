@@ -8,7 +8,6 @@ from threading import Thread
 from time import sleep
 from typing import Any, Self, TypeVar
 
-from msgspec import json
 from returns.result import Result
 
 from ..model.errors import SagaError
@@ -84,17 +83,14 @@ class Runner(Reader):
         catalog = self._desk.catalog
         own = saga and catalog.program(saga.name).versions[saga.version].serializer
         serializer = own or catalog.events
-        # Another program's data must not pick among undeclared classes.
-        value = serializer.read({**data, "$type": type_name, "$class": None})
-        serializer.validate(value)
-        return value
+        return serializer.decode({**data, "$type": type_name})
 
     def encode(self, value: object) -> Any:
-        """An event or a command as the JSON data that it is stored as."""
+        """An event or a command as JSON data, with the keys that its class asks for."""
         catalog = self._desk.catalog
         own = (it.serializer for each in catalog.programs.values() for it in each.versions.values())
         serializer = next((it for it in own if it.knows(type(value))), catalog.events)
-        return json.decode(serializer.write(value, learn=True)[0])
+        return serializer.encode(value)
 
     def publish(
         self,

@@ -12,6 +12,8 @@ Data = dict[str, Any]
 def cast(data: Data, schema: Schema) -> Data:
     """A record's fields, as of the version that `schema` describes."""
     version, fields = data.get("$v", 1), deepcopy(fields_of(data))
+    if type(version) is not int:
+        raise Misfit("its version is not a whole number")
     newer = data.get("$newer")
     if newer and version < schema.version:
         # Older code changed this through a downcaster. Fields that its change did not touch keep

@@ -39,6 +39,7 @@ from .pairs import (
 )
 from .records import is_record
 from .scalars import SCALARS
+from .unset import mark_unset, noting_unset
 
 _JSON: tuple[type, ...] = (str, bool, NoneType, int, float)
 _MAPPINGS: tuple[type, ...] = (dict, OrderedDict, Counter, MappingProxyType)
@@ -47,6 +48,8 @@ _ANYTHING = (*_JSON, *SCALARS, *_COLLECTIONS, *_MAPPINGS)
 
 
 class Hooks:
+    """The pairs for data as it is stored."""
+
     def __init__(self, codec: Codec, names: Names) -> None:
         self._names, self._conversions = names, codec.conversions
         self._budget, self.carrier = Budget(), Carrier()
@@ -127,6 +130,8 @@ class Hooks:
             dump, tag = self._part(forms.get(cls, cls))[0], tag_of(cls)
             if cls in (*_JSON, list, dict) and cls not in self._conversions:
                 return dump
+            if cls in self._conversions and self._names.converts_hidden(cls):
+                return lambda value: {"$type": tag, "$hide": ["$value"], "$value": dump(value)}
             return lambda value: {"$type": tag, "$value": dump(value)}
 
         @cache
@@ -151,6 +156,9 @@ class Hooks:
                         found.append((self.record(cls) if record else self._part(form))[1](data))
                     except Exception as error:
                         errors.append(error)
+            if len(found) > 1 and type(data) is not int:
+                # 250.0 is taken for an int only where nothing else takes it.
+                found = [value for value in found if type(value) is not int]
             if len(found) == 1:
                 return found[0]
             if len(errors) == len(forms) == 1:
@@ -168,10 +176,14 @@ class Hooks:
         record, schema = self._names.record(cls), schema_of(cls)
         fields = [(field.name, self._part(field.form)[1]) for field in record.fields]
         required = {field.name for field in record.fields if field.required}
-        aliases = {field.name: field.alias for field in record.fields}
+        names = dict.fromkeys(field.name for field in record.fields)
+        aliases = {it.name: None if it.alias in names else it.alias for it in record.fields}
         head, carrier = self._names.heading(cls), self.carrier
         hooks = [(self._as_they_are(it.form), self._part(it.form)[0]) for it in record.fields]
         dump = record_dumper(cls, record, head, hooks, carrier)
+        tracks_unset = record.tracks_unset
+        if tracks_unset:
+            dump = noting_unset(dump)
 
         def load(data: Any) -> Any:
             if type(data) is not dict:
@@ -191,9 +203,11 @@ class Hooks:
             except Exception as error:
                 raise Misfit.of(error, f".{name}") from None
             value = record.make(values)
+            if tracks_unset and "$unset" in stored:
+                mark_unset(value, stored, data)
             if carrier.reading is not None:
                 newer = stored.get("$v", 1) > schema.version
-                carrier.reading.note(value, stored, dump(value) if newer else head | aliases)
+                carrier.reading.note(value, stored, dump(value) if newer else head | names)
             return value
 
         return dump, load

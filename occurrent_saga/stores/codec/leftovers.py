@@ -14,7 +14,7 @@ from ...model.errors import UnreadableError
 from .evolution import Data, fields_of
 from .records import is_record
 
-_OURS = ("$hide", "$class")
+_OURS = ("$hide", "$class", "$unset")
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
@@ -35,6 +35,8 @@ class Leftovers:
             unknown = {"$newer": {"was": stored, "as": fields_of(known)}}
         if unknown and theirs >= ours:
             hidden = {"$hide": stored["$hide"]} if "$hide" in stored else {}
+            if unset := [name for name in stored.get("$unset", ()) if name in unknown]:
+                unknown["$unset"] = unset
             self._kept[id(value)] = value, unknown | hidden
 
     def of(self, value: Any) -> Data:

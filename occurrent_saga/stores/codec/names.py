@@ -5,7 +5,7 @@ text never causes an import.
 """
 
 import sys
-from collections import abc
+from collections import abc, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -16,7 +16,8 @@ from typing_extensions import get_type_hints, is_typeddict
 from ...model.errors import DefinitionError
 from ...model.storage import schema_of, stored_name
 from ...model.types import members, subclasses
-from .records import Record, describe, is_record
+from .pairs import is_secret
+from .records import Field, Record, describe, is_record
 from .scalars import SCALARS
 
 _USUAL = {cls.__name__: cls for cls in (*SCALARS, abc.Mapping, abc.Sequence, abc.Collection)}
@@ -67,6 +68,12 @@ class Names:
         self._unresolved.discard(cls)
         for form in forms:
             self._declare(form, ())
+        # A class that extends Page[Item] holds an Item, though no annotation of its own says so.
+        for base in cls.__mro__:
+            for extended in vars(base).get("__orig_bases__", ()):
+                if is_record(get_origin(extended)):
+                    for argument in get_args(extended):
+                        self._declare(argument, ())
 
     def _declare_class(self, cls: type) -> None:
         builtin = cls.__module__ in ("builtins", "collections", "collections.abc")
@@ -158,11 +165,60 @@ class Names:
         head: dict[str, Any] = {"$type": schema.name}
         if schema.version != 1:
             head["$v"] = schema.version
-        if hidden := [field.name for field in self.record(cls).fields if field.hidden]:
+        fields = self.record(cls).fields
+        if hidden := [it.name for it in fields if it.hidden or self.converts_hidden(it.form)]:
             head["$hide"] = hidden
         if object in self._declared and self._declared.isdisjoint(cls.__mro__[:-1]):
             head["$class"] = ":".join(_place(cls))  # Among all classes, a name is not enough.
         return head
+
+    def converts_hidden(self, form: Any) -> bool:
+        """Whether an annotation names a class that has a conversion, and holds a hidden value.
+
+        A conversion may put that value anywhere in its data, so all of that data is masked.
+        """
+        converted = self._converted.intersection(self._reachable(form, into_records=False))
+        return any(
+            is_secret(cls) or any(field.hidden for field in self._fields(cls))
+            for outer in converted
+            for cls in self._reachable(outer, into_records=True)
+        )
+
+    def _reachable(self, form: Any, *, into_records: bool) -> list[type]:
+        """The classes in an annotation; with `into_records`, their subclasses and fields too."""
+        found: list[type] = []
+        forms = [form]
+        for each in forms:
+            for member in members(each):
+                cls = get_origin(member) or member
+                inner = [] if cls is Literal else list(get_args(member))
+                inner.append(getattr(member, "__supertype__", None))
+                if is_typeddict(cls):
+                    with suppress(_Unresolved):
+                        inner += self.hints(cls).values()
+                elif isinstance(cls, type):
+                    found.append(cls)
+                    if into_records and (is_record(cls) or cls in self._converted):
+                        inner += [*subclasses(cls), *(field.form for field in self._fields(cls))]
+                forms += [new for new in inner if new not in forms]
+        return found
+
+    def _fields(self, cls: type) -> tuple[Field, ...]:
+        """The fields of any class. One with a conversion need not have resolvable annotations."""
+        if not is_record(cls):
+            return ()
+        try:
+            return self.record(cls).fields
+        except _Unresolved:
+            return describe(cls, lambda _: defaultdict(lambda: Any)).fields
+
+    def enums(self) -> dict[str, type[Enum]]:
+        """The declared enums that are stored by value, under their present and former names."""
+        return {
+            name: cls
+            for name, cls in self.classes.items()
+            if issubclass(cls, Enum) and cls not in self._converted
+        }
 
     def is_named(self, cls: type) -> bool:
         return is_record(cls) or issubclass(cls, Enum) or cls in self._converted

@@ -183,6 +183,20 @@ def mapping(cls: Any, budget: Budget, keys: Pair, items: Pair) -> Pair:
     return dump, untagging(cls, load) if cls is not dict else load
 
 
+def is_secret(cls: type) -> bool:
+    """Whether this is one of pydantic's secret types, such as SecretStr."""
+    return hasattr(cls, "get_secret_value")
+
+
+def _secret_misfit(name: str) -> Misfit:
+    example = f"Codec().convert({name}, dump={name}.get_secret_value, load={name})"
+    conversion = example if name == "SecretStr" else f"a Codec with a conversion for {name}"
+    return Misfit(
+        f"it is a {name}, which gives only asterisks to store. To store its value unencrypted, "
+        f"and masked when shown, pass {conversion} as codec="
+    )
+
+
 def pydantic_type(cls: type, ordinary: Collection[type], dump_any: Hook, load_any: Hook) -> Pair:
     """Some of pydantic's types, such as AwareDatetime, only constrain an ordinary value."""
     from pydantic import TypeAdapter
@@ -190,6 +204,8 @@ def pydantic_type(cls: type, ordinary: Collection[type], dump_any: Hook, load_an
     adapter: TypeAdapter[Any] = TypeAdapter(cls)
 
     def dump(value: Any) -> Any:
+        if is_secret(type(value)) and value.get_secret_value():
+            raise _secret_misfit(type(value).__name__)
         return (
             dump_any(value) if type(value) in ordinary else adapter.dump_python(value, mode="json")
         )

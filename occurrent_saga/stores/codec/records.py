@@ -5,11 +5,14 @@ from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, lru_cache
 from inspect import Parameter, signature
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import attrs
 from attrs import frozen
 from msgspec import Struct
+
+Path: TypeAlias = tuple[str | int, ...]
+"""The keys and indexes that lead to a value in JSON data."""
 
 
 @frozen
@@ -19,7 +22,11 @@ class Field:
     required: bool
     hidden: bool
     alias: str | None = None
-    """What another program may call it."""
+    """Another key that stored data may have it under."""
+    wire_key: str | None = None
+    """The key that the class's own rules give it in JSON, if not its name."""
+    sources: tuple[Path, ...] = ()
+    """Where those rules look for it in JSON, if not only under that key."""
 
 
 @frozen
@@ -29,6 +36,10 @@ class Record:
     """Builds the value from its fields, and does not convert them a second time."""
     plain: bool = False
     """Frozen, compared by value, and built with no code of the user's."""
+    tracks_unset: bool = False
+    """A pydantic model, which knows the fields that it was not given."""
+    tag: tuple[str, str | int] | None = None
+    """The key and value by which a tagged msgspec struct names its class in JSON."""
 
     def stray(self, value: Any) -> str | None:
         """The name of something that the value holds, and that its fields would not bring back."""
@@ -67,7 +78,7 @@ def validate(value: Any, fields: dict[str, Any]) -> None:
     if attrs.has(type(value)):
         attrs.validate(value)
     elif validator := getattr(value, "__pydantic_validator__", None):
-        validator.validate_python(fields, by_name=True)
+        validator.validate_python(fields, by_name=True, by_alias=False)
 
 
 def describe(cls: Any, hints: Callable[[Any], dict[str, Any]]) -> Record:
@@ -85,7 +96,13 @@ def describe(cls: Any, hints: Callable[[Any], dict[str, Any]]) -> Record:
 def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
     declared = attrs.fields(cls)
     fields = tuple(
-        Field(it.name, hints.get(it.name, it.type or Any), it.default is attrs.NOTHING, not it.repr)
+        Field(
+            name=it.name,
+            form=hints.get(it.name, it.type or Any),
+            required=it.default is attrs.NOTHING,
+            hidden=not it.repr,
+            wire_key=it.alias if it.init else None,
+        )
         for it in declared
     )
     converts = any(it.converter for it in declared)
@@ -166,17 +183,55 @@ def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
 def _struct(cls: Any, hints: dict[str, Any]) -> Record:
     names, given = cls.__struct_fields__, signature(cls).parameters
     fields = tuple(
-        Field(name, hints[name], given[name].default is Parameter.empty, False, alias)
+        Field(
+            name=name,
+            form=hints[name],
+            required=given[name].default is Parameter.empty,
+            hidden=False,
+            alias=alias,
+            wire_key=alias,
+        )
         for name, alias in zip(names, cls.__struct_encode_fields__, strict=True)
     )
-    plain = cls.__struct_config__.frozen and not hasattr(cls, "__post_init__")
-    return Record(fields, lambda values: cls(**values), plain)
+    config = cls.__struct_config__
+    plain = config.frozen and not hasattr(cls, "__post_init__")
+    tag = None if config.tag is None else (config.tag_field, config.tag)
+    return Record(fields, lambda values: cls(**values), plain, tag=tag)
 
 
 def _pydantic(cls: Any) -> Record:
     cls.model_rebuild(raise_errors=False)
     fields = _pydantic_fields(cls, cls.model_config)
-    return Record(fields, lambda values: cls.model_construct(**values))
+    # model_construct looks for aliases first, and one field's alias may be another's name.
+    infos = cls.__pydantic_fields__
+    keys = {name: _construct_key(name, info) for name, info in infos.items()}
+    if len(set(keys.values())) < len(keys):
+        keys = {name: name for name in infos}
+
+    def construct(given: dict[str, Any]) -> Any:
+        values = dict(given)
+        for name, info in infos.items():
+            if name not in values:
+                values[name] = info.get_default(call_default_factory=True, validated_data=values)
+        return cls.model_construct(
+            _fields_set=set(given), **{keys[name]: it for name, it in values.items()}
+        )
+
+    return Record(fields, construct, tracks_unset=True)
+
+
+def _construct_key(name: str, info: Any) -> str:
+    paths = _alias_paths(info.alias) + _alias_paths(info.validation_alias)
+    return next((str(path[0]) for path in paths if len(path) == 1), name)
+
+
+def _alias_paths(alias: Any) -> tuple[Path, ...]:
+    """The places that a string, an AliasPath or an AliasChoices names."""
+    if alias is None:
+        return ()
+    if hasattr(alias, "choices"):
+        return tuple(path for choice in alias.choices for path in _alias_paths(choice))
+    return ((alias,) if isinstance(alias, str) else tuple(alias.path),)
 
 
 def _pydantic_fields(cls: Any, config: dict[str, Any]) -> tuple[Field, ...]:
@@ -185,9 +240,21 @@ def _pydantic_fields(cls: Any, config: dict[str, Any]) -> tuple[Field, ...]:
         loose = config.get("use_enum_values") and _names_enum(annotation)
         return annotation | Any if loose else annotation
 
+    def sources(name: str, info: Any) -> tuple[Path, ...]:
+        alias = info.validation_alias or info.alias
+        return _alias_paths(alias if alias and config.get("validate_by_alias", True) else name)
+
     return tuple(
-        Field(name, form(it.annotation), it.is_required(), not it.repr, it.alias)
-        for name, it in cls.__pydantic_fields__.items()
+        Field(
+            name=name,
+            form=form(info.annotation),
+            required=info.is_required(),
+            hidden=not info.repr,
+            alias=info.alias,
+            wire_key=info.serialization_alias or info.alias,
+            sources=sources(name, info),
+        )
+        for name, info in cls.__pydantic_fields__.items()
     )
 
 

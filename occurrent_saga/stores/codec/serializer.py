@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from msgspec import json
@@ -14,9 +14,10 @@ from ...model.text import to_json
 from .hooks import Hooks
 from .leftovers import Leftovers
 from .names import Names
-from .pairs import MAX_DEPTH, Hook, Misfit
+from .pairs import MAX_DEPTH, Hook, Misfit, Pair
 from .records import is_record, validate
 from .shortcuts import JSON_EXACT, Shortcuts
+from .wire import WireHooks
 
 MAX_BYTES = 16 * 2**20
 
@@ -87,12 +88,29 @@ class Serializer:
                 self.names.find(data["$type"], data["$class"])
             return self._load(data)
         except Exception as error:
-            misfit = Misfit.of(error)
-            name = data.get("$type", "A value") if type(data) is dict else "A value"
-            message = f"{name}{misfit.path} cannot be read: {misfit.why}."
-            raise UnreadableError(message) from None
+            raise _unreadable(data, error) from None
         finally:
             self._carrier.reading = None
+
+    def encode(self, value: Any) -> Any:
+        """A value as JSON data for another program, with the keys that its classes ask for."""
+        checked = self.write(value, learn=True, copy=False)[1]
+        dump, _ = self._wire
+        return json.decode(to_json(dump(checked)))
+
+    def decode(self, data: Any) -> Any:
+        """The validated value of JSON data from `encode`, from another program or from a store."""
+        _, load = self._wire
+        try:
+            value = load(data)
+        except Exception as error:
+            raise _unreadable(data, error) from None
+        self._validate(value)
+        return value
+
+    @cached_property
+    def _wire(self) -> Pair:
+        return WireHooks(self._codec, self.names).pair(Any)
 
     def leftovers(self) -> Leftovers:
         return Leftovers(self._fields)
@@ -105,7 +123,7 @@ class Serializer:
         finally:
             self._carrier.writing = None
 
-    def validate(self, value: Any) -> None:
+    def _validate(self, value: Any) -> None:
         """Run the validators that reading leaves out. For data that another program made."""
         cls: Any = type(value)
         parts: Iterable[Any] = ()
@@ -115,14 +133,14 @@ class Serializer:
                 validate(value, fields)
             except (TypeError, ValueError) as error:
                 # A validator's message may quote any field.
-                secret = any(it.hidden for it in self.names.record(cls).fields)
+                secret = "$hide" in self.names.heading(cls)
                 why = "a validator refused it" if secret else error
                 raise UnreadableError(f"{cls.__name__} is not valid: {why}") from None
             parts = fields.values()
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             parts = value.values() if isinstance(value, dict) else value
         for part in parts:
-            self.validate(part)
+            self._validate(part)
 
     def _compare(self, value: Any, copy: Any, depth: int) -> None:
         cls: Any = value.__class__
@@ -155,6 +173,12 @@ class Serializer:
                 raise Misfit.of(misfit, f".{key}" if is_record(cls) else "[...]") from None
         if not same:
             raise Misfit("it would not read back equal")
+
+
+def _unreadable(data: Any, error: Exception) -> UnreadableError:
+    misfit = Misfit.of(error)
+    name = data.get("$type", "A value") if type(data) is dict else "A value"
+    return UnreadableError(f"{name}{misfit.path} cannot be read: {misfit.why}.")
 
 
 def _unencodable(data: Any, error: Exception) -> Misfit:

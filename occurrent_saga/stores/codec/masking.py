@@ -1,0 +1,24 @@
+"""Keeping hidden fields out of the repr of stored data whose classes are not at hand."""
+
+from typing import Any
+
+MASK_TEXT = "***"
+
+
+class _Masked(dict[str, Any]):
+    """A record's data, whole. Only its repr differs from a dict's."""
+
+    def __repr__(self) -> str:
+        hidden = self.get("$hide", ())
+        items = (f"{key!r}: {MASK_TEXT if key in hidden else repr(it)}" for key, it in self.items())
+        return f"{{{', '.join(items)}}}"
+
+
+def with_masked_repr(data: Any) -> Any:
+    """Equal JSON data, whose repr does not show the fields that "$hide" lists, at any depth."""
+    if isinstance(data, list):
+        return [with_masked_repr(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    items = {key: with_masked_repr(item) for key, item in data.items()}
+    return _Masked(items) if "$hide" in data else items

@@ -1,0 +1,149 @@
+"""The pairs for data that is exchanged with other programs.
+
+A store keys each field by its name in Python, so that changing an alias strands nothing. On the
+wire, a class's own naming rules hold instead, and a whole number may be written as 250.0.
+"""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from ...model.storage import Schema, schema_of
+from ...model.types import members
+from .evolution import Data, cast
+from .hooks import Hooks
+from .pairs import Misfit, Pair, misfit
+from .records import Path, Record
+
+_ABSENT = object()
+_EXACT_FLOATS = 2**53
+"""From here on, a float may be the rounding of another whole number."""
+_MOST_DIGITS = 4300
+
+
+class WireHooks(Hooks):
+    def pair(self, form: Any) -> Pair:
+        dump, load = super().pair(form)
+        return dump, lambda data: load(_with_plain_dicts(data))
+
+    def _pair(self, form: Any) -> Pair:
+        dump, load = super()._pair(form)
+        if members(form) == (int,) and int not in self._conversions:
+            return dump, lambda data: load(_as_int(data))
+        return dump, load
+
+    def _record_pair(self, cls: type) -> Pair:
+        dump_stored, load_stored = super()._record_pair(cls)
+        keys = _Keys(self._names.record(cls), schema_of(cls))
+
+        def load(data: Any) -> Any:
+            if type(data) is not dict:
+                raise misfit(data, cls.__name__)
+            return load_stored(keys.from_wire(data))
+
+        return lambda value: keys.to_wire(dump_stored(value)), load
+
+
+class _Keys:
+    """Renames the keys of one record's data."""
+
+    def __init__(self, record: Record, schema: Schema) -> None:
+        self._schema = schema
+        self._tag = record.tag
+        self._written = {field.name: field.wire_key or field.name for field in record.fields}
+        self._sources = {
+            field.name: list(field.sources or [(self._written[field.name],)])
+            for field in record.fields
+        }
+        self._read = {path[0] for paths in self._sources.values() for path in paths}
+        # What we write, to the wire or a store, is also read, unless another field has that key.
+        taken = set(self._read)
+        for name, key in (*self._written.items(), *((name, name) for name in self._written)):
+            if key not in taken:
+                taken.add(key)
+                self._sources[name].append((key,))
+        self._aliases = taken - self._written.keys()
+
+    def to_wire(self, stored: Data) -> Data:
+        data = dict(stored)
+        if unset := data.pop("$unset", None):
+            # To the receiver of a patch, a null would mean "erase this".
+            data = {key: it for key, it in data.items() if it is not None or key not in unset}
+            if sent := [name for name in unset if name in data]:
+                data["$unset"] = sent
+        if "$hide" in data:
+            data["$hide"] = [self._written[name] for name in data["$hide"]]
+        data = {self._written.get(key, key): value for key, value in data.items()}
+        return data | dict([self._tag]) if self._tag else data
+
+    def from_wire(self, data: Data) -> Data:
+        """The data as it would be stored, at this code's schema version."""
+        if self._tag:
+            key, tag = self._tag
+            if data.get(key, tag) != tag:
+                raise Misfit(f"it is not {tag!r}", f".{key}")
+        fields = self._fields(data)
+        unset = data.get("$unset", [])
+        if not (isinstance(unset, list) and all(isinstance(name, str) for name in unset)):
+            raise Misfit("it is not a list of names", ".$unset")
+        if data.get("$v", 1) != self._schema.version:
+            before, fields = fields, self._cast(data, fields)
+            unset = [name for name in unset if before.get(name) == fields.get(name)]
+        return fields | {"$v": self._schema.version, "$unset": unset}
+
+    def _fields(self, data: Data) -> Data:
+        if self._is_from_a_store(data):
+            return {name: data[name] for name in self._written}
+        found = {name: _first(data, paths) for name, paths in self._sources.items()}
+        return {name: value for name, value in found.items() if value is not _ABSENT}
+
+    def _is_from_a_store(self, data: Data) -> bool:
+        """An exported log has every field under its own name, which may be another's alias."""
+        names = self._written.keys()
+        return names <= data.keys() and not names <= self._read and self._aliases.isdisjoint(data)
+
+    def _cast(self, data: Data, fields: Data) -> Data:
+        """A caster finds each field under its name as well as its alias, and may change either."""
+        result = cast(data | fields, self._schema)
+        changed = {
+            name: result[name]
+            for name in self._written
+            if name in result and result[name] != fields.get(name, _ABSENT)
+        }
+        dropped = fields.keys() - result.keys()
+        kept = {name: it for name, it in self._fields(result).items() if name not in dropped}
+        return kept | changed
+
+
+def _with_plain_dicts(data: Any) -> Any:
+    """A parser, or a `Reader`, may give a subclass of dict."""
+    if isinstance(data, dict):
+        return {key: _with_plain_dicts(value) for key, value in data.items()}
+    return list(map(_with_plain_dicts, data)) if isinstance(data, list) else data
+
+
+def _first(data: Data, paths: Iterable[Path]) -> Any:
+    """The value at the first of these paths that leads to one."""
+    for path in paths:
+        value: Any = data
+        for key in path:
+            if isinstance(value, dict):
+                value = value.get(key, _ABSENT)
+            elif (
+                isinstance(value, list) and isinstance(key, int) and -len(value) <= key < len(value)
+            ):
+                value = value[key]
+            else:
+                value = _ABSENT
+        if value is not _ABSENT:
+            return value
+    return _ABSENT
+
+
+def _as_int(data: Any) -> Any:
+    """A whole number as an int. Anything else is left as it is."""
+    if type(data) is float and data.is_integer() and abs(data) < _EXACT_FLOATS:
+        return int(data)
+    if type(data) is Decimal and data.is_finite() and data.adjusted() < _MOST_DIGITS:
+        return int(data) if data == data.to_integral_value() else data
+    return data
