@@ -1,13 +1,11 @@
 """What the SQL stores share: every statement that reads the same in both dialects."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, starmap
 from operator import attrgetter
-from typing import Any, ClassVar
-
-from msgspec.structs import astuple
+from typing import Any, ClassVar, TypeAlias
 
 from .interface import (
     COMPLETED,
@@ -28,7 +26,11 @@ from .interface import (
 ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
 EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
 
+_Revision: TypeAlias = tuple[str, str, int, int]
+"""A row's saga, id, birth and revision."""
+
 _PRUNE_AT_ONCE = 2000
+_EARLIEST = -(2**63)
 _POSITION, _READY = attrgetter("position"), attrgetter("ready")
 
 
@@ -126,8 +128,11 @@ class SqlStore:
         return f"ready IS NOT NULL AND {served(scope)}{reviews} AND {free}"
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
+        self._run(*self._release_statement(worker, keep))
+
+    def _release_statement(self, worker: str, keep: Collection[Key]) -> tuple[str, list[Any]]:
         table, params = self._table(list(keep), saga=str, id=str)
-        self._run(
+        return (
             "UPDATE instances SET owner = NULL WHERE owner = ?"
             f" AND (saga, id) NOT IN (SELECT saga, id FROM {table} k)",
             [worker, *params],
@@ -195,53 +200,98 @@ class SqlStore:
 
     def prune(self, before: int, forget_before: int | None) -> int:
         """Works in short transactions, so that other writers are never kept waiting long."""
-        forget = min(before, -(2**62) if forget_before is None else forget_before)
-        old = Query(statuses=(COMPLETED, EARLY, GONE), changed_by=before)
-        pruned, after = 0, None
-        while rows := self.select(old, _PRUNE_AT_ONCE, after):
-            after = rows[-1].key
-            pruned += self._prune_rows(rows, forget)
-        self._prune_events(before, forget)
+        forget = None if forget_before is None else min(before, forget_before)
+        pruned = self._delete_rows(Query(statuses=(EARLY, GONE), changed_by=before))
+        if forget is not None:
+            pruned += self._delete_rows(Query(statuses=(COMPLETED,), changed_by=forget))
+        pruned += sum(map(self._empty_rows, self._completed_with_history(before)))
+        positions = self._unnamed_events(before, forget)
+        for start in range(0, len(positions), _PRUNE_AT_ONCE):
+            with self._transaction():
+                self._prune_events(positions[start : start + _PRUNE_AT_ONCE], forget)
         return pruned
 
-    def _prune_rows(self, rows: list[Row], forget: int) -> int:
-        def unchanged(rows: list[Row]) -> tuple[str, list[Any]]:
-            stamps = [astuple(row)[:4] for row in rows]
-            table, params = self._table(stamps, saga=str, id=str, born=int, rev=int)
-            among = f"(saga, id, born, revision) IN (SELECT saga, id, born, rev FROM {table} k)"
-            return f"WHERE {among} AND ready IS NULL RETURNING saga, id, born", params
+    def _delete_rows(self, query: Query) -> int:
+        count = 0
+        after = None
+        while rows := self.select(query, _PRUNE_AT_ONCE, after):
+            after = rows[-1].key
+            idle = [(*row.key, row.born, row.revision) for row in rows if row.ready is None]
+            if idle:
+                with self._transaction():
+                    deleted = self._write_unchanged("DELETE FROM instances", idle)
+                    self._delete_journals(deleted)
+                count += len(deleted)
+        return count
 
+    def _completed_with_history(self, before: int) -> Iterator[list[_Revision]]:
+        """In batches. It goes by the journal, where a row that is already pruned has nothing."""
+        rows = self._join("instances", "i", "i.saga = j.saga AND i.id = j.id")
+        after = (_EARLIEST, "", "")
+        while found := self._run(
+            f"SELECT j.saga, j.id, j.born, i.revision FROM journal j {rows}"
+            " WHERE (j.born, j.saga, j.id) > (?, ?, ?) AND i.born = j.born"
+            " AND i.status = ? AND i.changed <= ? AND i.ready IS NULL"
+            " ORDER BY j.born, j.saga, j.id LIMIT ?",
+            [*after, COMPLETED, before, _PRUNE_AT_ONCE],
+        ):
+            saga, id, born, _ = found[-1]
+            after = (born, saga, id)
+            yield list(dict.fromkeys(found))
+
+    def _empty_rows(self, rows: list[_Revision]) -> int:
         with self._transaction():
-            where, params = unchanged(
-                [r for r in rows if r.status != COMPLETED or r.changed <= forget]
-            )
-            deleted = self._run(f"DELETE FROM instances {where}", params)
-            where, params = unchanged([r for r in rows if r.status == COMPLETED])
-            emptied = self._run(f"UPDATE instances SET state = NULL {where}", params)
-            table, params = self._table([*deleted, *emptied], saga=str, id=str, born=int)
-            journals = self._run(
-                "DELETE FROM journal WHERE (born, saga, id) IN"
-                f" (SELECT born, saga, id FROM {table} k) RETURNING saga, id, born",
-                params,
-            )
-        return len({*deleted, *journals})
+            emptied = self._write_unchanged("UPDATE instances SET state = NULL", rows)
+            return self._delete_journals(emptied)
 
-    def _prune_events(self, before: int, forget: int) -> None:
+    def _write_unchanged(self, statement: str, rows: list[_Revision]) -> list[Any]:
+        """Run it on the rows that still have these revisions. Gives their saga, id and birth."""
+        table, params = self._table(rows, saga=str, id=str, born=int, rev=int)
+        return self._run(
+            f"{statement} WHERE (saga, id, born, revision) IN"
+            f" (SELECT saga, id, born, rev FROM {table} k) RETURNING saga, id, born",
+            params,
+        )
+
+    def _delete_journals(self, rows: list[Any]) -> int:
+        """Gives the number of these rows that had one."""
+        table, params = self._table(rows, saga=str, id=str, born=int)
+        entries = self._run(
+            "DELETE FROM journal WHERE (born, saga, id) IN"
+            f" (SELECT born, saga, id FROM {table} k) RETURNING saga, id, born",
+            params,
+        )
+        return len(set(entries))
+
+    def _pruned_below(self) -> int:
+        """A position below which no event has its content."""
+        return 0
+
+    def _unnamed_events(self, before: int, forget: int | None) -> list[Any]:
+        """The positions of the events to empty or delete, each as a row of one column."""
         # A journal only ever names a new event, or one that it names already. So an event that no
         # journal names now never will be named, and the list can be made outside any transaction.
-        unnamed = self._run(
-            "SELECT position FROM events WHERE arrived <= ? AND (body <> '' OR arrived <= ?)"
-            " EXCEPT SELECT e.position FROM journal j CROSS JOIN events e"
-            " WHERE e.source = j.source AND e.id = j.event_id",
-            [before, forget],
+        if forget is None:
+            old = "position >= ? AND body <> ''"
+            bound = self._pruned_below()
+        else:
+            old = "(body <> '' OR arrived <= ?)"
+            bound = forget
+        named = self._join("events", "e", "e.source = j.source AND e.id = j.event_id")
+        return self._run(
+            f"SELECT position FROM events WHERE arrived <= ? AND {old}"
+            f" EXCEPT SELECT e.position FROM journal j {named}",
+            [before, bound],
         )
-        for start in range(0, len(unnamed), _PRUNE_AT_ONCE):
-            table, params = self._table(unnamed[start : start + _PRUNE_AT_ONCE], position=int)
-            among = f"position IN (SELECT position FROM {table} k)"
-            with self._transaction():
-                self._run(f"DELETE FROM events WHERE arrived <= ? AND {among}", [forget, *params])
-                self._run(
-                    "UPDATE events SET body = '', correlation = NULL, causation = NULL,"
-                    f" headers = NULL WHERE {among}",
-                    params,
-                )
+
+    def _prune_events(self, positions: list[Any], forget: int | None) -> None:
+        """Runs inside a transaction."""
+        table, params = self._table(positions, position=int)
+        among = f"position IN (SELECT position FROM {table} k)"
+        if forget is not None:
+            self._run(f"DELETE FROM events WHERE arrived <= ? AND {among}", [forget, *params])
+        self._run(
+            "UPDATE events SET body = '', correlation = NULL, causation = NULL,"
+            f" headers = NULL WHERE {among}",
+            params,
+        )

@@ -55,6 +55,112 @@ def test_a_publish_is_committed_with_full_sync_in_wal_mode(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.fixture
+def on_connect(monkeypatch):
+    """Takes a function to call with each connection that is opened from then on."""
+    connect = sqlite3.connect
+
+    def watch(prepare):
+        def connect_and_prepare(*args, **options):
+            db = connect(*args, **options)
+            prepare(db)
+            return db
+
+        monkeypatch.setattr(sqlite3, "connect", connect_and_prepare)
+
+    return watch
+
+
+def test_a_copy_made_by_vacuum_into_runs_in_wal_mode(path, tmp_path):
+    copy = tmp_path / "copy.db"
+    with start(path) as runner:
+        runner.publish(Opened("k"))
+        sql(path, f"VACUUM INTO '{copy}'")
+    untouched = copy.read_bytes()
+    SqliteStore(copy, read_only=True).close()
+    assert copy.read_bytes() == untouched
+    with start(copy) as runner:
+        runner.publish(Told("k"))
+        assert runner.instance("puppet", "k").state == Count(2)
+    assert sql(copy, "PRAGMA journal_mode") == [("wal",)]
+
+
+def test_an_old_sqlite_is_refused_before_a_file_is_made(path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    with pytest.raises(StoreError, match=r"has SQLite 3\.34\.1.*needs SQLite 3\.35 or later"):
+        SqliteStore(path)
+    assert not path.exists()
+
+
+def test_no_other_process_can_write_during_a_checkpoint(path, on_connect):
+    """Before SQLite 3.51.3, a write at that moment can damage the file."""
+    start(path).close()
+    rival = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    could_write = []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            try:
+                rival.executescript("BEGIN IMMEDIATE; ROLLBACK")
+                could_write.append(True)
+            except sqlite3.OperationalError:
+                could_write.append(False)
+
+    on_connect(lambda db: db.set_trace_callback(try_to_write))
+    with closing(rival), start(path) as runner:
+        assert runner.store._run("PRAGMA wal_autocheckpoint") == [(0,)]
+        for number in range(100):
+            runner.publish(Opened(str(number), send=("x" * 100_000,)))
+    assert 2 < len(could_write) < 10 and not any(could_write)
+
+
+def test_the_log_stays_short_however_few_commits_each_process_makes(path):
+    with start(path):
+        for number in range(30):
+            with start(path) as runner:
+                runner.publish(Opened(str(number), send=("x" * 300_000,)))
+            assert os.path.getsize(f"{path}-wal") < 6 * 2**20
+
+
+def test_a_long_read_holds_up_no_commit_and_the_log_shrinks_after_it(path):
+    with start(path) as runner, closing(sqlite3.connect(path, isolation_level=None)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM events").fetchall()
+        for number in range(20):
+            runner.publish(Opened(str(number), send=("x" * 300_000,)))
+        assert os.path.getsize(f"{path}-wal") > 10 * 2**20
+        reader.execute("COMMIT")
+        runner.publish(Opened("a"))
+        runner.publish(Opened("b"))
+        assert os.path.getsize(f"{path}-wal") < 6 * 2**20
+
+
+def test_a_prune_with_nothing_to_do_writes_nothing_and_skips_what_was_pruned(path, on_connect):
+    def steps_of_an_idle_prune(count):
+        with start(path) as runner:
+            runner.publish_all(Opened(f"{count}-{number}", end=True) for number in range(count))
+            assert runner.store.prune(2**62, None) == count
+        with closing(SqliteStore(path, read_only=True)) as store:
+            steps.clear()
+            assert store.prune(2**62, None) == 0
+            return len(steps)
+
+    steps = []
+    on_connect(lambda db: db.set_progress_handler(lambda: steps.append(1), 10))
+    after_few = steps_of_an_idle_prune(10)
+    assert steps_of_an_idle_prune(3000) <= 2 * after_few
+
+
+def test_an_event_that_one_prune_had_to_keep_goes_in_a_later_one(path):
+    with start(path) as runner:
+        runner.publish_all([Opened("slow"), Opened("quick", end=True)])
+        assert runner.store.prune(2**62, None) == 1
+        runner.publish(Told("slow", end=True))
+        assert runner.store.prune(2**62, None) == 1
+        assert list(runner.events()) == []
+
+
 @pytest.mark.parametrize(
     ("spoil", "why"),
     [

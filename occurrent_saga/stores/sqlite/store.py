@@ -3,12 +3,11 @@
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from threading import RLock
-from time import monotonic, sleep
 from typing import Any
 from uuid import uuid4
 from weakref import WeakSet
@@ -21,9 +20,12 @@ from ..interface import FORMAT, Batch, Query, Scope, Work
 from ..sql import SqlStore, claimed_work, editions, served
 from .commits import write
 from .presence import Presence
+from .wal import WriteAheadLog
 
 _APPLICATION_ID = 0x53414741  # "SAGA"
 _FEW = 30_000
+_OLDEST_SQLITE = (3, 35)
+"""The first with RETURNING."""
 
 
 class SqliteStore(SqlStore):
@@ -38,10 +40,12 @@ class SqliteStore(SqlStore):
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreError("SqliteStore needs a file. For a store in memory, use MemoryStore().")
+        _check_library()
         self.path = Path(path).resolve()
         self._read_only, self._patience = read_only, busy_timeout.total_seconds()
         self._lock = RLock()
         self._presence = Presence(self.path)
+        self._wal = WriteAheadLog(self.path)
         self._connection: sqlite3.Connection | None = None
         self._durable, self._closed = True, False
         self._has_committed = self._is_alone = False
@@ -62,13 +66,15 @@ class SqliteStore(SqlStore):
         )
         try:
             db.execute(f"PRAGMA query_only = {self._read_only}")
-            if not self._recognise(db):
+            exists = self._recognise(db)
+            if not self._read_only:
+                self._wal.enable(db, self._patience)
+            if not exists:
                 self._create(db)
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")
             db.execute("PRAGMA cache_size = -32768")
             db.execute("PRAGMA temp_store = MEMORY")
-            db.execute("PRAGMA journal_size_limit = 67108864")
         except BaseException:
             db.close()
             raise
@@ -93,15 +99,6 @@ class SqliteStore(SqlStore):
         return True
 
     def _create(self, db: sqlite3.Connection) -> None:
-        deadline = monotonic() + self._patience
-        while True:  # Changing the journal mode does not wait for a busy file by itself.
-            try:
-                db.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or monotonic() > deadline:
-                    raise
-                sleep(0.01)
         db.execute("BEGIN IMMEDIATE")
         if not self._recognise(db):
             for statement in Path(__file__).with_name("schema.sql").read_text().split(";"):
@@ -152,6 +149,7 @@ class SqliteStore(SqlStore):
                     db.rollback()
             except sqlite3.Error as error:
                 raise self._fault(error) from error
+            self._wal.checkpoint_if_long(db)
 
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
         if len(rows) == 1:
@@ -206,15 +204,31 @@ class SqliteStore(SqlStore):
                 self.leave(worker)
         return bool(dead)
 
-    def prune(self, before: int, forget_before: int | None) -> int:
-        # SQLite would use the last position again if its event were deleted. This empty one, which
-        # is never old, takes it. AUTOINCREMENT would do the same by one more page in every commit.
-        self._run(
-            "INSERT OR REPLACE INTO events (position, source, id, body, arrived)"
-            " VALUES ((SELECT max(position) + 1 FROM events), '', '', '', ?)",
-            [2**63 - 1],
+    def _pruned_below(self) -> int:
+        noted = self._run(
+            "SELECT json_extract(headers, '$.pruned_below') FROM events"
+            " WHERE source = '' AND id = '' AND headers IS NOT NULL"
         )
-        return super().prune(before, forget_before)
+        return int(noted[0][0]) if noted else 0
+
+    def _prune_events(self, positions: list[Any], forget: int | None) -> None:
+        """Also keeps a marker in the log: an empty event with no id, which is never old.
+
+        SQLite would use the last position again if its event were deleted, so the marker takes it.
+        AUTOINCREMENT would do the same by one more page in every commit. The marker also tells the
+        next prune where the events that have their content begin.
+        """
+        ((end,),) = self._run("SELECT coalesce(max(position), 0) + 1 FROM events")
+        super()._prune_events(positions, forget)
+        ((first_whole,),) = self._run(
+            "SELECT min(position) FROM events WHERE position >= ? AND body <> ''",
+            [self._pruned_below()],
+        )
+        self._run(
+            "INSERT OR REPLACE INTO events (position, source, id, body, arrived, headers)"
+            " VALUES (?, '', '', '', ?, json_object('pruned_below', ?))",
+            [end, 2**63 - 1, first_whole or end],
+        )
 
     def changes(self) -> int:
         return int(self._run("PRAGMA data_version")[0][0])
@@ -243,9 +257,24 @@ class SqliteStore(SqlStore):
             self._closed = True
 
     def _disconnect(self) -> None:
+        self._wal.close()
         if self._connection:
             self._connection.close()
             self._connection = None
+
+
+def _check_library() -> None:
+    needs = (
+        f"SqliteStore needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, with its JSON "
+        "functions. Use a Python that is built with one, or PostgresStore."
+    )
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}. {needs}")
+    with closing(sqlite3.connect(":memory:")) as db:
+        try:
+            db.execute("SELECT json_array()")
+        except sqlite3.OperationalError as error:
+            raise StoreError(f"This Python's SQLite was built without JSON. {needs}") from error
 
 
 @cache

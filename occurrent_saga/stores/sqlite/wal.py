@@ -1,0 +1,72 @@
+"""The write-ahead log: turning it on, and copying it into the database without a race.
+
+SQLite's automatic checkpoint runs after its commit has given up the write lock. Before 3.51.3, it
+can miss that another process restarts the log at that moment, and then marks pages as copied that
+never were. That loses commits or damages the file: SQLite calls it the WAL-reset bug. Only a writer
+restarts the log, so the store makes its own checkpoints, and holds the write lock during each.
+"""
+
+import os
+import sqlite3
+from contextlib import closing, suppress
+from io import FileIO
+from pathlib import Path
+from time import monotonic, sleep
+
+from ...model.errors import StoreError
+
+_CHECKPOINT_BYTES = 4 * 2**20
+"""About the 1,000 pages at which SQLite would make a checkpoint."""
+
+
+class WriteAheadLog:
+    def __init__(self, database: Path) -> None:
+        self._database = database
+        self._file: FileIO | None = None
+
+    def enable(self, db: sqlite3.Connection, patience: float) -> None:
+        """For every connection that writes, as a copy made by VACUUM INTO is not in WAL mode."""
+        if self._switch_mode(db, patience) != "wal":
+            raise StoreError(
+                f"{self._database} cannot use SQLite's WAL mode. Keep it on a local disk."
+            )
+        db.execute("PRAGMA wal_autocheckpoint = 0")
+        # A log that restarts is cut back to this size. So a longer file needs a checkpoint.
+        db.execute(f"PRAGMA journal_size_limit = {_CHECKPOINT_BYTES}")
+
+    def _switch_mode(self, db: sqlite3.Connection, patience: float) -> str:
+        deadline = monotonic() + patience
+        while True:  # Changing the journal mode does not wait for a busy file by itself.
+            try:
+                return str(db.execute("PRAGMA journal_mode = WAL").fetchone()[0])
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or monotonic() > deadline:
+                    raise
+                sleep(0.01)
+
+    def checkpoint_if_long(self, db: sqlite3.Connection) -> None:
+        """Call after a commit. It never waits or fails, as the next commit tries again."""
+        with suppress(OSError, sqlite3.Error):
+            if self._size() > _CHECKPOINT_BYTES:
+                self._checkpoint(db)
+
+    def _size(self) -> int:
+        # After a `stat`, Linux gives the file's next write a new time, which slows the next sync.
+        if self._file is None:
+            self._file = FileIO(f"{self._database}-wal")
+        return self._file.seek(0, os.SEEK_END)
+
+    def _checkpoint(self, db: sqlite3.Connection) -> None:
+        # A connection cannot make a checkpoint inside a transaction, so a second one holds the
+        # lock. The mode FULL would take it too, but waits for readers, and goes on without the lock
+        # when it cannot get it.
+        uri = f"{self._database.as_uri()}?mode=rw"
+        with closing(sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None)) as lock:
+            lock.execute("BEGIN IMMEDIATE")
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def close(self) -> None:
+        """Call before the connection closes, as the last connection deletes the file."""
+        if self._file:
+            self._file.close()  # That drops this process's locks on it, but SQLite takes none.
+            self._file = None
