@@ -2,7 +2,7 @@
 
 import socket
 from contextlib import ExitStack, closing, suppress
-from threading import Thread
+from threading import Event, Thread
 from uuid import uuid4
 
 import psycopg
@@ -63,16 +63,24 @@ class Relay:
         self._door = socket.create_server(("127.0.0.1", 0))
         self.dsn = make_conninfo(dsn, port=self._door.getsockname()[1], sslmode="disable")
         self._sockets, self._planned, self._withheld = [self._door], None, None
+        self._answered_late = Event()
         self.cuts = 0
         Thread(target=self._accept, daemon=True).start()
 
-    def cut(self, text, lose):
-        self._planned = text, lose
+    def cut(self, text, lose, after=b""):
+        """It waits for a request that holds `after`, and then cuts only that connection."""
+        self._planned = text, lose, after
 
     def deliver_late(self):
+        """Returns when the server has answered."""
         server, request = self._withheld
-        with suppress(OSError):
-            server.sendall(request)
+        server.sendall(request)
+        assert self._answered_late.wait(60)
+
+    def drop_clients(self):
+        for client in self._sockets[1::2]:
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
         with suppress(OSError):
@@ -87,10 +95,15 @@ class Relay:
                     Thread(target=pump, args=(client, server, muted), daemon=True).start()
 
     def _requests(self, client, server, muted):
+        armed = None
         with suppress(OSError):
             while request := client.recv(2**16):
-                if self._planned and self._planned[0] in request:
-                    (_, lose), self._planned, self.cuts = self._planned, None, self.cuts + 1
+                if (planned := self._planned) and planned[2] in request:
+                    armed = planned
+                if planned and armed is planned and planned[0] in request:
+                    lose = planned[1]
+                    self._planned = None
+                    self.cuts += 1
                     muted.append(True)
                     if lose == "request":
                         self._withheld = server, request
@@ -101,6 +114,8 @@ class Relay:
         with suppress(OSError):
             while (answer := server.recv(2**16)) and not muted:
                 client.sendall(answer)
+            if muted:
+                self._answered_late.set()
             client.shutdown(socket.SHUT_RDWR)
 
     def close(self):

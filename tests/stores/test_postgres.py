@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from threading import Barrier
 
@@ -14,7 +15,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from examples.orders import PATIENCE, OrderPlaced, PaymentReserved, by_flow
-from occurrent_saga import Handler, Runner, Status, StoreError
+from occurrent_saga import Disposition, Handler, Runner, Status, StoreError
 from occurrent_saga.stores import Scope
 from occurrent_saga.stores.postgres import PostgresStore
 from tests.runtime.support import HOUR, SECOND, Do, Opened, Sent, Told, eventually, puppet
@@ -95,6 +96,39 @@ def test_a_read_only_store_creates_and_changes_nothing(postgres):
         with pytest.raises(StoreError, match=r"read-only|permission denied"):
             runner.publish(Opened("b"))
         assert len(list(runner.events())) == len(list(runner.instances())) == 1
+
+
+def test_a_database_set_read_only_is_not_written_to_until_it_is_set_back(postgres):
+    postgres.sql("CREATE DATABASE {}")
+    dsn = make_conninfo(postgres.dsn, dbname=postgres.schema)
+    runner = postgres.runner(store=postgres.store(dsn))
+    postgres.sql("ALTER DATABASE {} SET default_transaction_read_only = on")
+    postgres.sql(
+        "SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE datname = '{}'"
+    )
+    with pytest.raises(StoreError, match="read-only"):
+        postgres.store(dsn)
+    with pytest.raises(StoreError, match="read-only"):
+        runner.publish(Opened("a"))
+    assert postgres.store(dsn, read_only=True).log(0, 1) == []
+    postgres.sql("ALTER DATABASE {} RESET default_transaction_read_only")
+
+    def is_published():
+        with suppress(StoreError):  # Once for each session that began in the meantime.
+            return runner.publish(Opened("a"))["puppet"] is Disposition.STARTED
+
+    eventually(is_published)
+
+
+def test_a_prune_with_nothing_to_do_writes_no_row(postgres):
+    runner = postgres.runner()
+    runner.publish_all(Opened(str(number), end=True) for number in range(2500))
+    assert runner.store.prune(2**62, None) == 2500
+    versions = "SELECT ctid::text, xmax::text FROM {0}.instances UNION ALL"
+    versions += " SELECT ctid::text, xmax::text FROM {0}.events"
+    before = postgres.sql(versions)
+    assert runner.store.prune(2**62, None) == runner.store.prune(2**62, 0) == 0
+    assert postgres.sql(versions) == before
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,16 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from occurrent_saga import Disposition, Handler, Status, StoreError
-from occurrent_saga.stores import Batch, Event
-from tests.runtime.support import HOUR, Opened, Sent, Told, eventually
+from occurrent_saga.stores import Batch, Event, Scope
+from tests.runtime.support import HOUR, SECOND, Opened, Sent, Told, eventually
 from tests.servers.postgres import Postgres, require_postgres
 from tests.stores.postgres_support import Sandbox
 
 LOSSES = pytest.mark.parametrize("lose", ["request", "answer"])
+SCOPE = Scope({"puppet": 2**62})
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +51,115 @@ def test_a_request_that_arrives_after_its_retry_does_nothing(postgres):
     store.commit(Batch(events=[Event("", "e", "in doubt", None, 0, None, None, None)]))
     store.prune(1, 1)  # Now nothing in the tables would stop it.
     relay.deliver_late()
-    store.close()
-    eventually(lambda: not postgres.sessions("state = 'active'"))
     assert postgres.sql("SELECT * FROM {}.events") == []
+
+
+def test_a_claim_that_arrives_late_takes_nothing(postgres):
+    relay = postgres.relay()
+    store = postgres.store(relay.dsn)
+    worker = store.join()
+    store.poll(worker, SCOPE, 0, 1)
+    relay.cut(worker.encode(), "request")
+    assert store.poll(worker, SCOPE, 0, 1).rows == []
+    postgres.runner().publish(Opened("a", send=("x",)))
+    relay.deliver_late()
+    assert postgres.sql("SELECT owner FROM {}.instances") == [(None,)]
+
+
+def test_a_release_that_arrives_late_frees_nothing(postgres):
+    relay = postgres.relay()
+    store = postgres.store(relay.dsn)
+    worker = store.join()
+    store.release(worker, [])
+    relay.cut(worker.encode(), "request")
+    store.release(worker, [])
+    postgres.runner().publish(Opened("a", send=("x",)))
+    assert store.poll(worker, SCOPE, 0, 1).rows
+    relay.deliver_late()
+    assert postgres.sql("SELECT owner FROM {}.instances") == [(worker,)]
+
+
+@LOSSES
+def test_a_role_that_logs_in_as_another_recovers_from_a_cut(postgres, lose):
+    postgres.sql(
+        "CREATE ROLE {0}; CREATE SCHEMA AUTHORIZATION {0};"
+        "CREATE ROLE {0}_login LOGIN IN ROLE {0}; ALTER ROLE {0}_login SET role = {0}"
+    )
+    relay = postgres.relay()
+    store = postgres.store(make_conninfo(relay.dsn, user=f"{postgres.schema}_login"))
+    runner = postgres.runner(store=store)
+    relay.cut(b"in doubt", lose)
+    assert runner.publish(Opened("in doubt"))["puppet"] is Disposition.STARTED
+    assert (relay.cuts, len(list(runner.events()))) == (1, 1)
+
+
+@contextmanager
+def standby_away(sandbox):
+    """Durable commits wait for a synchronous standby until the block ends."""
+    sandbox.sql("ALTER SYSTEM SET synchronous_standby_names = 'away'")
+    try:
+        sandbox.sql("SELECT pg_reload_conf()")
+        eventually(lambda: waits_for_standby(sandbox))
+        yield
+    finally:
+        sandbox.sql("ALTER SYSTEM RESET synchronous_standby_names")
+        sandbox.sql("SELECT pg_reload_conf()")
+
+
+def waits_for_standby(sandbox):
+    """Whether a commit does. The server takes a moment to act on the setting."""
+    probe = sandbox.connect(autocommit=True, application_name="probe")
+    waiting = "FROM pg_stat_activity WHERE application_name = 'probe' AND wait_event = 'SyncRep'"
+    with ThreadPoolExecutor(1) as pool:
+        commit = pool.submit(probe.execute, "SELECT pg_logical_emit_message(true, '', '')")
+        while not commit.done():
+            if sandbox.sql(f"SELECT pg_cancel_backend(pid) {waiting}"):
+                return True
+    return False
+
+
+def until_waiting_for_standby(sandbox, call, but=None):
+    """Gives the session that waits. Fails if `call` returns instead."""
+    waiting = f"wait_event = 'SyncRep' AND pid <> {but or 0}"
+    eventually(lambda: call.done() or sandbox.sessions(waiting))
+    assert not call.done(), call.result()
+    return sandbox.sessions(waiting)[0][0]
+
+
+def test_a_cut_commit_that_no_standby_has_is_reported_as_in_doubt(fragile):
+    relay = fragile.relay()
+    runner = fragile.runner(store=fragile.store(relay.dsn, busy_timeout=SECOND))
+    with ThreadPoolExecutor(1) as pool, standby_away(fragile):
+        published = pool.submit(runner.publish, Opened("a"), id="e")
+        until_waiting_for_standby(fragile, published)
+        relay.drop_clients()
+        with pytest.raises(StoreError, match="may or may not be stored"):
+            published.result(60)
+    runner.publish(Opened("a"), id="e")
+    assert runner.instance("puppet", "a").state.inputs == 1
+
+
+@pytest.mark.parametrize("stop", ["pg_terminate_backend", "pg_cancel_backend"])
+def test_a_commit_that_stopped_waiting_for_its_standby_is_not_reported_yet(fragile, stop):
+    runner = fragile.runner()
+    with ThreadPoolExecutor(1) as pool, standby_away(fragile):
+        published = pool.submit(runner.publish, Opened("a"))
+        first = until_waiting_for_standby(fragile, published)
+        fragile.sql(f"SELECT {stop}({first})")
+        until_waiting_for_standby(fragile, published, but=first)
+    assert published.result()["puppet"] is Disposition.STARTED
+    assert runner.instance("puppet", "a").state.inputs == 1
+
+
+def test_an_event_that_no_standby_has_is_not_called_a_duplicate_yet(fragile):
+    runner = fragile.runner()
+    with ThreadPoolExecutor(1) as pool, standby_away(fragile):
+        connection = fragile.connect(options="-c synchronous_commit=local")
+        runner.publish(Opened("a"), id="e", within=connection)
+        connection.commit()
+        repeated = pool.submit(runner.publish, Opened("a"), id="e")
+        until_waiting_for_standby(fragile, repeated)
+    assert repeated.result().duplicate
 
 
 @LOSSES

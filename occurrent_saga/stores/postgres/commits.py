@@ -1,21 +1,17 @@
-"""A batch as one statement, and committing it once however often its connection drops."""
+"""A batch as one statement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import count
-from threading import get_ident
-from typing import Any, TypeAlias, TypeVar, get_type_hints
-from uuid import uuid4
+from typing import Any, TypeAlias, get_type_hints
 
 from msgspec.structs import astuple
 
-from ...model.errors import ConflictError
 from ...model.text import to_json
-from ..interface import Batch, Event, RewoundError, Row
+from ..interface import Batch, Event, Row
 from .notices import Announcer, is_news
-from .server import REWOUND, STALE, Connection, Server
+from .server import STALE, Server
+from .writer import DURABLE, NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, Writer, receipt_query
 
-T = TypeVar("T")
 Columns: TypeAlias = tuple[tuple[str, Any], ...]
 """Names, each with its Python type."""
 
@@ -78,14 +74,6 @@ _FORGET = (
     " LATERAL (SELECT ctid FROM journal WHERE born = k.born AND saga = k.saga AND id = k.id"
     " OFFSET 0) found)))"
 )
-_RECEIPT = (
-    "receipt AS (INSERT INTO receipts VALUES (?, ?, now())"
-    " ON CONFLICT (writer) DO UPDATE SET serial = excluded.serial, at = excluded.at)"
-)
-UNLESS_REWOUND = (
-    f"WHEN (SELECT id FROM uptime WHERE one) IS DISTINCT FROM ? THEN refuse('{REWOUND}')"
-)
-NOT_DURABLE = "set_config('synchronous_commit', 'off', true)"
 
 
 @cache
@@ -96,15 +84,16 @@ def _statement(parts: tuple[str, ...], own: bool, durable: bool) -> str:
     tests = [f"WHEN (SELECT count(*) FROM {it}) <> ? THEN refuse('{STALE}')" for it in parts]
     if "removed" in parts:
         writes.append(_FORGET)
+    setting = ""
     if own:
-        writes.append(_RECEIPT)
-        tests.insert(0, UNLESS_REWOUND)
-    setting = "" if durable else f", {NOT_DURABLE}"
+        writes.insert(0, receipt_query())
+        tests = [UNLESS_REWOUND, *tests, UNLESS_SETTLED]
+        setting = f", {DURABLE if durable else NOT_DURABLE}"
     return f"WITH {', '.join(writes)} SELECT CASE {' '.join(tests)} END{setting}"
 
 
-def statement(batch: Batch, receipt: tuple[str, int, str] | None = None) -> tuple[str, list[Any]]:
-    """`receipt` is a writer, its serial number and an uptime. It is for a commit of our own."""
+def statement(batch: Batch, uptime: str | None = None) -> tuple[str, list[Any]]:
+    """With an `uptime` it is for `Writer.write`, and takes a receipt before these parameters."""
     updated: list[tuple[Any, ...]] = [(*astuple(row), None) for row in batch.changed]
     advanced, worker = [], batch.worker or ""
     if batch.entries or updated:
@@ -123,45 +112,22 @@ def statement(batch: Batch, receipt: tuple[str, int, str] | None = None) -> tupl
         ],
     )
     parts = {name: rows for name, rows in zip(_PARTS, every, strict=True) if rows}
-    sql = _statement(tuple(parts), bool(receipt), batch.durable or not receipt)
-    return sql, [*map(packed, parts.values()), *(receipt or ()), *map(len, parts.values())]
+    own = uptime is not None
+    sql = _statement(tuple(parts), own, batch.durable)
+    uptimes = [uptime] if own else []
+    return sql, [*map(packed, parts.values()), *uptimes, *map(len, parts.values())]
 
 
-class Writer:
-    """Commits on the store's own connections."""
+class OwnSession:
+    """Reads and commits on the store's own connections, where `Joined` uses the caller's."""
 
-    def __init__(self, server: Server, announcer: Announcer) -> None:
-        self._server, self.run, self._announcer = server, server.run, announcer
-        self._id, self._serials = uuid4().hex, count()
-        self.uptime = ""
-
-    def prepare(self) -> None:
-        """Learn the server's uptime, and clear away the receipts that nobody will ask for."""
-        ((self.uptime,),) = self.run(
-            "WITH old AS (DELETE FROM receipts WHERE at < now() - interval '7 days')"
-            " INSERT INTO uptime DEFAULT VALUES ON CONFLICT (one) DO UPDATE SET one = true"
-            " RETURNING id"
-        )
+    def __init__(self, server: Server, writer: Writer, announcer: Announcer) -> None:
+        self.run = server.run
+        self._writer = writer
+        self._announcer = announcer
 
     def commit(self, batch: Batch) -> None:
-        server, receipt = self._server, (f"{self._id}-{get_ident()}", next(self._serials))
-        sql, params = statement(batch, (*receipt, self.uptime))
-
-        def work(connection: Connection, cut_off: bool) -> None:
-            stored = "SELECT 1 FROM receipts WHERE writer = ? AND serial = ?"
-            if not (cut_off and server.execute(connection, stored, receipt)):
-                server.execute(connection, sql, params, often=True)
-
-        self.attempt(work)
+        sql, params = statement(batch, self._writer.uptime)
+        self._writer.write(sql, lambda receipt: [*receipt, *params])
         if is_news(batch):
             self._announcer.announce()
-
-    def attempt(self, work: Callable[[Connection, bool], T]) -> T:
-        """For work that tests `uptime`."""
-        try:
-            return self._server.attempt(work)
-        except ConflictError as error:
-            if getattr(error.__cause__, "sqlstate", None) != REWOUND:
-                raise
-            self.prepare()
-            raise RewoundError(f"{self._server} has crashed or failed over.") from None

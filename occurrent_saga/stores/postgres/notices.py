@@ -9,11 +9,14 @@ from psycopg.sql import SQL, Identifier
 
 from ...model.errors import StoreError
 from ..interface import Batch
-from .server import RECONNECT, Connection, Server
+from .connection import Connection
+from .server import RECONNECT, Server
 
 NOTIFY = "SELECT pg_notify(?, NULL)"
 _SPACING = 0.02
 """The least seconds between two notices. One stands for all the commits since the last."""
+_POLL_INTERVAL = 0.1
+"""Seconds between looks for work, where there is no listening."""
 
 
 def is_news(batch: Batch) -> bool:
@@ -60,26 +63,41 @@ class Announcer:
 
 
 class Listener:
+    """Counts notices.
+
+    A session that a pooler shares out cannot listen for one client. There the count rises with the
+    time instead, so that a runner polls.
+    """
+
     def __init__(self, server: Server) -> None:
         self._server, self._lock = server, Lock()
         self._connection: Connection | None = None
         self._heard, self._next_try = 0, 0.0
+        self._can_listen = True
 
     def changes(self) -> int:
         self._server.check_open()
         with self._lock:
+            if not self._can_listen:
+                return int(monotonic() / _POLL_INTERVAL)
             try:
                 if self._connection:
                     self._heard += sum(1 for _ in self._connection.notifies(timeout=0))
                 elif monotonic() >= self._next_try:
-                    self._connection = self._server.connect()
-                    channel = Identifier(self._server.store_id)
-                    self._connection.execute(SQL("LISTEN {}").format(channel))
+                    self._listen()
                     self._heard += 1  # For whatever was said while nobody listened.
             except psycopg.Error:
                 self._disconnect()
                 self._next_try = monotonic() + RECONNECT
             return self._heard
+
+    def _listen(self) -> None:
+        self._connection = self._server.connect()
+        if self._connection.is_shared:
+            self._can_listen = False
+            self._disconnect()
+        else:
+            self._connection.execute(SQL("LISTEN {}").format(Identifier(self._server.store_id)))
 
     def _disconnect(self) -> None:
         if self._connection:

@@ -4,13 +4,12 @@ import re
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from psycopg import Connection
 from psycopg.sql import Identifier
 
 from ...model.errors import StoreError
 from ..interface import FORMAT
+from .connection import Connection
 
 _DEFINITION = Path(__file__).with_suffix(".sql").read_text()
 _TABLES = "|".join(re.findall(r"TABLE (\w+)", _DEFINITION))
@@ -28,15 +27,15 @@ class Schema:
         """Qualify our names, so that no search path matters, and make each `?` a `$n` or `%s`."""
         return _render(sql, self.quoted, numbered)
 
-    def open(self, connection: Connection[Any], *, create: bool) -> str:
+    def open(self, connection: Connection, *, create: bool) -> str:
         """Give the store's id. A schema that holds anything else is refused untouched."""
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             raise StoreError(f"The database's encoding is {encoding}. A saga store needs UTF8.")
         if create and not self._tables(connection):
-            # Held until the connection closes. Taken first, so that what follows sees the schema
-            # that an earlier holder made.
-            connection.execute("SELECT pg_advisory_lock(hashtextextended(%s, 0))", [self.name])
-            self._create(connection)
+            with connection.atomic():
+                # Taken first, so that what follows sees the schema that an earlier holder made.
+                connection.run("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [self.name])
+                self._create(connection)
         tables = self._tables(connection)
         if not tables:
             raise StoreError(f"There is no store in the schema {self.quoted}.")
@@ -44,7 +43,7 @@ class Schema:
             raise StoreError(
                 f"The schema {self.quoted} is not a saga store. Give the store a schema of its own."
             )
-        ((version, id),) = connection.execute(f"SELECT format, id FROM {self.quoted}.saga_store")
+        ((version, id),) = connection.run(f"SELECT format, id FROM {self.quoted}.saga_store")
         if version != FORMAT:
             raise StoreError(
                 f"The schema {self.quoted} has format version {version}, and this release reads "
@@ -52,21 +51,21 @@ class Schema:
             )
         return str(id)
 
-    def _tables(self, connection: Connection[Any]) -> list[str] | None:
+    def _tables(self, connection: Connection) -> list[str] | None:
         """None if there is no such schema."""
-        found = connection.execute(
+        found = connection.run(
             "SELECT ARRAY(SELECT relname::text FROM pg_class WHERE relnamespace = n.oid)"
             " FROM pg_namespace n WHERE nspname = %s",
             [self.name],
-        ).fetchone()
-        return list(found[0]) if found else None
+        )
+        return list(found[0][0]) if found else None
 
-    def _create(self, connection: Connection[Any]) -> None:
+    def _create(self, connection: Connection) -> None:
         tables = self._tables(connection)
         if not tables:
             # Even IF NOT EXISTS needs a privilege that the owner of a ready-made schema may lack.
             schema = f"CREATE SCHEMA {self.quoted};" if tables is None else ""
-            connection.execute(
+            connection.run(
                 f"{schema} SET LOCAL search_path = {self.quoted}; {_DEFINITION}"
                 f" INSERT INTO saga_store VALUES ({FORMAT})"
             )

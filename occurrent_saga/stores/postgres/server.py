@@ -1,26 +1,24 @@
 """Connections to the server, and riding out their loss.
 
-Outside `transaction`, each statement is a commit of its own, so a process that freezes between two
-holds no lock. A statement whose connection drops is run again only after the server process that
-had it is gone. So by then it has either happened or never will.
+Outside `transaction`, each statement is a commit of its own. One whose connection drops is run
+again, and the first may still reach the server later. Where that would matter, use `Writer`.
 """
 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from secrets import randbits
 from threading import local
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import ClientCursor, RawCursor, errors
+from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.types.numeric import Int8BinaryDumper
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from ...model.errors import ConflictError, StoreError
+from .connection import Connection
 from .schema import Schema
 
 T = TypeVar("T")
@@ -39,23 +37,7 @@ _DEFAULTS = {
     "keepalives_interval": 2,
     "tcp_user_timeout": 15_000,
 }
-_SETTINGS = {
-    "default_transaction_isolation": "read committed",
-    # A plan is made once, perhaps for an empty table, and must still be right at a million rows.
-    "plan_cache_mode": "force_generic_plan",
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    "jit": "off",
-    # A client that freezes in a transaction, or with an answer half read, must not keep its locks.
-    "idle_in_transaction_session_timeout": "15s",
-    "tcp_user_timeout": "15s",
-}
-
-
-class Connection(psycopg.Connection[Any]):
-    badge: int
-    """The key of an advisory lock that its session holds, by which another session can find it."""
-    prepared: RawCursor[Any]
+_IN_DOUBT = " A write that was under way may or may not be stored."
 
 
 class Server:
@@ -65,10 +47,6 @@ class Server:
         self.schema, self.patience, self.read_only = schema, patience, read_only
         self._options: dict[str, Any] = _DEFAULTS | _parse(dsn)
         self._options |= {"client_encoding": "UTF8", "autocommit": True}
-        self._settings = _SETTINGS | {
-            "default_transaction_read_only": str(read_only),
-            "lock_timeout": f"{max(patience * 1000, 1):.0f}ms",
-        }
         where = (f"{it}={self._options.get(it)}" for it in ("host", "port", "dbname"))
         self.address = " ".join(it for it in where if not it.endswith("=None"))
         self._pid, self._thread = os.getpid(), local()
@@ -100,15 +78,7 @@ class Server:
         return connection
 
     def _configure(self, connection: Connection) -> None:
-        connection.badge, connection.prepared = randbits(63), RawCursor(connection)
-        connection.adapters.register_dumper(int, Int8BinaryDumper)  # One plan for every size.
-        connection.execute(
-            "SELECT pg_advisory_lock(%s),"
-            " (SELECT count(set_config(n, v, false)) FROM unnest(%s::text[], %s::text[]) s(n, v)),"
-            " CASE current_setting('synchronous_commit')"
-            "  WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END",
-            [connection.badge, list(self._settings), list(self._settings.values())],
-        )
+        connection.configure(read_only=self.read_only, lock_timeout=self.patience)
 
     def run(
         self,
@@ -118,51 +88,44 @@ class Server:
         often: bool = False,
         patience: float | None = None,
     ) -> list[Any]:
-        """Run a statement that does no harm when it is run twice."""
+        """Run a statement that does no harm when it is run twice, or late."""
         if connection := getattr(self._thread, "connection", None):
             return self.execute(connection, sql, params, often=often)
-        return self.attempt(lambda it, _: self.execute(it, sql, params, often=often), patience)
+        return self.attempt(lambda pooled: self.execute(pooled, sql, params, often=often), patience)
 
     def execute(
         self, connection: Connection, sql: str, params: Sequence[Any], *, often: bool = False
     ) -> list[Any]:
-        """One that is run `often` is planned once. Any other is planned for its values."""
-        cursor = connection.prepared if often else ClientCursor(connection)
-        cursor.execute(self.schema.render(sql, numbered=often), params, prepare=often)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+        """Run a statement that takes `?` parameters, and names our tables without their schema."""
+        return connection.run(self.schema.render(sql, numbered=often), params, often=often)
 
-    def attempt(self, work: Callable[[Connection, bool], T], patience: float | None = None) -> T:
-        """Call `work` until it keeps its connection. It is told if an earlier call was cut off."""
+    def attempt(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
+        """Call `work` until it keeps its connection."""
         self.check_open()
-        lost: list[int] = []
-        deadline, patience = None, self.patience if patience is None else patience
+        patience = self.patience if patience is None else patience
+        deadline = None
+        cut_off = False
         while True:
             connection = None
             try:
                 connection = self._pool.getconn(RECONNECT)
-                for badge in lost:
-                    self._terminate(connection, badge)
-                return work(connection, bool(lost))
+                return work(connection)
             except psycopg.Error as error:
-                if connection and connection.broken:
-                    lost.append(connection.badge)
+                if connection and connection.closed:
+                    cut_off = True
                 elif not isinstance(error, PoolTimeout):
-                    raise self.fault(error) from error
+                    if connection and self._is_made_read_only(error):
+                        connection.close()  # Its session would stay so when the database is not.
+                    raise self.fault(error, cut_off=cut_off) from error
                 deadline = deadline or monotonic() + patience
                 if monotonic() >= deadline:
-                    raise self._unreachable(patience, bool(lost)) from error
+                    raise self._unreachable(patience, cut_off) from error
             finally:
                 if connection:
                     self._pool.putconn(connection)
 
-    def _terminate(self, connection: Connection, badge: int) -> None:
-        sql = (
-            "SELECT pg_terminate_backend(pid) FROM pg_locks"
-            " WHERE locktype = 'advisory' AND classid::bigint = ? AND objid::bigint = ?"
-        )
-        for _ in self.pauses("did not end the session of a dropped connection"):
-            if not self.execute(connection, sql, divmod(badge, 2**32)):
-                return
+    def _is_made_read_only(self, error: psycopg.Error) -> bool:
+        return isinstance(error, errors.ReadOnlySqlTransaction) and not self.read_only
 
     def pauses(self, complaint: str) -> Iterator[None]:
         """Yields at once, and then after growing pauses, until patience runs out."""
@@ -178,7 +141,7 @@ class Server:
         """Make this thread's statements one commit, on a new connection. It is not retried."""
         self.check_open()
         try:
-            with self.connect() as connection, connection.transaction():
+            with self.connect() as connection, connection.atomic():
                 self._thread.connection = connection
                 yield
         except psycopg.Error as error:
@@ -192,10 +155,10 @@ class Server:
             cause = "Its connections kept dropping, or were all in use"
         except psycopg.Error as error:
             cause = _summary(error)
-        doubt = " A write that was under way may or may not be stored." if cut_off else ""
+        doubt = _IN_DOUBT if cut_off else ""
         return StoreError(f"{self} was out of reach for {seconds:g} s. {cause}.{doubt}")
 
-    def fault(self, error: psycopg.Error) -> StoreError:
+    def fault(self, error: psycopg.Error, *, cut_off: bool = False) -> StoreError:
         if error.sqlstate in _CONFLICTS:
             return ConflictError(f"Another writer came first ({_summary(error)}).")
         causes: dict[type, str] = {
@@ -206,7 +169,9 @@ class Server:
             errors.UndefinedTable: "is not in this database",
             psycopg.OperationalError: "cannot be reached",
         }
-        return StoreError(f"{self} {causes.get(type(error), 'failed')} ({_summary(error)}).")
+        cause = causes.get(type(error), "failed")
+        doubt = _IN_DOUBT if cut_off else ""
+        return StoreError(f"{self} {cause} ({_summary(error)}).{doubt}")
 
     def check_open(self) -> None:
         if self.is_inherited():

@@ -6,18 +6,18 @@ from contextlib import AbstractContextManager
 from copy import copy
 from datetime import timedelta
 from functools import cache
-from itertools import count
 from typing import Any, Self
 
 from ...model.moments import require_duration
 from ..interface import Batch, Key, Scope, Work
 from ..sql import ROW, SqlStore, claimed_work, editions, served
-from .commits import NOT_DURABLE, UNLESS_REWOUND, Writer, packed, unpacked
+from .commits import OwnSession, packed, unpacked
 from .joined import Joined
 from .leases import Leases
 from .notices import Announcer, Listener
 from .schema import Schema
-from .server import Connection, Server
+from .server import Server
+from .writer import NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, Receipt, Writer, receipt_query
 
 _LOCKED_FOR = 20_000
 """Microseconds after which to look again at ready rows that another transaction has locked."""
@@ -27,6 +27,9 @@ _LOG_WRITERS = (
     "SELECT virtualtransaction FROM pg_locks WHERE relation = ?::regclass"
     " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
     " AND mode = 'RowExclusiveLock'"
+)
+_UNDO_CLAIM = (
+    "UPDATE instances SET owner = NULL WHERE ready IS NOT NULL AND owner = ? AND claim = ?"
 )
 
 
@@ -61,9 +64,9 @@ class PostgresStore(SqlStore):
             connections=connections,
         )
         self._leases, self._listener = Leases(server, lease), Listener(server)
-        self._claims, self._announcer = count(), Announcer(server)
-        self._writer = writer = Writer(server, self._announcer)
-        self._session: Writer | Joined = writer
+        self._announcer = Announcer(server)
+        self._writer = writer = Writer(server)
+        self._session: OwnSession | Joined = OwnSession(server, writer, self._announcer)
         try:
             if not read_only:
                 writer.prepare()
@@ -105,6 +108,14 @@ class PostgresStore(SqlStore):
         ):
             self._session.commit(batch)
 
+    def seen(self, ids: Sequence[Key]) -> set[Key]:
+        found = super().seen(ids)
+        # A commit can be read before any standby has it, if its session ended while it waited. To
+        # call an event a duplicate is to acknowledge it, so that waits as the commit would have.
+        if found and not self._server.read_only:
+            self._writer.await_standby()
+        return found
+
     def _log_end(self) -> int:
         """Positions are drawn before their commit, so wait for all that drew one before now."""
         sequence = f"{self._server.schema.quoted}.positions"
@@ -129,17 +140,13 @@ class PostgresStore(SqlStore):
 
     def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
         sql, params = _poll(self._claimable(scope), served(scope)), editions(scope)
-        server, claim = self._server, next(self._claims)
 
-        def work(connection: Connection, cut_off: bool) -> list[Any]:
-            if cut_off:
-                unseen = "ready IS NOT NULL AND owner = ? AND claim = ?"
-                free = f"UPDATE instances SET owner = NULL WHERE {unseen}"
-                server.execute(connection, free, [worker, claim])
-            values = [worker, claim, now, *params, limit, *params, *params, self._writer.uptime]
-            return server.execute(connection, sql, values, often=True)
+        def values(receipt: Receipt) -> list[Any]:
+            claim = [worker, receipt.serial, now, *params, limit]
+            return [*claim, *receipt, *params, *params, self._writer.uptime]
 
-        found = self._writer.attempt(work)
+        while isinstance(found := self._writer.write(sql, values), Receipt):
+            self._server.run(_UNDO_CLAIM, [worker, found.serial])
         ready, due, *_ = found[0]
         rows = [it[3:] for it in found if it[3] is not None]
         if len(rows) < limit and ready is not None and ready <= now:
@@ -147,7 +154,12 @@ class PostgresStore(SqlStore):
         return claimed_work(rows, ready, due)
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
-        super().release(worker, keep)
+        update, params = self._release_statement(worker, keep)
+        self._writer.write(
+            f"WITH released AS ({update} RETURNING 1), {receipt_query()}"
+            f" SELECT (SELECT count(*) FROM released), CASE {UNLESS_SETTLED} END",
+            lambda receipt: [*params, *receipt],
+        )
         self._announcer.announce()
 
     def changes(self) -> int:
@@ -168,10 +180,12 @@ def _poll(claimable: str, served: str) -> str:
     return (
         "WITH claimed AS (UPDATE instances i SET orphaned = owner IS NOT NULL, owner = ?, claim = ?"
         f" WHERE ctid = ANY(ARRAY(SELECT ctid FROM instances WHERE ready <= ? AND {claimable}"
-        f"  ORDER BY ready LIMIT ? FOR UPDATE SKIP LOCKED)) RETURNING {ROW}, orphaned)"
+        f"  ORDER BY ready LIMIT ? FOR UPDATE SKIP LOCKED)) RETURNING {ROW}, orphaned),"
+        f" {receipt_query('EXISTS (SELECT FROM claimed)')}"
         " SELECT * FROM (SELECT"
         f"  (SELECT ready FROM instances WHERE {claimable}"
         "   ORDER BY ready OFFSET (SELECT count(*) FROM claimed) LIMIT 1),"
         f"  (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
-        f"  CASE {UNLESS_REWOUND} ELSE {NOT_DURABLE} = '' END) outlook LEFT JOIN claimed ON true"
+        f"  CASE {UNLESS_REWOUND} WHEN NOT EXISTS (SELECT FROM claimed) THEN false {UNLESS_SETTLED}"
+        f"   ELSE {NOT_DURABLE} = '' END) outlook LEFT JOIN claimed ON true"
     )
