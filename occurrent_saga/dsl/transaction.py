@@ -11,7 +11,7 @@ from returns.result import Failure, Result, Success
 from typing_extensions import TypeForm, TypeVar, is_typeddict
 
 from ..model.errors import ReactionError
-from ..model.handlers import Context, Handler, Reply, Retry
+from ..model.handlers import Context, Handler, Reply, Retry, unwrapped
 from ..model.ids import digest
 from ..model.inputs import (
     Begun,
@@ -23,6 +23,7 @@ from ..model.inputs import (
     RetryRequested,
     Uncertainty,
 )
+from ..model.moments import require_duration
 from ..model.outline import StepOutline
 from ..model.saga import Reconciler, Saga
 from ..model.text import plain
@@ -59,6 +60,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
     _key: KeyFunction | None
     _steps: tuple[Step, ...] = ()
     _reconcilers: tuple[Reconciler, ...] = ()
+    _settle: timedelta = timedelta(0)
 
     def query(
         self,
@@ -94,9 +96,19 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             back = evolve(call, fn=_backward(name, undo), once=not undo_idempotent)
         return self._add(Step(name, call, back, when, query=False), output, fn)
 
-    def reconcile(self, fn: Callable[[Uncertainty], Decision | Awaitable[Decision]]) -> Self:
-        """Say how to find out what an uncertain call did. Only an operator can act on it."""
-        return evolve(self, reconcilers=(*self._reconcilers, fn))
+    def reconcile(
+        self,
+        fn: Callable[[Uncertainty], Decision | Awaitable[Decision]],
+        *,
+        settle: timedelta = timedelta(minutes=5),
+    ) -> Self:
+        """Say how to find out what an uncertain call did.
+
+        `settle` is how long a call may still take effect after it was last seen under way. Until
+        then, a runner that reconciles by itself does not accept `FailedNoEffect`.
+        """
+        settle = require_duration(settle, "reconcile's settle")
+        return evolve(self, reconcilers=(*self._reconcilers, fn), settle=settle)
 
     def _add(self, step: Step, output: object, fn: Callable[..., Any]) -> "TransactionBuilder[Any]":
         output = _promised(fn) if output is UNDECLARED else output
@@ -167,6 +179,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             attention=lambda state: state.doubt,
             uncertainty=run.uncertainty,
             reconciler=self._reconcilers[0] if self._reconcilers else None,
+            settle=self._settle,
             result=run.result,
             id_prefix=prefix.lower(),
         )
@@ -221,10 +234,12 @@ def _backward(
 
 
 def _undone(command: UndoStep, result: object) -> object:
-    if isinstance(result, Failure):
-        return result
-    hints = result.unwrap() if isinstance(result, Success) else result
-    return Reply(StepUndone(command.step, dict(hints) if isinstance(hints, Mapping) else {}))
+    answer = unwrapped(result)
+    if isinstance(answer, Failure):
+        return answer
+    hints = dict(answer) if isinstance(answer, Mapping) else {}
+    events = answer.events if isinstance(answer, Reply) else ()
+    return Reply(StepUndone(command.step, hints), *events)
 
 
 def transaction(

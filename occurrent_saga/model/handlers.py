@@ -6,6 +6,10 @@ from typing import Any, Protocol
 from uuid import UUID
 
 from attrs import field, frozen
+from returns.io import IO, IOResult
+from returns.pipeline import is_successful
+from returns.result import Failure, Result, Success
+from returns.unsafe import unsafe_perform_io
 
 from .effects import Issue
 from .ids import digest, uuid7
@@ -99,6 +103,22 @@ class Reply:
 
     def __init__(self, *events: object) -> None:
         object.__setattr__(self, "events", events)
+
+
+def unwrapped(answer: object) -> object:
+    """A handler's answer without the `Success` or `IO` around it. An `IOFailure` is a `Failure`."""
+    while isinstance(answer, Success | IO | IOResult):
+        if isinstance(answer, IOResult):
+            answer = result_of(answer)
+        else:
+            answer = answer.unwrap() if isinstance(answer, Success) else unsafe_perform_io(answer)
+    return answer
+
+
+def result_of(answer: IOResult[Any, Any]) -> Result[Any, Any]:
+    if is_successful(answer):
+        return Success(unsafe_perform_io(answer.unwrap()))
+    return Failure(unsafe_perform_io(answer.failure()))
 
 
 class DuplicateRequest(Exception):

@@ -86,6 +86,7 @@ class Saga(Generic[E, S, C]):
     """Why a state needs an operator, if it does."""
     uncertainty: Callable[[S, int], Uncertainty | None] = _nothing
     reconciler: Reconciler | None = None
+    settle: timedelta = timedelta(0)
     result: Callable[[S], Result[Any, str]] = Success
     id_prefix: str = ""
     check_entity: Callable[[Any], object] = _nothing

@@ -17,7 +17,7 @@ from .calls import review_call
 from .catalog import Misroute, route
 from .desk import Unit
 from .engine import Process
-from .ledger import NOTHING, read_shape
+from .ledger import NOTHING, read_ledger, read_shape
 from .migration import MigrationReport, Snapshot, migrate
 from .operations import Refusal
 from .reader import key_of, scan
@@ -58,7 +58,13 @@ class Admin:
         if saga_name not in self._desk.catalog.programs:
             return Failure(f"This runner has no saga {saga_name!r}.")
         parked = scan(self._desk.store, Query(statuses=(PARKED,), saga=saga_name))
-        return Success(sum(isinstance(self.retry(*row.key), Success) for row in parked))
+        sure = (
+            row
+            for row in parked
+            if not any("doubt" in it for it in read_ledger(row.ledger).troubles.values())
+        )
+        answers = (self.retry(*row.key, at_version=row.version) for row in sure)
+        return Success(sum(isinstance(answer, Success) for answer in answers))
 
     def _retry(self, unit: Unit, process: Process) -> None:
         if "routing" not in process.ledger.troubles:

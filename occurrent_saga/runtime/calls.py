@@ -19,7 +19,7 @@ from returns.io import IOResult
 from returns.result import Failure
 
 from ..model.errors import UnreadableError
-from ..model.handlers import Context, Handler, Reply
+from ..model.handlers import Context, Handler, Reply, result_of, unwrapped
 from ..model.inputs import (
     NO_METADATA,
     CommandFailed,
@@ -30,7 +30,7 @@ from ..model.inputs import (
     Succeeded,
     Unresolved,
 )
-from ..model.moments import MICROSECOND, to_micros, to_moment
+from ..model.moments import FOREVER, MICROSECOND, to_micros, to_moment
 from ..model.storage import stored_name
 from ..stores.codec import Leftovers
 from ..stores.interface import Key
@@ -168,7 +168,9 @@ def returned(call: Call, result: object, events: Any, now: datetime) -> Outcome:
     """What a handler's return value comes to. `events` is the serializer for a reply's events."""
     try:
         if isinstance(result, IOResult):
-            result = result._inner_value
+            result = result_of(result)
+        if not call.handler.interpret:
+            result = unwrapped(result)
         if type(result) is GeneratorType or type(result) is AsyncGeneratorType:
             raise TypeError("The handler is a generator, so none of it ran. Make it a function.")
         if call.is_review:
@@ -194,7 +196,7 @@ def _reply(call: Call, number: int, item: object, events: Any, now: datetime) ->
     # The calls of one run share its time, so each keeps its derived id if it is made anew.
     time = cause.time if own and call.handler.interpret else None
     key = call.outgoing.doc.request_id or command_id
-    usual = Metadata("", "reply", time, context.headers, cause.correlation_id, key)
+    usual = Metadata("", "reply", time, cause.headers, cause.correlation_id, key)
     serializer = call.definition.serializer if own else events
     message = seal(serializer, item, f"{command_id}-{number}", now, usual, logged=not own)
     if own and call.leftovers:
@@ -232,6 +234,8 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
     call, ledger = outcome.call, process.ledger
     retry, attempt = call.handler.retry or process.program.retry, call.attempt
     trouble = {"subject": stored_name(type(call.command)), **(outcome.trouble or {})}
+    if call.handler.once and outcome.ending is not REFUSED:
+        trouble["doubt"] = "call"
     process.write(
         Doc("failed", now, step=process.step or None, call=_timing(call, now), trouble=trouble)
     )
@@ -257,8 +261,11 @@ def _failed(process: Process, outcome: Outcome, now: int) -> None:
 def _reviewed(process: Process, outcome: Outcome, now: int) -> None:
     process.ledger.reviews += 1
     process.plan_review(now)
-    error = outcome.trouble
-    if isinstance(outcome.decision, Succeeded | FailedNoEffect):
+    error, asked = outcome.trouble, _timing(outcome.call, now).started
+    settled = process.ledger.doubted_at + outcome.call.definition.saga.settle // MICROSECOND
+    if isinstance(outcome.decision, FailedNoEffect) and asked < settled:
+        process.ledger.review_at = min(settled, FOREVER)
+    elif isinstance(outcome.decision, Succeeded | FailedNoEffect):
         try:
             return resolve(process, outcome.decision, "reconciler", "reconcile", now)
         except Refusal as refusal:

@@ -236,7 +236,9 @@ def test_a_decision_holds_only_for_its_version_and_is_audited_without_payload(ru
 
 def test_a_reconciler_is_asked_only_on_an_operators_authority(run, start, world):
     world.script["b"], asked = boom, []
-    builder = world.builder().reconcile(lambda it: asked.append(it) or FailedNoEffect())
+    builder = world.builder().reconcile(
+        lambda it: asked.append(it) or FailedNoEffect(), settle=timedelta(0)
+    )
     runner = run(builder)
     version = runner.instance("checkout", "r").version
     assert asked == []
@@ -270,7 +272,8 @@ def test_an_unresolved_run_stays_unknown_and_does_not_spin(run, world, answer):
 
 def test_an_undo_that_always_refuses_does_not_spin_with_the_reconciler(run, world):
     world.script.update({"b": refuse, "undo a": refuse})
-    runner = run(world.builder().reconcile(lambda _: FailedNoEffect()), reconcile=True)
+    builder = world.builder().reconcile(lambda _: FailedNoEffect(), settle=timedelta(0))
+    runner = run(builder, reconcile=True)
     assert (world.count("undo a"), state(runner).phase) == (4, Phase.UNKNOWN)
 
 
