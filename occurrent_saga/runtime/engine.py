@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Iterator
+from datetime import timedelta
 from itertools import islice
 from typing import Any
 
@@ -87,6 +88,12 @@ class Process(Outbox):
                 message = self.message(line)
             except Exception as error:
                 self.fault("input", "a waiting input", error, now)
+                return False
+            if line.doc.doubt and ledger.doubted != line.position:
+                ledger.doubted = line.position
+                why = "It arrived just before the start. Retry or skip it, and declare hold_early."
+                trouble = {"class": "EarlyEvent", "error": why, "traceback": "", "doubt": "order"}
+                self.park("input", {"subject": message.name, **trouble}, now)
                 return False
             if self._consume(message, now) is None:
                 return False
@@ -281,20 +288,26 @@ class Process(Outbox):
 
     def _admit_early(self, start: Message, now: int) -> None:
         """Queue the events that the start overtook, in time order, ahead of any that came later."""
-        hold, began = self.definition().saga.hold_early, time_of(start.event)
-        since = start.event.arrived - hold // MICROSECOND if hold is not None else None
-        held = (it for it in self.journal.lines() if it.doc.kind == "early")
-        overtaken = [
-            line
-            for line in held
-            if line.event
-            and (
-                (line.event.time is not None and line.event.time > began)
-                or (since is not None and line.event.arrived >= since)
-            )
-        ]
-        overtaken.sort(key=lambda line: time_of(line.event) if line.event else 0)
-        later = list(self.inbox())
+        hold, admitted = self.definition().saga.hold_early, []
+        for line in self.journal.lines():
+            if line.doc.kind == "early" and line.event:
+                verdict = _verdict(line.event, start.event, hold)
+                if verdict != "before":
+                    admitted.append((time_of(line.event), verdict == "doubt", line))
+        admitted.sort(key=lambda it: it[0])
+        admitted += [(0, False, line) for line in self.inbox()]
         self.ledger.early, self.ledger.inbox, self.ledger.waiting = False, 0, 0
-        for line in (*overtaken, *later):
-            self._queue_input(self.journal.append(Doc("waiting", now), line.event, line.logged))
+        for _, doubt, line in admitted:
+            doc = Doc("waiting", now, doubt=doubt)
+            self._queue_input(self.journal.append(doc, line.event, line.logged))
+
+
+def _verdict(event: Event, start: Event, hold: timedelta | None) -> str:
+    if event.time is not None and event.time > time_of(start):
+        return "after"
+    lead = start.arrived - event.arrived
+    if hold is not None:
+        return "after" if hold and lead <= hold // MICROSECOND else "before"
+    if event.time is not None and start.time is not None and start.time - event.time >= 2 * 10**6:
+        return "before"
+    return "doubt" if lead <= 300 * 10**6 else "before"

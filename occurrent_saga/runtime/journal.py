@@ -90,6 +90,7 @@ class Doc(Struct, gc=False, omit_defaults=True):
     call: Timing | None = None
     number: int = 0
     """Of its first command, among those of the input that caused them."""
+    doubt: bool = False
     side: str = "command"
     trouble: dict[str, str] | None = None
     audit: dict[str, str] | None = None

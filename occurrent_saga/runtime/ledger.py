@@ -36,6 +36,7 @@ class Ledger(Struct, gc=False, omit_defaults=True):
     waiting: int = 0
     """How many inputs wait their turn, from journal position `inbox`."""
     inbox: int = 0
+    doubted: int = 0
 
     unsent: int = 0
     """How many commands are yet to leave, from number `sent` of journal position `outbox`."""

@@ -123,7 +123,10 @@ class RunnerAndModel(RuleBasedStateMachine):
 
     def start(self):
         self.store = Faulty(self.open_store())
-        sagas, handlers = [puppet(poison={"poison"}).build()], {Do: self.handle}
+        sagas, handlers = (
+            [puppet(poison={"poison"}).hold_early(0 * MINUTE).build()],
+            {Do: self.handle},
+        )
         self.runner = Runner(
             sagas, handlers=handlers, store=self.store, clock=self.clock, retry=RETRY
         )

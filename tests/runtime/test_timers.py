@@ -111,6 +111,7 @@ def test_an_early_event_starts_nothing_and_is_applied_if_it_was_only_overtaken(s
             assert runner.publish(Told("k", send=(what,)), time=time)["puppet"] is Disposition.HELD
         assert runner.instance("puppet", "k") is None
     runner = start()
+    clock.advance(6 * MINUTE)
     runner.publish(Opened("k", send=("first",)), time=began)
     runner.run_pending()
     assert sent == ["first", "second", "third"]
