@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Generic, Self, TypeAlias, cast, get_args, get_origin, get_type_hints
+from typing import Any, Generic, Self, TypeAlias, Union, cast
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
@@ -27,8 +26,9 @@ from ..model.moments import require_duration
 from ..model.outline import StepOutline
 from ..model.saga import Reconciler, Saga
 from ..model.text import plain
-from ..model.types import classes, members
+from ..model.types import classes
 from . import run
+from .annotations import promised, unknown_names
 from .builder import UNDECLARED, Builder, T, step_name_problems, twice
 from .run import Phase, Rules, Run, RunStep, Step, StepSucceeded, StepUndone, UndoStep
 
@@ -111,7 +111,8 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
         return evolve(self, reconcilers=(*self._reconcilers, fn), settle=settle)
 
     def _add(self, step: Step, output: object, fn: Callable[..., Any]) -> "TransactionBuilder[Any]":
-        output = _promised(fn) if output is UNDECLARED else output
+        if output is UNDECLARED:
+            output = _output_of(fn, _runtime_classes(self._entities))
         step = evolve(step, name=plain(step.name), output=_runtime_classes(output))
         return evolve(self, steps=(*self._steps, step), entities=(*self._entities, output))
 
@@ -120,6 +121,12 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
 
     def _problems(self) -> Iterator[str]:
         yield from step_name_problems([step.name for step in self._steps])
+        for step, output in zip(self._steps, self._entities[1:], strict=True):
+            for name in unknown_names(output):
+                yield (
+                    f"step {step.name!r} is annotated to give {name}, which cannot be found at run "
+                    "time. Import it outside TYPE_CHECKING, or name the class in output=."
+                )
         yield from twice("reconcile" for _ in self._reconcilers)
         if self._prefix is not None and not re.fullmatch("[A-Za-z0-9-]{1,64}", self._prefix):
             yield f"has the id prefix {self._prefix!r}. Use 1 to 64 letters, digits and hyphens."
@@ -194,12 +201,11 @@ def _runtime_classes(form: object) -> tuple[type, ...]:
     return (*found, int) if float in found else tuple(found)
 
 
-def _promised(fn: Callable[..., Any]) -> object:
-    """The `T` of a function that is annotated to return `Result[T, ...]`."""
-    with suppress(NameError, TypeError):
-        for form in members(get_type_hints(fn).get("return")):
-            if get_origin(form) in (Result, Success):
-                return get_args(form)[0] if classes(get_args(form)[0]) else UNDECLARED
+def _output_of(fn: Callable[..., Any], known: tuple[type, ...]) -> object:
+    """The entity that a function's annotation promises, if that names classes."""
+    forms = promised(fn, known)
+    if forms and all(map(_runtime_classes, forms)):
+        return Union[forms]  # noqa: UP007
     return UNDECLARED
 
 
@@ -261,6 +267,7 @@ def transaction(
         version=version,
         events=events,
         commands=commands,
+        parametrised=(events, commands),
         entities=(entity,),
         prefix=prefix,
         key=key,

@@ -1,0 +1,120 @@
+"""Reading the entity that a step gives from its function's return annotation.
+
+Only that annotation is evaluated, and it may name things that are imported for type checking alone.
+"""
+
+import ast
+import sys
+from collections import abc
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from functools import partial
+from importlib.util import resolve_name
+from inspect import getclosurevars, getsource, isroutine, unwrap
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
+
+from returns.result import Failure, Result, Success
+from typing_extensions import Format, get_annotations
+
+from ..model.types import members, subclasses
+
+
+class _Unknown(type):
+    """Its instances stand in for names that cannot be found, so that the rest can be evaluated."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Unknown(f"{cls.__name__}.{name}", (), {})
+
+    def __getitem__(cls, arguments: object) -> Any:
+        return cls
+
+
+def promised(fn: Callable[..., Any], known: Iterable[type]) -> tuple[Any, ...]:
+    """Each `T` of a function that is annotated to return `Result[T, ...]`, awaited or not.
+
+    `known` classes stand in for names that the function's module does not have.
+    """
+    return tuple(_successes(_return_type(_underlying(fn), known)))
+
+
+def unknown_names(form: Any) -> list[str]:
+    """The names that could not be found, in what `promised` gave."""
+    if isinstance(form, _Unknown):
+        return [form.__name__]
+    parts = form if isinstance(form, tuple) else get_args(form)
+    return [name for part in parts for name in unknown_names(part)]
+
+
+def _successes(form: Any) -> Iterable[Any]:
+    for member in members(form):
+        origin, arguments = get_origin(member), get_args(member)
+        if origin in (Result, Success):
+            yield arguments[0]
+        elif origin in (Awaitable, Coroutine) and arguments:
+            yield from _successes(arguments[-1])
+
+
+def _underlying(fn: Any) -> Any:
+    """The function behind partials, decorators, methods and callable objects."""
+    fn = unwrap(fn)
+    if isinstance(fn, partial):
+        return _underlying(fn.func)
+    if hasattr(fn, "__func__"):
+        return _underlying(fn.__func__)
+    return fn if isroutine(fn) else unwrap(type(fn).__call__)
+
+
+def _return_type(fn: Any, known: Iterable[type]) -> Any:
+    if not hasattr(fn, "__globals__"):
+        return None
+    annotation = get_annotations(fn, format=Format.FORWARDREF).get("return")
+    holder = SimpleNamespace(__annotations__={"return": annotation})
+    found = {parameter.__name__: parameter for parameter in getattr(fn, "__type_params__", ())}
+    with suppress(ValueError):  # A variable that it closes over has no value yet.
+        found |= getclosurevars(fn).nonlocals
+    while True:
+        try:
+            return get_type_hints(holder, fn.__globals__, found)["return"]
+        except NameError as error:
+            if error.name is None or error.name in found:
+                return None
+            found[error.name] = _find(error.name, fn.__globals__, known)
+        except (AttributeError, SyntaxError, TypeError):
+            return None
+
+
+def _find(name: str, namespace: dict[str, Any], known: Iterable[type]) -> Any:
+    if (imported := _imported(name, namespace)) is not None:
+        return imported
+    candidates = [*known, Result, Success, Failure]
+    for cls in candidates:
+        if cls.__name__ == name:
+            return cls
+        if cls.__module__ != "builtins":
+            candidates += subclasses(cls)
+    return getattr(abc, name, None) or _Unknown(name, (), {})
+
+
+def _imported(name: str, namespace: dict[str, Any]) -> Any:
+    """What an import in a module's source would bind to a name. Nothing new is imported."""
+    try:
+        tree = ast.parse(getsource(sys.modules[namespace["__name__"]]))
+    except (KeyError, OSError, SyntaxError, TypeError):
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                if (alias.asname or alias.name) == name:
+                    path = "." * node.level + (node.module or "")
+                    module = sys.modules.get(resolve_name(path, namespace.get("__package__")))
+                    return getattr(module, alias.name, None)
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                if alias.asname == name:
+                    return sys.modules.get(alias.name)
+                if alias.asname is None and alias.name.partition(".")[0] == name:
+                    return sys.modules.get(name) if alias.name in sys.modules else None
+    return None
