@@ -13,7 +13,7 @@ from ..model.inputs import Envelope, Timeout
 from ..model.moments import FOREVER, MICROSECOND, to_micros, to_moment
 from ..model.saga import Saga, SagaId
 from ..model.trail import Trail
-from ..stores.codec import Serializer
+from ..stores.codec import Serializer, with_masked_repr
 from ..stores.interface import ACTIVE, COMPLETED, VISIBLE, Key, Query, Row, Store
 from .catalog import Catalog, Definition, Program
 from .clock import Clock, SystemClock
@@ -141,8 +141,11 @@ class Reader:
             after = page[-1][0]
             for _, event in page:
                 metadata = metadata_of(event)
+                value = self._read_event(json.decode(event.body))
+                if isinstance(value, dict) and "$hide" in value:
+                    value = dict(value)  # export_log takes only an exact dict for a record.
                 yield Envelope(
-                    self._read_event(json.decode(event.body)),
+                    value,
                     id=event.id,
                     source=event.source,
                     time=metadata.time,
@@ -190,7 +193,7 @@ class Reader:
                 if eager and process.ledger.heard <= _EAGER_EVENTS:
                     process.fetch_events()  # So that the state outlives the store.
                 return state
-        return json.decode(row.state or "null")
+        return with_masked_repr(json.decode(row.state or "null"))
 
     def _instance(self, row: Row, eager: bool) -> Instance:
         ledger, shape = read_ledger(row.ledger), read_shape(row.shape)
@@ -221,9 +224,9 @@ class Reader:
 def _lenient(serializer: Serializer | None) -> Callable[[Any], Any]:
     def read(data: Any) -> Any:
         try:
-            return serializer.read(data) if serializer else data
+            return serializer.read(data) if serializer else with_masked_repr(data)
         except UnreadableError:
-            return data
+            return with_masked_repr(data)
 
     return read
 
