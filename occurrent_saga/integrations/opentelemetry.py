@@ -4,11 +4,16 @@ Nothing about a trace is kept in memory. A span's parent is in the stored header
 which timers, commands and replies inherit, or else is derived from the instance's name and id.
 """
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
+from typing import ClassVar
+from weakref import WeakSet
 
+from ..model.errors import SagaError
 from ..model.extras import needs_extra
 from ..model.handlers import Context
 from ..model.ids import digest
@@ -16,13 +21,15 @@ from ..model.moments import to_micros
 from ..runtime.async_runner import AsyncRunner
 from ..runtime.observe import Observation
 from ..runtime.reader import Reader
-from ..runtime.views import Status
+from ..runtime.views import Stats, Status
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context as ambient
     from opentelemetry import metrics, propagate, trace
 
 __all__ = ["Telemetry", "trace_headers"]
+
+log = logging.getLogger("occurrent_saga")
 
 _SCOPE = "occurrent_saga"
 _CALLS = ("dispatched", "failed", "refused")
@@ -60,7 +67,8 @@ class Telemetry:
             raise ValueError("sample must be from 0 to 1.")
         self._sample = sample
         self._tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
-        self._meter = meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
+        self._meter_provider = meter_provider
+        meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
         count = meter.create_counter
         self._events = count("saga.events", "{event}", "Events published, or seen again.")
         self._inputs = count("saga.inputs", "{input}", "Events and timers given to instances.")
@@ -127,32 +135,66 @@ class Telemetry:
             ambient.detach(token)
 
     def watch(self, reader: Reader | AsyncRunner) -> None:
-        """Count the store's instances each time that metrics are collected."""
-        unread: dict[str, list[metrics.Observation]] = {}
+        """Count the store's instances each time that metrics are collected. Each call adds one."""
+        gauges = _Gauges.of(self._meter_provider)
+        gauges.readers.append(reader.sync if isinstance(reader, AsyncRunner) else reader)
 
-        def read(name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
-            if name not in unread:  # One count serves all the gauges.
-                unread.update(_levels(reader.sync if isinstance(reader, AsyncRunner) else reader))
-            return unread.pop(name)
 
+class _Gauges:
+    """The gauges of one provider, which keeps only the first callback that a gauge is given."""
+
+    _all: ClassVar[WeakSet["_Gauges"]] = WeakSet()
+
+    @classmethod
+    def of(cls, provider: metrics.MeterProvider | None) -> "_Gauges":
+        """None is the global provider, which may be set later."""
+        default = metrics.get_meter_provider()
+        for gauges in cls._all:
+            if (gauges._provider or default) is (provider or default):
+                return gauges
+        return cls(provider)
+
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        self.readers: list[Reader] = []
+        self._provider = provider
+        self._unread: dict[str, list[metrics.Observation]] = {}
+        self._all.add(self)
+        meter = metrics.get_meter(_SCOPE, meter_provider=provider)
         for name, about in _GAUGES.items():
-            self._meter.create_observable_gauge(name, [partial(read, name)], "{instance}", about)
+            meter.create_observable_gauge(name, [partial(self._read, name)], "{instance}", about)
+
+    def _read(self, name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        if name not in self._unread:  # One count serves all the gauges.
+            self._unread = _levels(self._stats())
+        return self._unread.pop(name)
+
+    def _stats(self) -> Iterator[Stats]:
+        for reader in {id(reader.store): reader for reader in self.readers}.values():
+            try:
+                yield reader.stats()
+            except SagaError as error:
+                log.warning("The gauges leave out a store that cannot be read: %r", error)
 
 
-def _levels(reader: Reader) -> dict[str, list[metrics.Observation]]:
-    stats, level = reader.stats(), metrics.Observation
-    # A zero is reported too, so that an alert ends when the last parked instance is resumed.
-    counts = {(saga, it): 0 for saga in stats.backlog for it in (Status.ACTIVE, Status.PARKED)}
-    for tally in stats.tallies:
-        if tally.status is not Status.COMPLETED:
-            counts[tally.saga, tally.status] += tally.count
+def _levels(stores: Iterable[Stats]) -> dict[str, list[metrics.Observation]]:
+    instances = Counter[tuple[str, Status]]()
+    backlog = Counter[str]()
+    overdue = Counter[str]()
+    for stats in stores:
+        backlog.update(stats.backlog)
+        overdue.update(stats.overdue)
+        for tally in stats.tallies:
+            instances[tally.saga, tally.status] += tally.count
+    level = metrics.Observation
     return {
+        # A zero is reported too, so that an alert ends when the last parked instance is resumed.
         "saga.instances": [
-            level(count, {"saga.name": saga, "saga.status": status.value})
-            for (saga, status), count in counts.items()
+            level(instances[saga, status], {"saga.name": saga, "saga.status": status.value})
+            for saga in backlog
+            for status in (Status.ACTIVE, Status.PARKED)
         ],
-        "saga.backlog": [level(it, {"saga.name": saga}) for saga, it in stats.backlog.items()],
-        "saga.overdue": [level(it, {"saga.name": saga}) for saga, it in stats.overdue.items()],
+        "saga.backlog": [level(count, {"saga.name": saga}) for saga, count in backlog.items()],
+        "saga.overdue": [level(count, {"saga.name": saga}) for saga, count in overdue.items()],
     }
 
 

@@ -10,8 +10,26 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode
 from returns.result import Failure
 
-from examples.orders import PATIENCE, OrderCommand, OrderPlaced, PaymentReserved, by_flow
-from occurrent_saga import Admin, AsyncRunner, Reply, Runner
+from examples.orders import (
+    PATIENCE,
+    OrderCommand,
+    OrderPlaced,
+    PaymentReserved,
+    ReservePayment,
+    ShipOrder,
+    by_flow,
+)
+from occurrent_saga import (
+    Admin,
+    AsyncRunner,
+    Issue,
+    MemoryStore,
+    Reader,
+    Reply,
+    Runner,
+    StoreError,
+    stateless,
+)
 from occurrent_saga.integrations.opentelemetry import Telemetry, trace_headers
 
 
@@ -180,3 +198,35 @@ def test_an_async_runner_can_be_watched(backend):
             return backend.points("saga.backlog", "saga.name")
 
     assert asyncio.run(main()) == {"order-fulfillment": 1}
+
+
+def test_each_watched_store_is_counted_once_and_a_failing_one_hides_no_other(backend):
+    class Unreachable(MemoryStore):
+        def groups(self):
+            raise StoreError("It is down.")
+
+    first, second = backend.runner(), backend.runner()
+    first.publish(OrderPlaced("a", 1))
+    second.publish_all([OrderPlaced("a", 1), OrderPlaced("b", 1)])
+    telemetry = backend.telemetry()
+    for reader in (Reader(Unreachable()), first, Reader(first.store)):
+        telemetry.watch(reader)
+    assert backend.points("saga.backlog", "saga.name") == {"order-fulfillment": 1}
+    backend.telemetry().watch(second)
+    assert backend.points("saga.backlog", "saga.name") == {"order-fulfillment": 3}
+
+
+def test_a_callers_trace_goes_on_through_the_reply_to_a_command_with_its_own_headers(backend):
+    saga = (
+        stateless("s")
+        .on(OrderPlaced, lambda _: Issue(ReservePayment("o", 1), headers={"token": "t"}))
+        .on(PaymentReserved, lambda _: ShipOrder("o"))
+        .build()
+    )
+    handlers = {ReservePayment: lambda *_: Reply(PaymentReserved("o")), ShipOrder: lambda *_: None}
+    runner = Runner([saga], handlers=handlers, observer=backend.telemetry())
+    with backend.tracer.start_as_current_span("request"):
+        runner.publish(OrderPlaced("o", 1), headers=trace_headers())
+    runner.run_pending()
+    (trace,) = backend.traces()
+    assert trace[-1] == "s dispatched ShipOrder"
