@@ -3,9 +3,12 @@
 import asyncio
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from urllib.parse import urlsplit
 from uuid import uuid4
 
+import pytest
 from faststream.nats import NatsBroker
 from faststream.rabbit import QueueType, RabbitBroker, RabbitQueue
 
@@ -86,7 +89,10 @@ class Rabbit(Bus):
         return rabbit_sender(self.broker, to or self.commands, **options)
 
     async def put(self, body, id=None, headers=None):
-        await self.broker.publish(body, self.events, message_id=id, headers=headers)
+        content_type = (headers or {}).get("content-type")
+        await self.broker.publish(
+            body, self.events, message_id=id, headers=headers, content_type=content_type
+        )
 
     async def take(self, place):
         queue = await self.broker.declare_queue(RabbitQueue(place, durable=True))
@@ -105,6 +111,36 @@ class Rabbit(Bus):
 
 class Quorum(Rabbit):
     queue_type = QueueType.QUORUM
+
+
+BUSES = {
+    "nats": (Nats, "nats_url"),
+    "rabbit": (Rabbit, "amqp_url"),
+    "quorum": (Quorum, "amqp_url"),
+    "rabbit4": (Quorum, "amqp4_url"),
+}
+
+
+def on(*names):
+    """Runs an async test on each of these buses, or else on one of each server."""
+
+    def decorate(test):
+        @wraps(test)
+        def run(bus, request, **fixtures):
+            kind, server = BUSES[bus]
+            asyncio.run(opened(kind(request.getfixturevalue(server)), test, **fixtures))
+
+        request = Parameter("request", Parameter.KEYWORD_ONLY)
+        run.__signature__ = Signature([*signature(test).parameters.values(), request])
+        return pytest.mark.parametrize("bus", names or ["nats", "rabbit", "rabbit4"])(run)
+
+    return decorate
+
+
+async def opened(bus, test, **fixtures):
+    async with bus.new_broker() as broker:
+        await bus.open(broker)
+        await test(bus, **fixtures)
 
 
 async def eventually(test):

@@ -6,6 +6,7 @@ from decimal import Decimal
 from enum import Enum
 from ipaddress import IPv4Address
 
+import pydantic
 import pytest
 from attrs import field, frozen
 from cloudevents.core.bindings import http, kafka
@@ -14,7 +15,7 @@ from cloudevents.core.v1.event import CloudEvent
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from examples.orders import OrderCommand, OrderPlaced, PaymentReserved, by_flow
+from examples.orders import OrderCommand, OrderPlaced, PaymentReserved, ShipOrder, by_flow
 from occurrent_saga import (
     Codec,
     Context,
@@ -30,6 +31,7 @@ from occurrent_saga import (
 from occurrent_saga.integrations.cloudevents import (
     ImportReport,
     export_log,
+    from_batch,
     from_cloudevent,
     from_message,
     import_log,
@@ -137,6 +139,64 @@ def test_other_spellings_of_a_time_are_the_same_instant(time):
     assert from_message(new_runner(), line(time=time)).time == NOON
 
 
+@pytest.mark.parametrize("time", ["2016-12-31T23:59:60Z", "2016-12-31T15:59:60.5-08:00"])
+def test_a_leap_second_is_the_last_instant_before_it(time):
+    expected = datetime(2016, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC)
+    assert from_message(new_runner(), line(time=time)).time == expected
+    assert from_binary(time=time).time == expected
+
+
+def from_binary(**attributes):
+    usual = {"specversion": "1.0", "id": "1", "source": "/s", "type": "PaymentReserved"}
+    headers = {f"ce-{name}": value for name, value in (usual | attributes).items()}
+    return from_message(new_runner(), b'{"order_id": "o"}', headers)
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        ('"e 1"', "e 1"),
+        (r' "a\"b\\c" ', 'a"b\\c'),
+        ('"caf%c3%A9"', "café"),
+        ("%22e%22", '"e"'),
+        ("%2541", "%41"),
+        ("100%", "100%"),
+    ],
+)
+def test_a_header_value_is_unquoted_and_then_percent_decoded_once(header, value):
+    assert from_binary(id=header).id == value
+
+
+@pytest.mark.parametrize("header", ["caf%E9", "%C0%A0"])
+def test_a_header_value_that_is_not_utf_8_is_refused(header):
+    with pytest.raises(UnreadableError, match="Its id is not percent-encoded UTF-8"):
+        from_binary(id=header)
+
+
+def test_a_batch_gives_all_its_events_or_names_the_bad_one():
+    runner = new_runner()
+    batched = {"Content-Type": "application/cloudevents-batch+json; charset=utf-8"}
+    body = f"[{line(1)}, {line(2)}]"
+    assert [it.id for it in from_batch(runner, body, batched)] == ["e-1", "e-2"]
+    assert from_batch(runner, "[]", batched) == []
+    assert from_batch(runner, line()) == [from_message(runner, line())]
+    with pytest.raises(UnreadableError, match=r"Event 2 of the batch: .* no id"):
+        from_batch(runner, f"[{line(1)}, {line(id=...)}]", batched)
+    with pytest.raises(UnreadableError, match="from_batch"):
+        from_message(runner, body, batched)
+
+
+def test_an_event_with_no_trace_of_its_own_takes_its_requests():
+    request = {"Traceparent": "request", "tracestate": "a=b", "baggage": "c=d", "cookie": "e"}
+    assert from_message(new_runner(), line(), request).headers == {
+        "traceparent": "request",
+        "tracestate": "a=b",
+        "baggage": "c=d",
+    }
+    own = from_message(new_runner(), line(traceparent="own"), request)
+    assert own.headers == {"traceparent": "own", "baggage": "c=d"}
+
+
 def test_data_may_come_as_base64():
     body = line(type="PaymentReserved", data=..., data_base64="eyJvcmRlcl9pZCI6ICJvIn0=")
     assert from_message(new_runner(), body).event == PaymentReserved("o")
@@ -158,6 +218,10 @@ def test_data_may_come_as_base64():
         (line(data={"order_id": "o", "amount": 1.5}), "amount"),
         (line(data={"order_id": "o"}), "amount"),
         (line(data=[1]), "not an object"),
+        *((line(data=empty), "Its data is") for empty in (0, False, [], "")),
+        (line(data=..., dataref="https://example.com/e"), "dataref and no data"),
+        (line(data_base64="e30="), "both data and data_base64"),
+        (line(time="2016-12-31T23:59:61Z"), "23:59:61"),
         (line(data="<order/>"), "not a JSON object"),
         (line(big="x" * 70_000), "Headers take"),
         (line(sagaheaders='{"a": 1}'), "must map a str to a str"),
@@ -213,6 +277,32 @@ def test_a_command_goes_out_under_its_idempotency_key(mode):
         "tenant": "a",
         "sagaheaders": '{"X-Trace":"b"}',
     }
+
+
+@pytest.mark.parametrize("name", ["expirytime", "dataref", "sequence", "authid", "dataschema"])
+def test_an_attribute_of_one_event_goes_out_only_if_the_command_was_given_it(name):
+    commands = [ShipOrder("o"), Issue(ShipOrder("o"), headers={name: "own"})]
+    saga = stateless("s").on(OrderPlaced, lambda _: commands).build()
+    sent = []
+    runner = Runner([saga], handlers={ShipOrder: lambda *call: sent.append(to_cloudevent(*call))})
+    runner.publish(from_message(runner, line(**{name: "urn:event"})))
+    runner.run_pending()
+    assert [event.get_attributes().get(name) for event in sent] == [None, "own"]
+    assert "urn:event" not in str([event.get_attributes() for event in sent])
+
+
+def test_a_command_goes_out_with_the_keys_that_its_class_asks_for():
+    class Line(pydantic.BaseModel):
+        unit_price: Decimal = pydantic.Field(alias="unitPrice")
+        count: int = 1
+
+    class Bill(pydantic.BaseModel):
+        first_line: Line = pydantic.Field(alias="firstLine")
+        email: str | None = None
+        currency: str = "EUR"
+
+    event = to_cloudevent(Bill(firstLine=Line(unitPrice=Decimal(2))), Context("s", "1"))
+    assert event.get_data() == {"firstLine": {"unitPrice": "2", "count": 1}, "currency": "EUR"}
 
 
 def test_a_tag_goes_out_only_where_the_type_would_be_lost_without_it():

@@ -1,12 +1,9 @@
 import asyncio
 import json
-from collections import Counter
-from datetime import UTC, datetime, timedelta
-from functools import wraps
+from datetime import UTC, datetime
 
 import aio_pika
 import pytest
-from attrs import frozen
 from cloudevents.core.bindings import http
 from cloudevents.core.v1.event import CloudEvent
 from faststream.rabbit import ExchangeType, RabbitExchange, RabbitQueue
@@ -25,90 +22,19 @@ from occurrent_saga import (
     Issue,
     ManualClock,
     MemoryStore,
+    Reply,
     SagaError,
-    StoreError,
     stateless,
 )
 from occurrent_saga.integrations.faststream import NatsSource, RabbitSource, feed
-from tests.integrations.buses import Cable, Nats, Quorum, Rabbit, eventually
-
-HOUR = timedelta(hours=1)
-BUSES = {"nats": (Nats, "nats_url"), "rabbit": (Rabbit, "amqp_url"), "quorum": (Quorum, "amqp_url")}
-
-
-@pytest.fixture
-def bus(request):
-    kind, url = BUSES[request.param]
-    return kind(request.getfixturevalue(url))
+from tests.integrations.buses import BUSES, Cable, eventually, on
+from tests.integrations.shop import HOUR, FlakyStore, Pinged, Shop, paid, placed, put_all
 
 
 @pytest.fixture
 def clock():
     """Brokers stamp messages with the real time."""
     return ManualClock(datetime.now(UTC))
-
-
-def on(*brokers):
-    """Runs an async test on each of these brokers, or on both."""
-
-    def decorate(test):
-        @wraps(test)
-        def run(bus, **fixtures):
-            async def main():
-                async with bus.new_broker() as broker:
-                    await bus.open(broker)
-                    await test(bus, **fixtures)
-
-            asyncio.run(main())
-
-        return pytest.mark.parametrize("bus", brokers or ["nats", "rabbit"], indirect=True)(run)
-
-    return decorate
-
-
-class FlakyStore(MemoryStore):
-    down, refusals, commits = False, 0, 0
-
-    def commit(self, batch):
-        if self.down:
-            self.refusals += 1
-            raise StoreError("The store is down.")
-        self.commits += bool(batch.events)
-        super().commit(batch)
-
-
-class Shop(AsyncRunner):
-    def __init__(self, sent=None, **options):
-        self.sent = [] if sent is None else sent
-        handlers = {OrderCommand: lambda command, _: self.sent.append(command)}
-        super().__init__([by_flow], handlers=handlers, **options)
-
-    async def logged(self, count):
-        async def all_there():
-            events = await self.events()
-            return events if len(events) >= count else None
-
-        return await eventually(all_there)
-
-    def endings(self):
-        return Counter(type(it) for it in self.sent if isinstance(it, ShipOrder | CancelOrder))
-
-    async def ended(self, count):
-        await eventually(lambda: self.endings().total() >= count)
-        return self.endings()
-
-
-def placed(id):
-    return {"$type": "OrderPlaced", "order_id": str(id), "amount": 1}
-
-
-def paid(id):
-    return {"$type": "PaymentReserved", "order_id": str(id)}
-
-
-async def put_all(bus, bodies):
-    for body in bodies:
-        await bus.put(body)
 
 
 @on()
@@ -297,7 +223,7 @@ async def test_timers_fire_under_a_load_that_never_lets_the_backlog_empty(bus, c
             assert await shop.ended(1) == {CancelOrder: 1}
 
 
-@on("rabbit")
+@on("rabbit", "rabbit4")
 async def test_a_worker_that_stands_by_takes_over(bus, clock):
     store = MemoryStore()
     async with Shop(store=store, clock=clock) as one, Shop(store=store, clock=clock) as two:
@@ -313,7 +239,7 @@ async def test_a_worker_that_stands_by_takes_over(bus, clock):
             assert await two.ended(2) == {ShipOrder: 1, CancelOrder: 1}
 
 
-@on("rabbit")
+@on("rabbit", "rabbit4")
 async def test_a_queue_is_bound_to_its_exchange_and_bare_messages_are_taken(bus):
     exchange = RabbitExchange(bus.name, ExchangeType.TOPIC)
     queue = RabbitQueue(f"{bus.name}.bound", routing_key="orders.*")
@@ -338,11 +264,6 @@ async def test_a_command_is_published_under_its_idempotency_key(bus, structured)
     assert event.get_type() == "ReservePayment"
     assert event.get_data() == {"order_id": "1", "amount": 1}
     assert ("ce-id" in headers) != structured
-
-
-@frozen
-class Pinged:
-    text: str
 
 
 @on()
@@ -398,3 +319,79 @@ async def test_a_feed_whose_timers_could_not_be_right_is_refused(bus):
         await shop.start()
         with pytest.raises(SagaError, match="already started"):
             await feed(shop, bus.source()).__aenter__()
+
+
+def cloudevent(id, data):
+    attributes = {"specversion": "1.0", "id": id, "source": "/s", "type": "PaymentReserved"}
+    return {**attributes, "data": data}
+
+
+@on()
+async def test_a_batch_gives_its_good_events_and_is_kept_if_it_has_a_bad_one(bus):
+    good = [cloudevent(id, {"order_id": id}) for id in "123"]
+    mixed = json.dumps([cloudevent("bad", 0), good[2]]).encode()
+    batched = {"content-type": "application/cloudevents-batch+json"}
+    await bus.put(json.dumps(good[:2]).encode(), headers=batched)
+    await bus.put(mixed)
+    async with Shop() as shop, feed(shop, bus.source()):
+        assert [it.id for it in await shop.logged(3)] == ["1", "2", "3"]
+        body, headers, _ = await bus.take(bus.dead)
+    assert body == mixed
+    assert "Event 1 of the batch" in headers["dead-letter-reason"]
+
+
+@on()
+async def test_a_trace_is_forwarded_however_it_is_spelled_and_an_expiry_is_not(bus):
+    trace = {"Traceparent": "00-1-2-01", "TraceState": "a=b", "baggage": "tenant=north"}
+    runner = AsyncRunner([by_flow], handlers={OrderCommand: bus.sender()})
+    async with runner, feed(runner, bus.source()):
+        await bus.put(placed(1), headers={**trace, "expirytime": "2020-01-01T00:00:00Z"})
+        _, headers, _ = await bus.take(bus.commands)
+    for name, value in trace.items():
+        assert headers[name.lower()] == headers[f"ce-{name.lower()}"] == value
+    assert "expirytime" not in str(headers)
+
+
+@on()
+async def test_different_commands_with_one_request_id_all_arrive(bus):
+    for text in "ab":
+        issue = Issue(None, request_id="r")
+        await bus.sender()(Pinged(text), Context("s", "1", issue=issue))
+    for text in "ab":
+        body, headers, _ = await bus.take(bus.commands)
+        assert (json.loads(body), headers["ce-id"]) == ({"text": text}, "r")
+
+
+@on()
+async def test_a_command_past_the_servers_limits_is_refused_and_the_next_is_sent(bus):
+    send = bus.sender()
+    for issue in [Issue(None, headers={"note": "\1" * 60_000}), Issue(None, target="x" * 5000)]:
+        assert (await send(Pinged("big"), Context("s", "1", issue=issue))).failure()
+    await send(Pinged("small"), Context("s", "1", issue=Issue(None, request_id="r" * 1000)))
+    body, headers, _ = await bus.take(bus.commands)
+    assert (json.loads(body), headers["ce-id"]) == ({"text": "small"}, "r" * 1000)
+
+
+@on()
+async def test_a_commands_own_header_is_sent_with_that_command_alone(bus):
+    secret = {"authorization": "for-the-bank"}
+    saga = (
+        stateless("s")
+        .on(OrderPlaced, lambda _: Issue(Pinged("bank"), headers=secret))
+        .on(PaymentReserved, lambda event: ShipOrder(event.order_id))
+        .build()
+    )
+    send = bus.sender()
+
+    async def charge(command, context):
+        await send(command, context)
+        return Reply(PaymentReserved("o"))
+
+    async with AsyncRunner([saga], handlers={Pinged: charge, ShipOrder: send}) as runner:
+        await runner.publish(OrderPlaced("o", 1), headers={"traceparent": "00-1-2-01"})
+        await runner.run_pending()
+    _, first, _ = await bus.take(bus.commands)
+    _, second, _ = await bus.take(bus.commands)
+    assert first["ce-authorization"] == "for-the-bank"
+    assert "bank" not in str(second)
+    assert first["traceparent"] == second["traceparent"] == "00-1-2-01"

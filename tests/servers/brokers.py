@@ -1,4 +1,7 @@
-"""Debian's NATS and RabbitMQ servers, on loopback, each started once for a whole test run."""
+"""NATS and RabbitMQ servers, on loopback, each started once for a whole test run.
+
+They are Debian's, and RabbitMQ 4 from the conda prefix that the variable RABBITMQ4 names.
+"""
 
 import fcntl
 import os
@@ -8,6 +11,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,19 +24,38 @@ RABBITMQ = "/usr/lib/rabbitmq/bin/rabbitmq-server"
 
 @pytest.fixture(scope="session")
 def nats_url(tmp_path_factory):
-    yield from shared(tmp_path_factory, NATS, nats_server)
+    require_debian(NATS)
+    yield from shared(tmp_path_factory, "nats", nats_server)
 
 
 @pytest.fixture(scope="session")
 def amqp_url(tmp_path_factory):
-    yield from shared(tmp_path_factory, RABBITMQ, rabbitmq_server)
+    require_debian(RABBITMQ)
+    yield from shared(tmp_path_factory, "rabbitmq", rabbitmq_server)
 
 
-def shared(tmp_path_factory, program, server):
-    """The first xdist worker that asks starts the server, and stops it when no other uses it."""
-    name, root = Path(program).name, tmp_path_factory.getbasetemp()
+@pytest.fixture(scope="session")
+def amqp4_url(tmp_path_factory):
+    """RabbitMQ 4, where a queue that names no type is a quorum queue."""
+    prefix = os.environ.get("RABBITMQ4")
+    if not prefix:
+        pytest.skip(
+            "RABBITMQ4 is not set. Set it to DIR, after: "
+            "micromamba create -p DIR -c conda-forge rabbitmq-server"
+        )
+    server = partial(rabbitmq_server, prefix=Path(prefix), settings="default_queue_type = quorum")
+    yield from shared(tmp_path_factory, "rabbitmq4", server)
+
+
+def require_debian(program):
+    name = Path(program).name
     if not os.access(program, os.X_OK):
         pytest.skip(f"{name} is not installed. On Debian: apt-get install {name}")
+
+
+def shared(tmp_path_factory, name, server):
+    """The first xdist worker that asks starts the server, and stops it when no other uses it."""
+    root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
     address = root / f"{name}.url"
     with ExitStack() as stack:
@@ -50,26 +73,33 @@ def shared(tmp_path_factory, program, server):
 
 
 @contextmanager
-def nats_server(folder):
-    """Runs NATS with JetStream, keeping its files in `folder`, and gives its URL."""
+def nats_server(folder, settings="", jetstream=True):
+    """Runs NATS, keeping its files in `folder`, and gives its URL."""
     (port,) = free_ports(1)
-    command = [NATS, "--addr", HOST, "--port", port, "--jetstream", "--store_dir", folder]
+    folder.mkdir(exist_ok=True)
+    (folder / "nats.conf").write_text(settings)
+    command = [NATS, "--addr", HOST, "--port", port, "--config", folder / "nats.conf"]
+    if jetstream:
+        command += ["--jetstream", "--store_dir", folder]
     with listening(port, command, folder):
         yield f"nats://{HOST}:{port}"
 
 
 @contextmanager
-def rabbitmq_server(folder):
-    """Runs RabbitMQ, keeping its files in `folder`, and gives its URL."""
+def rabbitmq_server(folder, prefix=None, settings=""):
+    """Runs RabbitMQ, Debian's or a conda prefix's, with its files in `folder`. Gives its URL."""
+    program = prefix / "lib/rabbitmq/sbin/rabbitmq-server" if prefix else RABBITMQ
+    path = f"{prefix / 'bin'}:{os.environ['PATH']}" if prefix else os.environ["PATH"]
     port, cluster, mapper = free_ports(3)
     (folder / "plugins").write_text("[].")
     (folder / "rabbitmq.conf").write_text(
         f"listeners.tcp.1 = {HOST}:{port}\n"
         f"distribution.listener.interface = {HOST}\n"
         "disk_free_limit.absolute = 10MB\n"
+        f"{settings}\n"
     )
     environment = {
-        "PATH": os.environ["PATH"],
+        "PATH": path,
         "LANG": "C.UTF-8",
         "HOME": folder,
         "ERL_EPMD_ADDRESS": HOST,
@@ -92,7 +122,7 @@ def rabbitmq_server(folder):
     # Left to itself, Erlang would start its port mapper as a daemon that outlives the tests.
     with (
         listening(mapper, ["epmd"], folder, environment),
-        listening(port, [RABBITMQ], folder, environment),
+        listening(port, [program], folder, environment),
     ):
         yield f"amqp://guest:guest@{HOST}:{port}/"
 

@@ -9,6 +9,31 @@ HEADERS = "sagaheaders"
 CORE = frozenset({"specversion", "id", "source", "type", "time", "datacontenttype"})
 NOT_HEADERS = CORE | {"data", "data_base64", CORRELATION, CAUSATION, VERSION, HEADERS}
 
+TRACING = ("traceparent", "tracestate", "baggage")
+"""The W3C headers that carry a trace. Their names may come in any case."""
+
+NOT_INHERITED = frozenset(
+    {
+        "authclaims",
+        "authid",
+        "authtype",
+        "dataref",
+        "dataschema",
+        "deprecated",
+        "deprecationfrom",
+        "deprecationmigration",
+        "deprecationsunset",
+        "expirytime",
+        "recordedtime",
+        "sampledrate",
+        "sequence",
+        "sequencetype",
+        "severitynumber",
+        "severitytext",
+    }
+)
+"""Standard attributes that describe one event, and would be false of a command that it causes."""
+
 NO_SOURCE = "urn:occurrent-saga:local"
 """Stands for the empty source, which a CloudEvent cannot have."""
 BARE = "saga.Json"

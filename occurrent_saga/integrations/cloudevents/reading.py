@@ -1,17 +1,17 @@
 """From a CloudEvent to an envelope that the runner is sure to accept."""
 
 import json
+import re
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 from cloudevents.core.base import BaseCloudEvent
-from cloudevents.core.bindings import http
 from cloudevents.core.exceptions import CloudEventValidationError
-from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
 from ...model.errors import UnreadableError
@@ -21,22 +21,79 @@ from ...runtime.async_runner import AsyncRunner
 from ...runtime.messages import checked_headers, checked_id
 from ...runtime.runner import Runner
 from ...stores.codec import MAX_BYTES
-from .attributes import BARE, CAUSATION, CORE, CORRELATION, HEADERS, NO_SOURCE, NOT_HEADERS, VERSION
+from .attributes import (
+    BARE,
+    CAUSATION,
+    CORE,
+    CORRELATION,
+    HEADERS,
+    NO_SOURCE,
+    NOT_HEADERS,
+    TRACING,
+    VERSION,
+)
 
 MAX_MESSAGE = 2 * MAX_BYTES
 """Leaves room for the attributes, and for the escapes and spaces of other programs' JSON."""
 STRUCTURED = "application/cloudevents"
+BATCHED = "application/cloudevents-batch"
+
+REPLACED = "\N{REPLACEMENT CHARACTER}"
+"""What a client puts in a header in place of bytes that are not UTF-8."""
+
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_LEAP_SECOND = re.compile(r"(?<=\d\d:\d\d:)60(\.\d+)?")
 
 
 def from_message(
     runner: Runner | AsyncRunner, body: bytes | str, headers: Mapping[str, str] | None = None
 ) -> Envelope:
     """The event in an HTTP message, in structured or binary mode. Raises `UnreadableError`."""
-    named = {name.lower(): value for name, value in (headers or {}).items()}
+    named = _in_lower_case(headers)
     content_type = named.get("content-type", "").lower()
-    if content_type.startswith(STRUCTURED) or not any(it.startswith("ce-") for it in named):
-        return from_cloudevent(runner, structured(body))
-    return from_cloudevent(runner, binary(body.encode() if isinstance(body, str) else body, named))
+    if content_type.startswith(BATCHED):
+        raise UnreadableError("It is a batch of events. Read it with from_batch.")
+    attributes = {
+        name.removeprefix("ce-"): value for name, value in named.items() if name.startswith("ce-")
+    }
+    if content_type.startswith(STRUCTURED) or not attributes:
+        event = structured(body)
+    else:
+        event = checked(decoded(attributes), body or None)
+    return from_cloudevent(runner, _traced(event, named))
+
+
+def from_batch(
+    runner: Runner | AsyncRunner, body: bytes | str, headers: Mapping[str, str] | None = None
+) -> list[Envelope]:
+    """The events in an HTTP message in any mode, for `publish_all`.
+
+    Raises `UnreadableError` if one of them cannot be read.
+    """
+    named = _in_lower_case(headers)
+    if not named.get("content-type", "").lower().startswith(BATCHED):
+        return [from_message(runner, body, headers)]
+    envelopes = []
+    for number, member in enumerate(json_array(body, "The batch"), 1):
+        try:
+            envelopes.append(from_cloudevent(runner, _traced(structured(member), named)))
+        except UnreadableError as error:
+            raise UnreadableError(f"Event {number} of the batch: {error}") from None
+    return envelopes
+
+
+def _in_lower_case(headers: Mapping[str, str] | None) -> dict[str, str]:
+    return {name.lower(): value for name, value in (headers or {}).items()}
+
+
+def _traced(event: CloudEvent, headers: Mapping[str, str]) -> CloudEvent:
+    """An event that names no trace of its own is put in that of its request."""
+    attributes = event.get_attributes()
+    in_own_trace = "traceparent" in attributes
+    for name in ("baggage",) if in_own_trace else TRACING:
+        if name in headers:
+            attributes.setdefault(name, headers[name])
+    return event
 
 
 def from_cloudevent(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> Envelope:
@@ -64,7 +121,7 @@ def from_cloudevent(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> Enve
 
 
 def _value(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> object:
-    data = json_object(event.get_data() or {}, "Its data")
+    data = _fields(event)
     if (version := event.get_extension(VERSION)) is not None:
         data = {**data, "$v": int(version)}
     if event.get_type() == BARE:
@@ -77,19 +134,39 @@ def _value(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> object:
     return value
 
 
-def structured(body: bytes | str) -> CloudEvent:
+def _fields(event: BaseCloudEvent) -> dict[str, Any]:
+    data = event.get_data()
+    if data is not None and data != b"":
+        return json_object(data, "Its data")
+    if event.get_extension("dataref") is not None:
+        raise UnreadableError("It has a dataref and no data. Fetch the data, and put it in.")
+    return {}
+
+
+def structured(body: object) -> CloudEvent:
     """As the SDK reads it, but a null attribute is absent, as the specification has it."""
     with _unreadable():
         given = {name.lower(): it for name, it in json_object(body, "It").items()}
         data, encoded = given.pop("data", None), given.pop("data_base64", None)
+        if data is not None and encoded is not None:
+            raise UnreadableError("It is not a CloudEvent: it has both data and data_base64.")
         return checked(given, data if encoded is None else b64decode(encoded, validate=True))
 
 
-def binary(body: bytes, headers: Mapping[str, str]) -> BaseCloudEvent:
-    with _unreadable():
-        # The body is left for `json_object`, since the SDK hides why JSON does not parse.
-        message = http.HTTPMessage(dict(headers), b"")
-        return http.from_binary(message, JSONFormat(), lambda given, _: checked(given, body))
+def decoded(attributes: Mapping[str, str]) -> dict[str, str]:
+    """Attributes as the HTTP and NATS bindings write them: perhaps quoted, and percent-encoded."""
+    return {name: _decoded_value(name, value) for name, value in attributes.items()}
+
+
+def _decoded_value(name: str, value: str) -> str:
+    value = value.strip(" \t")
+    if quoted := _QUOTED.fullmatch(value):
+        value = re.sub(r"\\(.)", r"\1", quoted[1])
+    # Replacing the bytes that are not UTF-8 would give different events one id.
+    if REPLACED not in value:
+        with suppress(UnicodeError):
+            return unquote(value, errors="strict")
+    raise UnreadableError(f"Its {name} is not percent-encoded UTF-8.")
 
 
 def checked(attributes: Mapping[str, Any], data: Any) -> CloudEvent:
@@ -113,7 +190,9 @@ def checked(attributes: Mapping[str, Any], data: Any) -> CloudEvent:
 def _moment(time: object) -> datetime:
     if not isinstance(time, datetime):
         try:
-            time = datetime.fromisoformat(str.upper(time).strip())  # type: ignore[arg-type]
+            text = str.upper(time).strip()  # type: ignore[arg-type]
+            # A datetime has no leap second, so it becomes the last instant before it.
+            time = datetime.fromisoformat(_LEAP_SECOND.sub("59.999999", text))
         except (TypeError, ValueError):
             example = "2030-01-31T09:30:00Z"
             raise ValueError(f"Its time, {time!r:.60}, is not written as {example} is.") from None
@@ -121,20 +200,33 @@ def _moment(time: object) -> datetime:
 
 
 def json_object(data: object, what: str) -> dict[str, Any]:
-    if isinstance(data, bytes | str):
-        if len(data) > MAX_MESSAGE:
-            raise UnreadableError(f"{what} is longer than the limit of {MAX_MESSAGE:,}.")
-        try:
-            text = (data.encode() if isinstance(data, str) else data).decode("utf-8-sig")
-            data = json.loads(text, parse_float=_exact, parse_constant=_not_json)
-        except UnicodeError:
-            raise UnreadableError(f"{what} is not a JSON object: it is not UTF-8 text.") from None
-        except (ValueError, ArithmeticError, RecursionError) as error:
-            why = str(error).replace(": line 1 column", ": column")  # A file numbers its own lines.
-            raise UnreadableError(f"{what} is not a JSON object: {why}.") from None
-    if not isinstance(data, dict):
-        raise UnreadableError(f"{what} is a JSON {type(data).__name__}, not an object.")
-    return data
+    value = _parsed(data, what, "object")
+    if not isinstance(value, dict):
+        raise UnreadableError(f"{what} is a JSON {type(value).__name__}, not an object.")
+    return value
+
+
+def json_array(data: object, what: str) -> list[Any]:
+    value = _parsed(data, what, "array")
+    if not isinstance(value, list):
+        raise UnreadableError(f"{what} is a JSON {type(value).__name__}, not an array.")
+    return value
+
+
+def _parsed(data: object, what: str, expected: str) -> object:
+    """Text is read as JSON. Anything else has been read already."""
+    if not isinstance(data, bytes | str):
+        return data
+    if len(data) > MAX_MESSAGE:
+        raise UnreadableError(f"{what} is longer than the limit of {MAX_MESSAGE:,}.")
+    try:
+        text = (data.encode() if isinstance(data, str) else data).decode("utf-8-sig")
+        return json.loads(text, parse_float=_exact, parse_constant=_not_json)
+    except UnicodeError:
+        raise UnreadableError(f"{what} is not a JSON {expected}: it is not UTF-8 text.") from None
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        why = str(error).replace(": line 1 column", ": column")  # A file numbers its own lines.
+        raise UnreadableError(f"{what} is not a JSON {expected}: {why}.") from None
 
 
 def _exact(literal: str) -> float | Decimal:

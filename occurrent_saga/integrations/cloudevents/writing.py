@@ -8,17 +8,29 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
+from attrs import evolve
 from cloudevents.core.v1.event import CloudEvent
 
 from ...model.errors import EncodingError, UnreadableError
 from ...model.handlers import Context
-from ...model.inputs import Envelope
+from ...model.inputs import NO_METADATA, Envelope
 from ...model.storage import Codec
 from ...stores.codec import Serializer
-from .attributes import BARE, CAUSATION, CORRELATION, HEADERS, NO_SOURCE, NOT_HEADERS, VERSION
+from .attributes import (
+    BARE,
+    CAUSATION,
+    CORRELATION,
+    HEADERS,
+    NO_SOURCE,
+    NOT_HEADERS,
+    NOT_INHERITED,
+    TRACING,
+    VERSION,
+)
 from .reading import checked
 
-_EXTENSION = re.compile("[a-z0-9]+")
+_EXTENSION = re.compile("[a-z0-9]{1,100}")
+"""The AMQP client would cut a much longer name short."""
 
 
 def to_cloudevent(
@@ -30,17 +42,27 @@ def to_cloudevent(
     """
     cls: type = type(command)
     serializer = _serializer(cls, *(codec.conversions.items() if codec else ()))
-    # The headers come from the causing event, whose schema is not the command's.
-    headers = {name: it for name, it in context.headers.items() if name != "dataschema"}
     envelope = Envelope(
-        _plainest(serializer, serializer.write(command, learn=True)[0]),
+        _plainest(serializer, command),
         id=context.idempotency_key,
         source=source or f"/sagas/{quote(context.saga, safe='')}",
-        headers={"subject": context.saga_id, **headers},
+        headers={"subject": context.saga_id, **_headers(context)},
         correlation_id=context.correlation_id or None,
         causation_id=context.causation_id or None,
     )
     return checked(*parts_of(envelope))
+
+
+def _headers(context: Context) -> dict[str, str]:
+    """The command's own headers, and those of its cause that are true of it as well."""
+    own = evolve(context, cause=NO_METADATA).headers
+    inherited = {
+        name: value for name, value in context.headers.items() if name.lower() not in NOT_INHERITED
+    }
+    return {
+        name.lower() if name.lower() in TRACING else name: value
+        for name, value in [*inherited.items(), *own.items()]
+    }
 
 
 def parts_of(envelope: Envelope) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -81,15 +103,28 @@ def _serializer(cls: type, *conversions: Any) -> Serializer:
     return Serializer([cls], Codec(dict(conversions)))
 
 
-def _plainest(serializer: Serializer, text: str) -> Any:
-    """Stored JSON, without the tags of each field that reads back the same without them."""
-    data = json.loads(text)
+def _plainest(serializer: Serializer, command: object) -> Any:
+    """Its JSON data, without the tags of each field that reads back the same without them."""
+
+    def read_back(data: Any) -> Any:
+        return serializer.encode(serializer.decode(data))
+
+    data = _without_unset(serializer.encode(command))
     for name, tagged in list(data.items()) if type(data) is dict else ():
         if (plain := _untagged(tagged)) != tagged:
             with suppress(UnreadableError, EncodingError):
-                if serializer.write(serializer.read({**data, name: plain}))[0] == text:
+                if read_back({**data, name: plain}) == read_back(data):
                     data[name] = plain
     return data
+
+
+def _without_unset(data: Any) -> Any:
+    """Another program may refuse a key that it does not know."""
+    if type(data) is list:
+        return list(map(_without_unset, data))
+    if type(data) is not dict:
+        return data
+    return {name: _without_unset(value) for name, value in data.items() if name != "$unset"}
 
 
 def _untagged(data: Any) -> Any:

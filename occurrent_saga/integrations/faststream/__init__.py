@@ -6,7 +6,8 @@ with needs_extra("faststream"):
     import faststream as _  # noqa: F401  (So that its absence is the one reported.)
 
     from .feeding import feed
-    from .nats import NatsSource, nats_sender
-    from .rabbit import RabbitSource, rabbit_sender
+    from .nats import NatsSource
+    from .rabbit import RabbitSource
+    from .senders import nats_sender, rabbit_sender
 
 __all__ = ["NatsSource", "RabbitSource", "feed", "nats_sender", "rabbit_sender"]

@@ -7,7 +7,7 @@
   covers a restart, a frozen process, an outage of the broker or the store, and plain lag.
 
 FastStream's own subscribers give each message a task and say nothing of the backlog, so a source
-reads from the broker's connection instead.
+talks to the server through FastStream's client library instead.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from ...model.errors import SagaError, StoreError
 from ...model.inputs import Envelope
 from ...runtime.async_runner import AsyncRunner
 from ...runtime.observe import log
-from .messages import Incoming, Types, envelope_of
+from .messages import Incoming, Types, read
 
 GLANCE = 0.1
 """Seconds that a fetch waits, and that pass between looks at the backlog."""
@@ -146,11 +146,10 @@ class _Feeder:
     async def _take(self, link: Link, batch: list[Incoming]) -> None:
         envelopes, unreadable = list[Envelope](), list[tuple[Incoming, str]]()
         for message in batch:
-            try:
-                if envelope := envelope_of(self._runner, message, self._source.types):
-                    envelopes.append(envelope)
-            except Exception as error:
-                unreadable.append((message, str(error)))
+            readable, reasons = read(self._runner, message, self._source.types)
+            envelopes += readable
+            if reasons:
+                unreadable.append((message, " ".join(reasons)))
         commit = asyncio.create_task(self._commit(envelopes))
         try:
             while not (await asyncio.wait([commit], timeout=_KEEP_EVERY))[0]:

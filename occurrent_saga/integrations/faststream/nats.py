@@ -2,63 +2,38 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from time import monotonic
-from typing import ClassVar
-from urllib.parse import unquote
+from typing import Any, ClassVar
 
 from attrs import field, frozen, validators
-from cloudevents.core.bindings import http
 from faststream.nats import NatsBroker
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 from nats.js import JetStreamContext
-from nats.js.api import AckPolicy, ConsumerConfig, ConsumerInfo
-from nats.js.errors import NotFoundError
-from returns.result import Failure
+from nats.js.api import (
+    AckPolicy,
+    ConsumerConfig,
+    ConsumerInfo,
+    DiscardPolicy,
+    RetentionPolicy,
+    StreamConfig,
+)
+from nats.js.errors import APIError, NotFoundError
 
-from ...model.errors import SagaError
-from ...model.handlers import Context
-from ...model.storage import Codec
-from ..cloudevents.writing import to_cloudevent
-from .feeding import GLANCE, PATIENCE, Link, Progress
-from .messages import Incoming, Route, Sender, Types, attributes_in, last_words, route_of, tracing
+from ...model.errors import SagaError, UnreadableError
+from ..cloudevents.reading import REPLACED, decoded
+from .feeding import GLANCE, Link, Progress
+from .jetstream import MOST_HEADERS, SPARE, JetStream, Puller, size_of
+from .messages import Incoming, Types, attributes_in, dead_letter_headers, fitting
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 """The client reads names that it refuses to write."""
-
-
-def nats_sender(
-    broker: NatsBroker,
-    subject: Route,
-    *,
-    stream: str,
-    structured: bool = False,
-    source: str | None = None,
-    codec: Codec | None = None,
-) -> Sender:
-    """A handler that publishes each command as a CloudEvent, and waits until `stream` has it."""
-    encode = http.to_structured_event if structured else http.to_binary_event
-
-    async def send(command: object, context: Context) -> object:
-        to = route_of(subject, command, context)
-        if to.split() != [to]:  # The protocol would read what follows a space as something else.
-            return Failure(f"{to!r} is not a NATS subject: it is empty, or has white space.")
-        message = encode(to_cloudevent(command, context, source=source, codec=codec))
-        key = context.idempotency_key
-        return await broker.publish(
-            message.body,
-            to,
-            headers={**message.headers, **tracing(context), "Nats-Msg-Id": key, "message_id": key},
-            correlation_id=context.correlation_id,
-            stream=stream,
-            timeout=PATIENCE,
-        )
-
-    return send
+_MAX_BYTES_REQUIRED = 10113
+"""The server's error for a stream without `max_bytes`, in an account that demands it."""
+_CHECK_STREAMS_EVERY = 1
 
 
 @frozen(kw_only=True)
@@ -79,73 +54,101 @@ class NatsSource:
     exclusive: ClassVar[bool] = False
 
     async def prepare(self) -> str:
-        client = await self.broker.connect()
-        subscription = await self._subscribe(client)
-        info = await subscription.consumer_info()
-        await subscription.unsubscribe()
-        config = info.config
-        if (
-            config.ack_policy != AckPolicy.EXPLICIT
-            or (config.max_deliver or -1) > 0
-            or config.deliver_subject
-        ):
-            raise SagaError(
-                f"Consumer {self.durable!r} could lose messages. It must be a pull consumer with "
-                "explicit acknowledgement and no max_deliver. Name another, and it is made so."
-            )
-        if self.subject not in (
-            config.filter_subject or self.subject,
-            *(config.filter_subjects or ()),
-        ):
-            raise SagaError(
-                f"Consumer {self.durable!r} reads {config.filter_subject!r}, not "
-                f"{self.subject!r}. Give each source a durable name of its own."
-            )
-        return await _dead_letters(client.jetstream(timeout=PATIENCE), info)
-
-    async def _subscribe(self, client: Client) -> JetStreamContext.PullSubscription:
-        config = ConsumerConfig(
-            ack_policy=AckPolicy.EXPLICIT, ack_wait=self.ack_wait.total_seconds()
-        )
-        try:
-            streams = client.jetstream(timeout=PATIENCE)
-            return await streams.pull_subscribe(self.subject, self.durable, config=config)
-        except NotFoundError:
-            raise SagaError(f"No stream holds the subject {self.subject!r}. Add one.") from None
+        jetstream = JetStream(self.broker, await self.broker.connect())
+        consumer = await self._consumer(jetstream)
+        name = await _dead_letters(jetstream.context, consumer)
+        await _replicate(jetstream.context, name, like=consumer.stream_name)
+        return name
 
     @asynccontextmanager
     async def link(self) -> AsyncIterator[Link]:
-        client = await self.broker.connect()
-        subscription = await self._subscribe(client)
+        jetstream = JetStream(self.broker, await self.broker.connect())
+        consumer = await self._consumer(jetstream)
+        puller = await Puller.open(jetstream, consumer.stream_name, consumer.name, self.batch)
         try:
-            yield _Link(client, subscription, await subscription.consumer_info(), self.batch)
+            yield _Link(jetstream, puller, consumer, self.subject)
         finally:
             with suppress(NatsError):
-                await subscription.unsubscribe()
+                await puller.close()
+
+    async def _consumer(self, jetstream: JetStream) -> ConsumerInfo:
+        """It is made if need be, and refused if it could lose messages."""
+        stream = await _only_stream(jetstream, self.subject)
+        try:
+            consumer: ConsumerInfo = await jetstream.context.consumer_info(stream, self.durable)
+        except NotFoundError:
+            config = ConsumerConfig(
+                name=self.durable,
+                durable_name=self.durable,
+                filter_subject=self.subject,
+                ack_policy=AckPolicy.EXPLICIT,
+                ack_wait=self.ack_wait.total_seconds(),
+            )
+            consumer = await jetstream.context.add_consumer(stream, config)
+        settings = await jetstream.settings_of(stream, self.durable)
+        self._check(settings, (await jetstream.context.stream_info(stream)).config)
+        return consumer
+
+    def _check(self, consumer: Mapping[str, Any], stream: StreamConfig) -> None:
+        unfit = {
+            "pushes its messages": consumer.get("deliver_subject"),
+            "has no explicit acknowledgement": consumer.get("ack_policy") != AckPolicy.EXPLICIT,
+            "has a max_deliver": consumer.get("max_deliver", -1) > 0,
+            "is headers_only": consumer.get("headers_only"),
+            "has priority groups": consumer.get("priority_groups"),
+            "has an inactive_threshold, on a stream that keeps only what a consumer awaits": (
+                consumer.get("inactive_threshold") and stream.retention == RetentionPolicy.INTEREST
+            ),
+        }
+        if causes := [cause for cause, holds in unfit.items() if holds]:
+            raise SagaError(
+                f"Consumer {self.durable!r} cannot deliver every message: it "
+                f"{' and '.join(causes)}. Change that, or name another, which is then made."
+            )
+        subjects = consumer.get("filter_subjects") or [consumer.get("filter_subject", self.subject)]
+        if self.subject not in subjects:
+            raise SagaError(
+                f"Consumer {self.durable!r} reads {', '.join(map(repr, subjects))}, not "
+                f"{self.subject!r}. Give each source a durable name of its own."
+            )
+
+
+async def _only_stream(jetstream: JetStream, subject: str) -> str:
+    names = await jetstream.streams_of(subject)
+    # The widest subjects match those of dead letters too.
+    streams = [
+        name
+        for name in names
+        if not any(re.fullmatch(f"{re.escape(other)}-.+-dead", name) for other in names)
+    ]
+    if not streams:
+        raise SagaError(f"No stream holds the subject {subject!r}. Add one.")
+    if len(streams) > 1:
+        raise SagaError(
+            f"The subject {subject!r} is in the streams {', '.join(map(repr, streams))}, and a "
+            "consumer reads one. Give feed(...) a NatsSource for each stream's subject."
+        )
+    return streams[0]
 
 
 class _Link:
     def __init__(
-        self,
-        client: Client,
-        subscription: JetStreamContext.PullSubscription,
-        start: ConsumerInfo,
-        size: int,
+        self, jetstream: JetStream, puller: Puller, start: ConsumerInfo, subject: str
     ) -> None:
-        self._client, self._streams = client, client.jetstream(timeout=PATIENCE)
-        self._subscription, self._start, self._size = subscription, start, size
+        self._jetstream = jetstream
+        self._puller = puller
+        self._start = start
+        self._subject = subject
+        self._streams_checked = monotonic()
         # What a dead worker held returns only after ack_wait. Later messages must not overtake it.
-        held = start.num_ack_pending
-        self._wait_until = monotonic() + (start.config.ack_wait or 0) + 0.5 if held else 0
+        longest_wait = max([start.config.ack_wait or 0, *(start.config.backoff or ())])
+        self._wait_until = monotonic() + longest_wait + 0.5 if start.num_ack_pending else 0
 
     async def fetch(self) -> list[Incoming]:
         if monotonic() < self._wait_until:
             await asyncio.sleep(GLANCE)
             return []
-        try:
-            return list(map(_incoming, await self._subscription.fetch(self._size, GLANCE)))
-        except TimeoutError:
-            return []
+        return list(map(_incoming, await self._puller.pull()))
 
     async def keep(self, batch: Sequence[Incoming]) -> None:
         for message in batch:
@@ -156,26 +159,32 @@ class _Link:
             await message.raw.ack()
 
     async def bury(self, message: Incoming, reason: str) -> None:
-        place = await _dead_letters(self._streams, self._start)
+        place = await _dead_letters(self._jetstream.context, self._start)
         position = message.raw.metadata.sequence.stream
+        time = message.raw.metadata.timestamp.isoformat()
+        limit = self._jetstream.client.max_payload - SPARE
         headers = {
             name: value
             for name, value in message.headers.items()
             if not name.lower().startswith("nats-") and _HEADER_NAME.fullmatch(name)
         }
-        headers |= last_words(message, reason) | {"message_id": message.id}
-        headers["dead-letter-time"] = message.raw.metadata.timestamp.isoformat()
+        headers |= dead_letter_headers(message, reason)
+        headers |= {"message_id": message.id, "dead-letter-time": time}
+        headers = fitting(headers, min(MOST_HEADERS - SPARE, limit // 2), size_of)
         # With the added headers, a message that was near the server's limit needs two parts.
-        room = self._client.max_payload - sum(len(f"{it}".encode()) for it in headers.items()) - 500
-        parts = range(0, len(message.body) or 1, max(room, 1000))
+        parts = range(0, len(message.body) or 1, limit - size_of(headers))
         for number, first in enumerate(parts, 1):
-            part = {"dead-letter-part": f"{number}/{len(parts)}"}
-            part["Nats-Msg-Id"] = f"{position}-{number}-{headers['dead-letter-time']}"
+            part = {
+                "dead-letter-part": f"{number}/{len(parts)}",
+                "Nats-Msg-Id": f"{position}-{number}-{time}",
+            }
             body = message.body[first : first + parts.step]
-            await self._streams.publish(place, body, headers=headers | part)
+            await self._jetstream.context.publish(place, body, headers=headers | part)
 
     async def progress(self) -> Progress:
-        info = await self._subscription.consumer_info()
+        await self._check_streams()
+        streams = self._jetstream.context
+        info = await streams.consumer_info(self._start.stream_name, self._start.name)
         delivered = info.delivered.stream_seq if info.delivered else 0
         floor = info.ack_floor.stream_seq if info.ack_floor else 0
         done = floor if info.num_ack_pending else delivered
@@ -183,7 +192,14 @@ class _Link:
             self._wait_until = 0
         if not info.num_pending:
             return Progress(done, delivered)
-        return Progress(done, (await self._streams.stream_info(info.stream_name)).state.last_seq)
+        return Progress(done, (await streams.stream_info(info.stream_name)).state.last_seq)
+
+    async def _check_streams(self) -> None:
+        """Raises if a stream has been added that a wildcard covers, as nobody reads that one."""
+        wildcard = not {"*", ">"}.isdisjoint(self._subject.split("."))
+        if wildcard and monotonic() - self._streams_checked >= _CHECK_STREAMS_EVERY:
+            await _only_stream(self._jetstream, self._subject)
+            self._streams_checked = monotonic()
 
 
 async def _dead_letters(streams: JetStreamContext, consumer: ConsumerInfo) -> str:
@@ -192,24 +208,64 @@ async def _dead_letters(streams: JetStreamContext, consumer: ConsumerInfo) -> st
     try:
         await streams.stream_info(name)
     except NotFoundError:
-        await streams.add_stream(name=name, subjects=[name])
+        source = await streams.stream_info(consumer.stream_name)
+        await _add_dead_letters(streams, name, source.config)
     return name
 
 
+async def _replicate(streams: JetStreamContext, name: str, *, like: str) -> None:
+    """A dead letter may be a message's only copy, so it needs the replicas that the message had."""
+    needed = (await streams.stream_info(like)).config.num_replicas or 1
+    config = (await streams.stream_info(name)).config
+    if (config.num_replicas or 1) < needed:
+        await streams.update_stream(config, num_replicas=needed)
+
+
+async def _add_dead_letters(streams: JetStreamContext, name: str, source: StreamConfig) -> None:
+    config = StreamConfig(
+        name=name,
+        subjects=[name],
+        num_replicas=source.num_replicas,
+        placement=source.placement,
+        discard=DiscardPolicy.NEW,
+    )
+    try:
+        try:
+            await streams.add_stream(config)
+        except APIError as error:
+            if error.err_code != _MAX_BYTES_REQUIRED:
+                raise
+            await streams.add_stream(config, max_bytes=source.max_bytes)
+    except APIError as error:
+        raise SagaError(
+            f"NATS refused a stream for dead letters: {error.description}. "
+            f"Add one whose name and subject are {name!r}."
+        ) from None
+
+
 def _incoming(message: Msg) -> Incoming:
-    headers, about = message.headers or {}, message.metadata
+    headers = message.headers or {}
+    about = message.metadata
     named = {name.lower(): value for name, value in headers.items()}
     # The time tells a message from one in the same position of an earlier stream of that name.
     place = f"{about.stream}-{about.sequence.stream}-{about.timestamp:%Y%m%dT%H%M%S.%f}"
+    id = named.get("nats-msg-id") or named.get("message_id") or place
+    attributes: dict[str, str] = {}
+    problem = None
+    try:
+        attributes = decoded(attributes_in(headers))
+    except UnreadableError as error:
+        problem = str(error)
     return Incoming(
         raw=message,
         route=message.subject,
         body=message.data,
         headers=headers,
-        attributes={name: unquote(it) for name, it in attributes_in(headers).items()},
+        attributes=attributes,
         content_type=named.get("content-type"),
-        id=named.get("nats-msg-id") or named.get("message_id") or place,
+        id=place if REPLACED in id else id,  # Different binary ids may read as the same text.
         time=about.timestamp,
         type=named.get("type"),
         correlation_id=named.get("correlation_id"),
+        problem=problem,
     )

@@ -1,196 +1,272 @@
 """RabbitMQ. It does not tell one consumer what another holds, so one worker reads at a time.
 
 That worker alone fires timers. The others send commands, and stand by to take over.
+
+A quorum queue drops a message that it has delivered too often, as happens when workers restart
+while the store is down. So what it delivers for a second time is moved to a queue that has no such
+limit, and that queue is read first.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 from uuid import uuid4
 
-from aio_pika import Channel, DeliveryMode, Message
-from aio_pika.abc import AbstractIncomingMessage
-from aio_pika.exceptions import AMQPError
+from aiormq.abc import AbstractChannel, AbstractConnection, DeliveredMessage
+from aiormq.exceptions import AMQPError
 from attrs import field, frozen, validators
-from cloudevents.core.bindings import rabbitmq
 from faststream.rabbit import RabbitBroker, RabbitExchange, RabbitQueue
 from pamqp.commands import Basic
 
 from ...model.errors import SagaError
-from ...model.handlers import Context
-from ...model.storage import Codec
 from ..cloudevents.reading import as_text
-from ..cloudevents.writing import to_cloudevent
+from . import amqp
 from .feeding import GLANCE, PATIENCE, Link, Progress
-from .messages import Incoming, Route, Sender, Types, attributes_in, last_words, route_of, tracing
+from .messages import Incoming, Types, attributes_in, dead_letter_headers, fitting
+from .rabbit_queues import check_definition, check_existing, ensure, exists
 
 _STANDBY = 0.5
-_LONGEST_PROPERTY = 255
-
-
-def rabbit_sender(
-    broker: RabbitBroker,
-    routing_key: Route,
-    *,
-    exchange: RabbitExchange | str | None = None,
-    structured: bool = False,
-    source: str | None = None,
-    codec: Codec | None = None,
-) -> Sender:
-    """A handler that publishes each command as a CloudEvent, and waits until a queue has it."""
-    encode = rabbitmq.to_structured_event if structured else rabbitmq.to_binary_event
-
-    async def send(command: object, context: Context) -> None:
-        to, correlation = route_of(routing_key, command, context), context.correlation_id
-        message = encode(to_cloudevent(command, context, source=source, codec=codec))
-        answer = await broker.publish(
-            message.body,
-            exchange=exchange,
-            routing_key=to,
-            headers={**message.headers, **tracing(context)},
-            content_type=message.content_type,
-            message_id=context.idempotency_key,
-            correlation_id=correlation if len(correlation.encode()) <= _LONGEST_PROPERTY else None,
-            persist=True,
-            mandatory=True,
-            timeout=PATIENCE,
-        )
-        if not isinstance(answer, Basic.Ack):  # By default, FastStream does not raise for these.
-            raise SagaError(
-                f"RabbitMQ did not confirm that a queue took the command for {to!r}. "
-                "Bind a queue to that key, and keep publisher_confirms on."
-            )
-
-    return send
-
-
-def _as_queue(queue: RabbitQueue | str) -> RabbitQueue:
-    return RabbitQueue(queue, durable=True) if isinstance(queue, str) else queue
+_PERSISTENT = 2
+_ROUTING_HEADERS = ("CC", "BCC")
+"""The server sends a message to the routing keys in these as well."""
+_ORIGINAL_ROUTE = "x-delivery-route"
+"""The header that keeps a moved message's routing key."""
 
 
 @frozen(kw_only=True)
 class RabbitSource:
-    """The events in a queue. It is declared, and bound to `exchange` if one is given."""
+    """The events in a queue. It is declared, and bound to `exchange` if one is given.
+
+    A queue that is given by its name is taken as it is, or else made durable and classic.
+    """
 
     broker: RabbitBroker = field(kw_only=False)
-    queue: RabbitQueue = field(kw_only=False, converter=_as_queue)
+    queue: RabbitQueue | str = field(kw_only=False)
     exchange: RabbitExchange | None = None
     types: Types = field(factory=dict)
     batch: int = field(default=200, validator=[validators.ge(1), validators.le(30_000)])
     exclusive: ClassVar[bool] = True
 
+    @property
+    def _name(self) -> str:
+        return self.queue if isinstance(self.queue, str) else self.queue.name
+
     async def prepare(self) -> str:
-        await self.broker.connect()
-        queue = await self.broker.declare_queue(self.queue)
-        if self.exchange:
-            exchange = await self.broker.declare_exchange(self.exchange)
-            await queue.bind(exchange, self.queue.routing(), arguments=self.queue.bind_arguments)
-        return (await self.broker.declare_queue(_as_queue(_dead_letters(queue.name)))).name
+        async with amqp.connected(self.broker) as connection:
+            definition = await self._checked_definition(connection)
+            queue = await self.broker.declare_queue(definition)
+            if self.exchange:
+                exchange = await self.broker.declare_exchange(self.exchange)
+                arguments = definition.bind_arguments
+                await queue.bind(exchange, definition.routing(), arguments=arguments)
+            for name in (_dead_letters(self._name), _redelivered(self._name), _lock(self._name)):
+                await ensure(connection, name)
+        return _dead_letters(self._name)
+
+    async def _checked_definition(self, connection: AbstractConnection) -> RabbitQueue:
+        queue = self.queue
+        if isinstance(queue, str):
+            queue = RabbitQueue(queue, durable=True, declare=not await exists(connection, queue))
+        if queue.declare:
+            check_definition(queue)
+        else:
+            await check_existing(connection, queue.name)
+        return queue
 
     @asynccontextmanager
     async def link(self) -> AsyncIterator[Link]:
-        # Not a channel that restores itself: its claim, and what it held, must end with it.
-        channel = Channel(await self.broker.connect(), on_return_raises=True)
-        await channel.initialize(PATIENCE)
-        try:
-            # The next batch arrives while one is being committed.
-            await channel.set_qos(2 * self.batch, timeout=PATIENCE)
-            yield _Link(channel, self.queue.name, self.batch)
-        finally:
-            with suppress(AMQPError, RuntimeError):
-                await channel.close()
+        async with amqp.connected(self.broker) as connection:
+            for name in (_redelivered(self._name), _lock(self._name)):
+                await ensure(connection, name)  # Operators may delete them.
+            # One channel, so that the lock and all unacknowledged messages are given up together.
+            channel = await connection.channel(timeout=PATIENCE)
+            try:
+                # The next batch arrives while one is being committed.
+                await channel.basic_qos(prefetch_count=2 * self.batch, timeout=PATIENCE)
+                yield _Link(connection, channel, self._name, self.batch)
+            finally:
+                with suppress(AMQPError, RuntimeError, TimeoutError):
+                    await asyncio.wait_for(channel.close(), PATIENCE)
 
 
 class _Link:
-    def __init__(self, channel: Channel, queue: str, size: int) -> None:
-        self._channel, self._queue, self._size = channel, queue, size
-        self._arrived = asyncio.Queue[AbstractIncomingMessage]()
-        self._reading, self._done = False, 0
+    def __init__(
+        self, connection: AbstractConnection, channel: AbstractChannel, queue: str, size: int
+    ) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._queue = queue
+        self._size = size
+        self._arrived = deque[DeliveredMessage]()
+        self._arrival = asyncio.Event()
+        self._has_lock = False
+        self._consuming = False
+        self._any_moved = True
+        self._done = 0
 
     async def fetch(self) -> list[Incoming]:
-        if not self._reading and not await self._take_over():
+        if not self._has_lock and not await self._take_lock():
             await asyncio.sleep(_STANDBY)
-        batch = []
-        with suppress(TimeoutError):
-            async with asyncio.timeout(GLANCE):
-                batch.append(await self._arrived.get())
-        while len(batch) < self._size and not self._arrived.empty():
-            batch.append(self._arrived.get_nowait())
-        return list(map(_incoming, batch))
+            return []
+        if self._any_moved and (moved := await self._fetch_moved()):
+            return moved
+        await self._await_deliveries()
+        if any(map(_nears_delivery_limit, self._arrived)):
+            await self._move_redelivered()
+            return await self._fetch_moved()
+        count = min(self._size, len(self._arrived))
+        return [_incoming(self._arrived.popleft()) for _ in range(count)]
 
-    async def _take_over(self) -> bool:
-        # Quorum queues have no exclusive consumers, so the claim is on an empty classic queue.
-        lock = await self._channel.declare_queue(
-            f"{self._queue}.lock",
-            durable=True,
-            arguments={"x-queue-type": "classic"},
-            timeout=PATIENCE,
-        )
-        queue = await self._channel.declare_queue(self._queue, passive=True, timeout=PATIENCE)
-        if not lock.declaration_result.consumer_count:
-            await lock.consume(_pass_over, exclusive=True, timeout=PATIENCE)
-            await queue.consume(self._arrived.put, timeout=PATIENCE)
-            self._reading = True
-        return self._reading
+    async def _take_lock(self) -> bool:
+        # Quorum queues have no exclusive consumers, so the lock is on an empty classic queue.
+        lock = _lock(self._queue)
+        if not (await self._state_of(lock)).consumer_count:
+            await self._channel.basic_consume(lock, amqp.ignore, exclusive=True, timeout=PATIENCE)
+            self._has_lock = True
+        return self._has_lock
+
+    async def _await_deliveries(self) -> None:
+        if not self._consuming:
+            await self._channel.basic_consume(self._queue, self._receive, timeout=PATIENCE)
+            self._consuming = True
+        if not self._arrived:
+            self._arrival.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(GLANCE):
+                    await self._arrival.wait()
+
+    async def _receive(self, message: DeliveredMessage) -> None:
+        self._arrived.append(message)
+        self._arrival.set()
+
+    async def _move_redelivered(self) -> None:
+        """All that arrived with them are moved too, which keeps their order."""
+        place = _redelivered(self._queue)
+        while any(map(_nears_delivery_limit, self._arrived)):
+            messages = list(map(_incoming, self._arrived))
+            self._arrived.clear()
+            await asyncio.gather(
+                *(self._copy(each, place, {_ORIGINAL_ROUTE: each.route}) for each in messages)
+            )
+            await self._channel.basic_ack(messages[-1].raw.delivery_tag, multiple=True)
+            await self._undelivered()
+
+    async def _fetch_moved(self) -> list[Incoming]:
+        batch: list[Incoming] = []
+        self._any_moved = True
+        while self._any_moved and len(batch) < self._size:
+            message = await self._channel.basic_get(_redelivered(self._queue), timeout=PATIENCE)
+            if _was_moved(message):
+                batch.append(_incoming(message))
+            else:
+                self._any_moved = False
+        return batch
 
     async def keep(self, batch: Sequence[Incoming]) -> None:
         """They are ours for as long as the channel is open."""
 
     async def acknowledge(self, batch: Sequence[Incoming]) -> None:
-        await batch[-1].raw.ack(multiple=True)
+        if _was_moved(batch[0].raw):  # Messages that arrived before them may still be waiting.
+            for message in batch:
+                await self._channel.basic_ack(message.raw.delivery_tag)
+        else:
+            await self._channel.basic_ack(batch[-1].raw.delivery_tag, multiple=True)
         self._done += len(batch)
 
     async def bury(self, message: Incoming, reason: str) -> None:
-        raw: AbstractIncomingMessage = message.raw
-        letter = Message(
-            raw.body,
-            headers={**raw.headers, **last_words(message, reason)},
-            content_type=raw.content_type,
-            content_encoding=raw.content_encoding,
-            correlation_id=raw.correlation_id,
+        place = _dead_letters(self._queue)
+        await ensure(self._connection, place)  # Operators may delete it.
+        await self._copy(message, place, dead_letter_headers(message, reason))
+
+    async def _copy(self, message: Incoming, queue: str, added: Mapping[str, str]) -> None:
+        """Returns once that queue, and no other, has the message."""
+        original = message.raw.header.properties
+        headers: dict[str, Any] = {
+            name: amqp.writable(value)
+            for name, value in (original.headers or {}).items()
+            if name not in (*_ROUTING_HEADERS, _ORIGINAL_ROUTE)
+        }
+        room = amqp.room_for_headers(self._connection)
+        headers = fitting({**headers, **added}, room, amqp.size_of)
+        properties = Basic.Properties(
+            headers=headers,
+            content_type=original.content_type,
+            content_encoding=original.content_encoding,
+            correlation_id=original.correlation_id,
             message_id=message.id,
-            timestamp=raw.timestamp,
-            type=raw.type,
-            delivery_mode=DeliveryMode.PERSISTENT,
+            timestamp=original.timestamp,
+            message_type=original.message_type,
+            delivery_mode=_PERSISTENT,
         )
-        name = _dead_letters(self._queue)
-        await self._channel.declare_queue(name, durable=True, timeout=PATIENCE)  # If deleted.
-        await self._channel.default_exchange.publish(letter, name, timeout=PATIENCE)
+        await self._channel.basic_publish(
+            message.body, routing_key=queue, properties=properties, mandatory=True, timeout=PATIENCE
+        )
 
     async def progress(self) -> Progress | None:
-        if not self._reading:
+        if not self._has_lock:
             return None
-        ready = await self._ready()
-        await self._ready()  # Deliveries that the count left out may follow it, but not this.
-        return Progress(self._done, self._done + self._arrived.qsize() + ready)
+        moved = (await self._state_of(_redelivered(self._queue))).message_count or 0
+        self._any_moved = moved > 0
+        undelivered = await self._undelivered()
+        return Progress(self._done, self._done + moved + len(self._arrived) + undelivered)
 
-    async def _ready(self) -> int:
-        queue = await self._channel.declare_queue(self._queue, passive=True, timeout=PATIENCE)
-        if not queue.declaration_result.consumer_count:
+    async def _undelivered(self) -> int:
+        """How many messages wait in the queue. All the others have arrived when it returns."""
+        state = await self._state_of(self._queue)
+        if self._consuming and not state.consumer_count:
             raise SagaError(f"RabbitMQ has stopped delivering from {self._queue!r}.")
-        return queue.declaration_result.message_count or 0
+        # Deliveries that the count left out may follow its answer, but not a second one.
+        await self._state_of(self._queue)
+        return state.message_count or 0
 
-
-async def _pass_over(message: AbstractIncomingMessage) -> None:
-    """Nothing is sent to the queue that is only a lock."""
+    async def _state_of(self, queue: str) -> Any:
+        return await self._channel.queue_declare(queue, passive=True, timeout=PATIENCE)
 
 
 def _dead_letters(queue: str) -> str:
     return f"{queue}.dead"
 
 
-def _incoming(message: AbstractIncomingMessage) -> Incoming:
-    headers = {name: as_text(it) for name, it in message.headers.items() if it is not None}
+def _redelivered(queue: str) -> str:
+    return f"{queue}.redelivered"
+
+
+def _lock(queue: str) -> str:
+    return f"{queue}.lock"
+
+
+def _nears_delivery_limit(message: DeliveredMessage) -> bool:
+    """Only a quorum queue counts deliveries."""
+    counted = "x-delivery-count" in (message.header.properties.headers or {})
+    return counted and bool(message.redelivered)
+
+
+def _was_moved(message: DeliveredMessage) -> bool:
+    """Moved messages are asked for one by one, and the others are delivered to a consumer."""
+    return isinstance(message.delivery, Basic.GetOk)
+
+
+def _incoming(message: DeliveredMessage) -> Incoming:
+    properties = message.header.properties
+    headers = {
+        name: as_text(value)
+        for name, value in (properties.headers or {}).items()
+        if value is not None and name not in _ROUTING_HEADERS
+    }
+    route = headers.get(_ORIGINAL_ROUTE) if _was_moved(message) else None
+    undecoded = amqp.UNDECODED_HEADERS in headers
     return Incoming(
         raw=message,
-        route=message.routing_key or message.exchange or "amqp",
+        route=route or message.routing_key or message.exchange or "amqp",
         body=message.body,
         headers=headers,
         attributes=attributes_in(headers),
-        content_type=message.content_type,
-        id=message.message_id or uuid4().hex,
-        time=message.timestamp,
-        type=message.type or headers.get("type"),
-        correlation_id=message.correlation_id,
+        content_type=properties.content_type,
+        id=properties.message_id or uuid4().hex,
+        time=properties.timestamp,
+        type=properties.message_type or headers.get("type"),
+        correlation_id=properties.correlation_id,
+        problem="Its headers cannot be decoded." if undecoded else None,
     )
