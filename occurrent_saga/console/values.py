@@ -11,7 +11,7 @@ from attrs import frozen
 from msgspec import Struct, structs
 
 from ..model.storage import stored_name
-from ..stores.codec import MASK_TEXT
+from ..codec import MASK_TEXT
 from .words import clipped
 
 

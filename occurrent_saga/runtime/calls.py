@@ -32,7 +32,7 @@ from ..model.inputs import (
 )
 from ..model.moments import FOREVER, MICROSECOND, to_micros, to_moment
 from ..model.storage import stored_name
-from ..stores.codec import Leftovers
+from ..codec import Leftovers
 from ..stores.interface import Key
 from .catalog import Definition
 from .engine import Process

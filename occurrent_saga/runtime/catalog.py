@@ -16,7 +16,7 @@ from ..model.inputs import Signal, Timeout
 from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
 from ..model.types import ByType, classes, parametrised, subclasses
-from ..stores.codec import Serializer
+from ..codec import Serializer
 from ..stores.interface import Key
 from .messages import DUPLICATE, MAX_ID_BYTES, Disposition, Message, checked_id
 

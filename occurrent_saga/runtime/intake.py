@@ -16,7 +16,7 @@ from ..model.ids import uuid7
 from ..model.inputs import Begun, Envelope, Metadata, Signal, Timeout
 from ..model.moments import to_micros
 from ..model.saga import Saga, SagaId
-from ..stores.codec import MAX_BYTES
+from ..codec import MAX_BYTES
 from ..stores.interface import Store
 from .desk import Deliveries, Desk, Unit
 from .dispatcher import BATCH

@@ -14,7 +14,7 @@ from ..model.inputs import NO_HEADERS, NO_METADATA, Envelope, Metadata
 from ..model.moments import require_zone, to_micros, to_moment
 from ..model.storage import stored_name
 from ..model.text import id_text, to_json
-from ..stores.codec import Serializer
+from ..codec import Serializer
 from ..stores.interface import Event
 
 MAX_ID_BYTES = 1000

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import json
 
-from ..stores.codec import Leftovers
+from ..codec import Leftovers
 from .messages import metadata_of
 from .working_copy import UNREAD, Outgoing, WorkingCopy
 

@@ -13,7 +13,7 @@ from ..model.inputs import Envelope, Timeout
 from ..model.moments import FOREVER, MICROSECOND, to_micros, to_moment
 from ..model.saga import Saga, SagaId
 from ..model.trail import Trail
-from ..stores.codec import Serializer, with_masked_repr
+from ..codec import Serializer, with_masked_repr
 from ..stores.interface import ACTIVE, COMPLETED, VISIBLE, Key, Query, Row, Store
 from .catalog import Catalog, Definition, Program
 from .clock import Clock, SystemClock

@@ -22,7 +22,7 @@ from ..model.outline import Outline
 from ..model.saga import Saga
 from ..model.storage import Codec
 from ..model.text import to_json
-from ..stores.codec.enums import is_numbered_by_position, misreading, values_of
+from ..codec.enums import is_numbered_by_position, misreading, values_of
 from ..stores.interface import (
     ACTIVE,
     COMPLETED,

@@ -14,7 +14,7 @@ from ..model.inputs import NO_METADATA, Metadata
 from ..model.moments import to_moment
 from ..model.text import to_json
 from ..model.trail import Trail
-from ..stores.codec import Leftovers
+from ..codec import Leftovers
 from ..stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Event, Key, Row
 from .catalog import Definition, Program
 from .journal import Doc, EffectDoc, Journal, Line, Read

@@ -1,188 +1,75 @@
-"""What a runner needs of a store: batches in, one commit out, and no saga logic.
+"""What a runner needs of a store, as a few small protocols. A store holds no saga logic.
 
-A store holds a log of events, a row for each instance, and each instance's journal. Times are
-microseconds since 1970. Every method is safe to call from any thread, and reports its own faults
-as `StoreError`.
+It keeps a log of events, a row for each instance, and each instance's journal. Every method is safe
+to call from any thread, and reports its own faults as `StoreError`. Whatever interrupts a method,
+such as an exception from a signal handler, leaves its write whole or absent, and the store usable.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol
 
-from attrs import frozen
-from msgspec import Struct
-
-from ..model.errors import ConflictError
-
-Key: TypeAlias = tuple[str, str]
-"""A saga's name and an instance's id, or an event's source and id."""
-
-FORMAT = 1
-
-ACTIVE, PARKED, COMPLETED = "active", "parked", "completed"
-EARLY = "early"
-"""Not an instance yet: the row only holds events that came before their start."""
-GONE = "gone"
-"""Not an instance any more: the row only holds an audit trail."""
-VISIBLE = (ACTIVE, PARKED, COMPLETED)
+from ..model.errors import ConflictError, StoreError
+from ..model.events import Event, Key
+from .values import Batch, Edition, Entry, Group, Kept, Query, Quota, Row, Scope, Span, Work
 
 
 class RewoundError(ConflictError):
     """The store may have lost its last commits, so nothing read from it before can be trusted."""
 
 
-class Event(Struct, frozen=True, gc=False, array_like=True):
-    source: str
-    id: str
-    body: str
-    time: int | None
-    """The publisher's, if it gave one."""
-    arrived: int
-    correlation: str | None
-    """None if it is the event's own id."""
-    causation: str | None
-    headers: str | None
-
-    @property
-    def key(self) -> Key:
-        return self.source, self.id
+class LockedError(StoreError):
+    """Another open transaction has locked a row or an event's id. Nothing was stored."""
 
 
-class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
-    """An instance. The fields from `version` to `state` change only along with a journal entry."""
-
-    saga: str
-    id: str
-    born: int
-    revision: int
-    """Goes up by one with every write."""
-    version: int
-    """The position of the last journal entry."""
-    status: str
-    step: str
-    shape: str
-    """What code must have to run it, so that a release is checked by groups and not by rows."""
-    changed: int
-    due: int | None
-    """When its next timer fires."""
-    state: str | None
-    ready: int | None
-    """From when a worker may claim it."""
-    needs: int
-    """The lowest edition that may claim it or fire its timers."""
-    review: bool
-    """Whether only a worker that reconciles may claim it."""
-    ledger: str
-    owner: str | None
-
-    @property
-    def key(self) -> Key:
-        return self.saga, self.id
+class RefusedError(StoreError):
+    """The database will never take this request, as it is too large or holds a value it rejects."""
 
 
-class Entry(Struct, frozen=True, gc=False):
-    saga: str
-    id: str
-    born: int
-    position: int
-    doc: str
-    event: Event | None
-    """The event of the log that it names. That is stored once, however many entries name it."""
-
-
-class Span(NamedTuple):
-    """An instance's journal from position `first` to `last`, both included."""
-
-    saga: str
-    id: str
-    born: int
-    first: int
-    last: int
-
-
-class Batch(Struct):
-    """All of this is stored or none. Each changed or removed row must follow the stored one:
-    the same `born`, and a `revision` that is one higher."""
-
-    events: list[Event] = []
-    entries: list[Entry] = []
-    created: list[Row] = []
-    changed: list[Row] = []
-    """Written without their `owner`."""
-    worked: list[Row] = []
-    """Must be claimed by `worker`. Written with their `owner`: that worker, or None."""
-    removed: list[Row] = []
-    """Deleted, with their journals."""
-    worker: str | None = None
-    durable: bool = False
-    """If false, a power cut may take the whole batch back."""
-
-
-@frozen
-class Scope:
-    """The rows that a worker can serve: its edition of each saga, and whether it reconciles."""
-
-    editions: Mapping[str, int]
-    reviews: bool = False
-
-
-class Work(NamedTuple):
-    rows: list[Row]
-    """Now claimed, in order of `ready`."""
-    ready: int | None
-    """The earliest `ready` among the rows that are left to claim."""
-    due: int | None
-    """The earliest `due` in scope."""
-    orphans: tuple[Key, ...] = ()
-    """Those of `rows` that a worker still had when it died."""
-
-
-@frozen(kw_only=True)
-class Query:
-    statuses: tuple[str, ...] = VISIBLE
-    saga: str | None = None
-    step: str | None = None
-    shape: str | None = None
-    id_prefix: str | None = None
-    changed_by: int | None = None
-    due_by: int | None = None
-    ready_by: int | None = None
-    ready_from: int | None = None
-    """Only given along with `ready_by`."""
-
-
-class Group(NamedTuple):
-    status: str
-    saga: str
-    step: str
-    shape: str
-
-
-class Edition(NamedTuple):
-    """One release's definitions of a saga. A higher `number` is a newer release."""
-
-    saga: str
-    number: int
-    doc: str
-
-
-class Store(Protocol):
+class Instances(Protocol):
     def commit(self, batch: Batch) -> None:
-        """Raises `ConflictError` if a row is stale or not claimed, or a row or event exists."""
+        """Raises `ConflictError` if a row or event exists, or a condition of the batch fails."""
 
-    def load(self, keys: Sequence[Key]) -> list[Row]:
-        """The rows that exist, in any order."""
+    def load(self, keys: Sequence[Key], max_bytes: int | None = None) -> list[Row]:
+        """The rows that exist, in any order.
 
-    def seen(self, ids: Sequence[Key]) -> set[Key]:
-        """Those of these events that were stored, pruned ones included."""
+        Raises `RefusedError`, without fetching them all, if their `state` and `progress` together
+        are longer than `max_bytes`.
+        """
+
+    def reserve(self, keys: Sequence[Key]) -> list[Row]:
+        """Raise the revisions of these rows by one, and load them, in one step.
+
+        That outdates other writers' copies, so a writer that keeps losing races gets its turn.
+        It need not be durable. A row that stays locked raises `LockedError` within moments.
+        """
 
     def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
         """For each span, its entries in order."""
 
+
+class EventLog(Protocol):
+    def seen(self, ids: Sequence[Key]) -> set[Key]:
+        """Those of these events that were stored, pruned ones included."""
+
     def log(
         self, after: int, limit: int, correlation: str | None = None
     ) -> list[tuple[int, Event]]:
-        """Events with their positions, in order. Paging by position never skips one."""
+        """Committed events with their positions, in order. It waits for no open transaction."""
 
+    def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
+        """The first events that are kept for a saga after a position, in order.
+
+        It may give fewer than `limit` if they are large, but gives one if there is one.
+        """
+
+    def kept_for(self, id: Key) -> set[str]:
+        """The sagas for which an event is kept."""
+
+    def count_kept(self) -> dict[str, int]:
+        """For each saga that has kept events, their number."""
+
+
+class Claims(Protocol):
     def join(self) -> str:
         """Register a worker. Its claims hold until it leaves or dies."""
 
@@ -191,8 +78,11 @@ class Store(Protocol):
     def holds(self, worker: str) -> bool:
         """Whether the worker's claims are sure to hold still. Asked before every call."""
 
-    def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
-        """Claim up to `limit` ready rows that no live worker has. No revision changes."""
+    def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
+        """Claim rows that no live worker has, for each quota. No revision changes.
+
+        Its cost does not grow with the rows of other queues or other sagas.
+        """
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         """Give up the worker's claims, except those in `keep`."""
@@ -203,25 +93,39 @@ class Store(Protocol):
     def changes(self) -> int:
         """A number that differs after another process has committed work. Cheap to ask often."""
 
+
+class Listings(Protocol):
     def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
         """Rows in order of saga and id."""
 
     def count(self, query: Query) -> int: ...
 
+    def count_held(self) -> dict[tuple[str, str], int]:
+        """The sum of the rows' `held` for each saga and status, where that is above zero."""
+
     def groups(self) -> list[Group]:
         """Each combination that some row has, at a cost that does not grow with the rows."""
 
-    def editions(self) -> list[Edition]: ...
+
+class Editions(Protocol):
+    def editions(self) -> list[Edition]:
+        """Every registration, in order of generation."""
 
     def register(self, edition: Edition) -> None:
-        """Raises `ConflictError` if the saga has an edition of that number."""
+        """Raises `ConflictError` if a registration has that generation."""
 
-    def prune(self, before: int, forget_before: int | None) -> int:
+
+class Store(Instances, EventLog, Claims, Listings, Editions, Protocol):
+    def prune(
+        self, before: int, forget_before: int | None, early_before: Mapping[str, int] | None = None
+    ) -> int:
         """Empty the rows that are completed, have nothing `ready` and last changed by `before`.
 
-        Each loses its journal and state, and is deleted if it changed by `forget_before`. Early and
-        gone rows that changed by `before` are deleted. Events that no journal names lose their
-        content, or are deleted, by the same two times. Gives the number of rows emptied or deleted.
+        Each loses its journal, its state and its count of held events, and is deleted if it changed
+        by `forget_before`. Gone and early rows that changed by `before` are deleted, but an early
+        one only if it also changed by the time that `early_before` has for its saga. Events that
+        are not kept, and that no journal names, lose their content or are deleted by the same two
+        times. Gives the number of rows emptied or deleted.
         """
 
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ import attrs
 from msgspec import Struct
 from returns.result import Failure, Success
 
-from ..stores.codec.records import is_record
+from ..codec.records import is_record
 
 Path: TypeAlias = tuple[str, ...]
 

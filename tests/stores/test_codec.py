@@ -49,7 +49,7 @@ from occurrent_saga import (
     saga,
     stored,
 )
-from occurrent_saga.stores.codec import MAX_BYTES, Serializer
+from occurrent_saga.codec import MAX_BYTES, Serializer
 
 T = TypeVar("T")
 PARIS = ZoneInfo("Europe/Paris")

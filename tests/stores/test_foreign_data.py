@@ -6,7 +6,7 @@ import pytest
 from attrs import field, frozen, validators
 
 from occurrent_saga import Runner, UnreadableError, stateless
-from occurrent_saga.stores.codec import Serializer
+from occurrent_saga.codec import Serializer
 from tests.stores.test_shortcuts import Colour, holder
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec import json
 
 from occurrent_saga import EncodingError
-from occurrent_saga.stores.codec import Serializer
+from occurrent_saga.codec import Serializer
 
 
 class Colour(Enum):

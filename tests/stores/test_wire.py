@@ -13,7 +13,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from occurrent_saga import Reader, Runner, UnreadableError, stateless, stored
-from occurrent_saga.stores.codec import Serializer
+from occurrent_saga.codec import Serializer
 
 
 def runner_for(cls):

@@ -14,7 +14,7 @@ from ...model.errors import UnreadableError
 from ...model.inputs import Envelope
 from ...runtime.reader import Reader
 from ...runtime.runner import Runner
-from ...stores.codec import MAX_BYTES
+from ...codec import MAX_BYTES
 from .reading import MAX_MESSAGE, from_cloudevent, structured
 from .writing import parts_of
 

@@ -20,7 +20,7 @@ from ...model.moments import require_zone
 from ...runtime.async_runner import AsyncRunner
 from ...runtime.messages import checked_headers, checked_id
 from ...runtime.runner import Runner
-from ...stores.codec import MAX_BYTES
+from ...codec import MAX_BYTES
 from .attributes import (
     BARE,
     CAUSATION,

@@ -15,7 +15,7 @@ from ...model.errors import EncodingError, UnreadableError
 from ...model.handlers import Context
 from ...model.inputs import NO_METADATA, Envelope
 from ...model.storage import Codec
-from ...stores.codec import Serializer
+from ...codec import Serializer
 from .attributes import (
     BARE,
     CAUSATION,

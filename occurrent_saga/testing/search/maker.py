@@ -18,8 +18,8 @@ from hypothesis.errors import InvalidArgument
 from typing_extensions import is_typeddict
 
 from ...model.types import members, subclasses
-from ...stores.codec.names import Names
-from ...stores.codec.records import is_record
+from ...codec.names import Names
+from ...codec.records import is_record
 from ..script import START
 from ..values import construct, leaves
 from .dice import Dice

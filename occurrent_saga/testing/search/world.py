@@ -14,8 +14,8 @@ from ...model.inputs import NO_HEADERS, Begun, Envelope, Metadata, Signal
 from ...model.saga import Saga
 from ...model.storage import Codec, stored_name
 from ...model.types import ByType, classes
-from ...stores.codec.names import Names
-from ...stores.codec.records import is_record
+from ...codec.names import Names
+from ...codec.records import is_record
 from ..script import START, Fault
 from ..simulation import Engine
 from ..values import changed, fields

@@ -13,7 +13,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
-from ...model.types import members
+from ..model.types import members
 from .names import Names
 from .records import is_record
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from threading import local
 from typing import Any
 
-from ...model.errors import UnreadableError
+from ..model.errors import UnreadableError
 from .evolution import Data, fields_of
 from .records import is_record
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import json
 
-from ...model.errors import EncodingError, UnreadableError
-from ...model.storage import Codec, stored_name
-from ...model.text import to_json
+from ..model.errors import EncodingError, UnreadableError
+from ..model.storage import Codec, stored_name
+from ..model.text import to_json
 from .hooks import Hooks
 from .leftovers import Leftovers
 from .names import Names

@@ -7,7 +7,7 @@ from math import isfinite, isnan
 from threading import local
 from typing import Any
 
-from ...model.storage import stored_name
+from ..model.storage import stored_name
 
 Hook = Callable[[Any], Any]
 Pair = tuple[Hook, Hook]

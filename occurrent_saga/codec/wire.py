@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from ...model.storage import Schema, schema_of
-from ...model.types import members
+from ..model.storage import Schema, schema_of
+from ..model.types import members
 from .evolution import Data, cast
 from .hooks import Hooks
 from .pairs import Misfit, Pair, misfit

@@ -14,8 +14,8 @@ from typing import Any, Final, Literal, get_args, get_origin
 
 from typing_extensions import is_protocol, is_typeddict
 
-from ...model.storage import Codec, schema_of
-from ...model.types import members
+from ..model.storage import Codec, schema_of
+from ..model.types import members
 from .dumper import record_dumper
 from .evolution import cast
 from .leftovers import Carrier

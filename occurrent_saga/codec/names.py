@@ -13,9 +13,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from typing_extensions import get_type_hints, is_typeddict
 
-from ...model.errors import DefinitionError
-from ...model.storage import schema_of, stored_name
-from ...model.types import members, subclasses
+from ..model.errors import DefinitionError
+from ..model.storage import schema_of, stored_name
+from ..model.types import members, subclasses
 from .pairs import is_secret
 from .records import Field, Record, describe, is_record
 from .scalars import SCALARS

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from ...model.storage import Schema
+from ..model.storage import Schema
 from .pairs import Misfit
 
 Data = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from ...model.moments import MICROSECOND
+from ..model.moments import MICROSECOND
 
 
 def _dump_zoned(value: datetime | time) -> str:
