@@ -1,66 +1,71 @@
 """What the SQL stores share: every statement that reads the same in both dialects."""
 
+import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
-from itertools import chain, starmap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import starmap
 from operator import attrgetter
-from typing import Any, ClassVar, TypeAlias
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from .interface import (
-    COMPLETED,
-    EARLY,
-    GONE,
-    Edition,
-    Entry,
-    Event,
-    Group,
-    Key,
-    Query,
-    Row,
-    Scope,
-    Span,
-    Work,
-)
+from ..model.errors import StoreError
+from ..model.events import Event, Key
+from . import version1
+from .sizes import KEPT_BYTES
+from .values import COMPLETED, EARLY, FORMAT, GONE, Edition, Entry, Group, Kept, Query, Row, Span
 
-ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
-EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
+T = TypeVar("T")
 
+Run: TypeAlias = Callable[[str, Sequence[Any]], list[Any]]
+"""Runs one statement with its parameters, and gives its rows."""
 _Revision: TypeAlias = tuple[str, str, int, int]
 """A row's saga, id, birth and revision."""
 
+ROW = ", ".join(Row.__struct_fields__)
+_EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
+_EDITION = ", ".join(Edition._fields)
+
 _PRUNE_AT_ONCE = 2000
 _EARLIEST = -(2**63)
-_POSITION, _READY = attrgetter("position"), attrgetter("ready")
+_POSITION = attrgetter("position")
 
 
-def served(scope: Scope) -> str:
-    """Takes the parameters `editions(scope)`."""
-    cases = " WHEN ? THEN ?" * len(scope.editions) or " WHEN '' THEN 0"
-    return f"needs <= CASE saga{cases} END"
+def definitions(schema: Path) -> dict[str, str]:
+    """The statements of a schema's file, by the name of what each creates."""
+    statements = re.finditer(
+        r"^CREATE [A-Z ]+ (\w+).*?;$(?=\n\n|\nCREATE|\n--|\n\Z)",
+        schema.read_text(encoding="utf-8"),
+        re.MULTILINE | re.DOTALL,
+    )
+    return {match[1]: match[0] for match in statements}
 
 
-def editions(scope: Scope) -> list[Any]:
-    return list(chain(*scope.editions.items()))
-
-
-def claimed_work(claimed: list[Any], ready: int | None, due: int | None) -> Work:
-    """Each of `claimed` has a row's columns, and then whether it had an owner."""
-    rows = sorted([Row(*it[:-1]) for it in claimed], key=_READY)
-    return Work(rows, ready, due, tuple([it[:2] for it in claimed if it[-1]]))
+def check_format(version: int, store: object) -> int:
+    if not 1 <= version <= FORMAT:
+        raise StoreError(
+            f"{store} has format version {version}, and this release reads up to version "
+            f"{FORMAT}. It was written by a newer release: upgrade occurrent-saga."
+        )
+    return version
 
 
 class SqlStore:
     """Statements take `?` parameters. A subclass runs them, and writes commits and claims."""
 
-    ABANDONED: ClassVar[str] = "owner NOT IN (SELECT id FROM workers)"
+    _BYTES: ClassVar[str]
+    """An expression for the length of a text, with `{}` for the text."""
 
-    def _run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
-        """Run one statement and give its rows."""
+    def _format(self, *, refresh: bool = False) -> int:
+        """The store's format version as it was last seen, or with `refresh` as it is now."""
         raise NotImplementedError
 
-    def _transaction(self) -> AbstractContextManager[object]:
-        """Make the statements that this thread runs inside it one durable commit."""
+    def _fetch(self, sql: str, params: Sequence[Any], often: bool) -> list[Any]:
+        """Run a query. One that is run `often` has a best plan that no parameter changes."""
+        raise NotImplementedError
+
+    def _transact(self, work: Callable[[Run], T]) -> T:
+        """Make `work` one durable commit, in the current format. It may be called again."""
         raise NotImplementedError
 
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
@@ -71,91 +76,128 @@ class SqlStore:
         """A join that looks up the rows on its left one by one, whatever the planner believes."""
         return f"{kind} JOIN {table} {alias} ON {on}"
 
-    def _look_up(self, sql: str, params: Sequence[Any]) -> list[Any]:
-        """Run a frequent query, whose best plan does not depend on its parameters."""
-        return self._run(sql, params)
+    def _read(self, sql: str, params: Sequence[Any] = (), *, often: bool = False) -> list[Any]:
+        return self._in_any_format(lambda query: self._fetch(query, params, often), sql)
 
-    def _log_end(self) -> int:
-        """A position up to which no further event can appear."""
-        return sys.maxsize
+    def _in_any_format(self, fetch: Callable[[str], T], sql: str) -> T:
+        """Reading migrates nothing, but another process may migrate the store at any moment."""
+        if self._format() < FORMAT:
+            try:
+                return fetch(version1.translate(sql))
+            except StoreError:
+                if self._format(refresh=True) < FORMAT:
+                    raise
+        return fetch(sql)
 
-    def load(self, keys: Sequence[Key]) -> list[Row]:
+    # Instances
+
+    def _rows_by_key(self, keys: Sequence[Key]) -> tuple[str, list[Any]]:
+        """A FROM clause, with its parameters, in which the rows are `i`."""
         table, params = self._table(keys, saga=str, id=str)
-        rows = self._join("instances", "i", "i.saga = k.saga AND i.id = k.id")
-        return list(starmap(Row, self._look_up(f"SELECT {ROW} FROM {table} k {rows}", params)))
+        rows = self._join("saga_instances", "i", "i.saga = k.saga AND i.id = k.id")
+        return f"{table} k {rows}", params
 
-    def seen(self, ids: Sequence[Key]) -> set[Key]:
-        table, params = self._table(ids, source=str, id=str)
-        events = self._join("events", "e", "e.source = k.source AND e.id = k.id")
-        return set(self._look_up(f"SELECT e.source, e.id FROM {table} k {events}", params))
+    def _reserve_statement(self, keys: Sequence[Key]) -> tuple[str, list[Any]]:
+        table, params = self._table(keys, saga=str, id=str)
+        return (
+            "UPDATE saga_instances SET revision = revision + 1"
+            f" WHERE (saga, id) IN (SELECT saga, id FROM {table} k) RETURNING {ROW}",
+            params,
+        )
+
+    def _rows(self, found: list[Any]) -> list[Row]:
+        """Each of `found` has the columns `ROW`."""
+        return list(starmap(Row, found))
 
     def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
         table, params = self._table(spans, saga=str, id=str, born=int, first=int, last=int)
         entries_in_span = self._join(
-            "journal",
+            "saga_journal",
             "j",
             "j.born = k.born AND j.saga = k.saga AND j.id = k.id"
             " AND j.position BETWEEN k.first AND k.last",
         )
-        events = self._join("events", "e", "e.source = j.source AND e.id = j.event_id", "LEFT")
+        events = self._join("saga_events", "e", "e.source = j.source AND e.id = j.event_id", "LEFT")
         found: list[list[Entry]] = [[] for _ in spans]
-        for row in self._look_up(
-            f"SELECT k.n, j.position, j.doc, {EVENT} FROM {table} k {entries_in_span} {events}",
+        for row in self._read(
+            f"SELECT k.n, j.position, j.doc, {_EVENT} FROM {table} k {entries_in_span} {events}",
             params,
+            often=True,
         ):
-            saga, id, born, *_ = spans[row[0]]
+            span = spans[row[0]]
             event = None if row[4] is None else Event(*row[3:])
-            found[row[0]].append(Entry(saga, id, born, row[1], row[2], event))
+            found[row[0]].append(Entry(span[0], span[1], span[2], row[1], row[2], event))
         for entries in found:
             entries.sort(key=_POSITION)
         return found
+
+    # The event log
+
+    def seen(self, ids: Sequence[Key]) -> set[Key]:
+        table, params = self._table(ids, source=str, id=str)
+        events = self._join("saga_events", "e", "e.source = k.source AND e.id = k.id")
+        return set(self._read(f"SELECT e.source, e.id FROM {table} k {events}", params, often=True))
 
     def log(
         self, after: int, limit: int, correlation: str | None = None
     ) -> list[tuple[int, Event]]:
         only, params = ("", []) if correlation is None else ("AND correlation = ?", [correlation])
-        rows = self._run(
-            f"SELECT position, {EVENT} FROM events e WHERE position > ? AND position <= ?"
+        rows = self._read(
+            f"SELECT position, {_EVENT} FROM saga_events e WHERE position > ?"
             f" AND body <> '' {only} ORDER BY position LIMIT ?",
-            [after, self._log_end(), *params, limit],
+            [after, *params, limit],
         )
         return [(row[0], Event(*row[1:])) for row in rows]
 
-    def _claimable(self, scope: Scope) -> str:
-        """Takes the parameters `editions(scope)`."""
-        reviews = "" if scope.reviews else " AND NOT review"
-        free = f"(owner IS NULL OR {self.ABANDONED})"
-        return f"ready IS NOT NULL AND {served(scope)}{reviews} AND {free}"
+    def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
+        events = self._join("saga_events", "e", "e.source = k.source AND e.id = k.event_id")
+        size = self._BYTES.format("e.body")
+        first = (
+            "SELECT position, source, event_id FROM saga_kept k"
+            " WHERE saga = ? AND position > ? ORDER BY position LIMIT ?"
+        )
+        measured = (
+            f"SELECT k.*, sum({size}) OVER (ORDER BY k.position) - {size} AS earlier"
+            f" FROM ({first}) k {events}"
+        )
+        rows = self._read(
+            f"SELECT k.position, {_EVENT} FROM ({measured}) k {events}"
+            f" WHERE k.earlier < {KEPT_BYTES}",
+            [saga, after, limit],
+            often=True,
+        )
+        return sorted([Kept(saga, Event(*row[1:]), row[0]) for row in rows], key=_POSITION)
 
-    def release(self, worker: str, keep: Collection[Key]) -> None:
-        self._run(*self._release_statement(worker, keep))
+    def kept_for(self, id: Key) -> set[str]:
+        sql = "SELECT saga FROM saga_kept k WHERE source = ? AND event_id = ?"
+        return {saga for (saga,) in self._read(sql, id, often=True)}
 
-    def _release_statement(self, worker: str, keep: Collection[Key]) -> tuple[str, list[Any]]:
+    def count_kept(self) -> dict[str, int]:
+        return dict(self._read("SELECT saga, count(*) FROM saga_kept k GROUP BY saga"))
+
+    # Claims
+
+    def _claims_except(self, worker: str, keep: Collection[Key]) -> tuple[str, list[Any]]:
+        """A condition on rows, with its parameters."""
         table, params = self._table(list(keep), saga=str, id=str)
         return (
-            "UPDATE instances SET owner = NULL WHERE owner = ?"
-            f" AND (saga, id) NOT IN (SELECT saga, id FROM {table} k)",
+            f"owner = ? AND (saga, id) NOT IN (SELECT saga, id FROM {table} k)",
             [worker, *params],
         )
 
-    def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
-        return self._look_up(
-            f"SELECT saga, id, due FROM instances WHERE due <= ? AND {served(scope)}"
-            " ORDER BY due LIMIT ?",
-            [until, *editions(scope), limit],
-        )
+    # Listings
 
     def _where(self, query: Query, after: Key | None = None) -> tuple[str, list[Any]]:
         tests = {
             "saga = ?": query.saga,
             "step = ?": query.step,
-            "shape = ?": query.shape,
+            "requirements = ?": query.requirements,
             "id >= ?": query.id_prefix,
             "id < ?": query.id_prefix + chr(sys.maxunicode) if query.id_prefix else None,
             "changed <= ?": query.changed_by,
             "due <= ?": query.due_by,
             "ready <= ?": query.ready_by,
-            "ready >= ?": query.ready_from,
+            "delayed = ?": query.delayed,
         }
         given = {test: [value] for test, value in tests.items() if value is not None}
         marks = ", ".join("?" for _ in query.statuses) or "NULL"
@@ -172,64 +214,95 @@ class SqlStore:
 
     def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
         where, params = self._where(query, after)
-        sql = f"SELECT {ROW} FROM instances i {self._index_for(query, True)} WHERE {where}"
-        return list(starmap(Row, self._run(f"{sql} ORDER BY saga, id LIMIT ?", [*params, limit])))
+        sql = f"SELECT {ROW} FROM saga_instances i {self._index_for(query, True)} WHERE {where}"
+        return self._rows(self._read(f"{sql} ORDER BY saga, id LIMIT ?", [*params, limit]))
 
     def count(self, query: Query) -> int:
         where, params = self._where(query)
-        sql = f"SELECT count(*) FROM instances {self._index_for(query, False)} WHERE {where}"
-        return int(self._run(sql, params)[0][0])
+        sql = f"SELECT count(*) FROM saga_instances i {self._index_for(query, False)} WHERE {where}"
+        return int(self._read(sql, params)[0][0])
+
+    def count_held(self) -> dict[tuple[str, str], int]:
+        sums = self._read(
+            "SELECT saga, status, sum(held) FROM saga_instances i WHERE held > 0"
+            " GROUP BY saga, status"
+        )
+        return {(saga, status): int(held) for saga, status, held in sums}
 
     def groups(self) -> list[Group]:
         """Hops along the index, from each group to the first text that sorts after it."""
-        columns, found, least = ", ".join(Group._fields), [], Group("", "", "", "")
-        while rows := self._run(
-            f"SELECT {columns} FROM instances WHERE ({columns}) >= (?, ?, ?, ?)"
+        columns = ", ".join(Group._fields)
+        found = []
+        least = Group("", "", "", "")
+        while rows := self._read(
+            f"SELECT {columns} FROM saga_instances i WHERE ({columns}) >= (?, ?, ?, ?)"
             f" AND status IS NOT NULL ORDER BY {columns} LIMIT 1",
             least,
         ):
-            found.append(group := Group(*rows[0]))
-            least = group._replace(shape=group.shape + "\x01")
+            group = Group(*rows[0])
+            found.append(group)
+            least = group._replace(requirements=group.requirements + "\x01")
         return found
 
+    # Editions
+
     def editions(self) -> list[Edition]:
-        return list(map(Edition._make, self._run("SELECT saga, number, doc FROM editions")))
+        rows = self._read(f"SELECT {_EDITION} FROM saga_editions e ORDER BY generation")
+        return [Edition(*row[:-1])._replace(retired=bool(row[-1])) for row in rows]
 
     def register(self, edition: Edition) -> None:
-        self._run("INSERT INTO editions (saga, number, doc) VALUES (?, ?, ?)", edition)
+        sql = f"INSERT INTO saga_editions ({_EDITION}) VALUES (?, ?, ?, ?, ?)"
+        self._transact(lambda run: run(sql, edition))
 
-    def prune(self, before: int, forget_before: int | None) -> int:
+    # Pruning
+
+    def _migrate(self) -> None:
+        """Bring the store to the current format, if it is not there yet."""
+        raise NotImplementedError
+
+    def _unless_locked(self, condition: str) -> str:
+        """The same condition on instances, without those that another transaction has locked."""
+        return condition
+
+    def prune(
+        self, before: int, forget_before: int | None, early_before: Mapping[str, int] | None = None
+    ) -> int:
         """Works in short transactions, so that other writers are never kept waiting long."""
+        self._migrate()
         forget = None if forget_before is None else min(before, forget_before)
-        pruned = self._delete_rows(Query(statuses=(EARLY, GONE), changed_by=before))
+        pruned = self._delete_all(Query(statuses=(GONE,), changed_by=before), {})
+        pruned += self._delete_all(Query(statuses=(EARLY,), changed_by=before), early_before or {})
         if forget is not None:
-            pruned += self._delete_rows(Query(statuses=(COMPLETED,), changed_by=forget))
-        pruned += sum(map(self._empty_rows, self._completed_with_history(before)))
-        positions = self._unnamed_events(before, forget)
+            pruned += self._delete_all(Query(statuses=(COMPLETED,), changed_by=forget), {})
+        for rows in self._completed_with_history(before):
+            pruned += self._transact(partial(self._empty_rows, rows))
+        positions = self._unneeded_events(before, forget)
         for start in range(0, len(positions), _PRUNE_AT_ONCE):
-            with self._transaction():
-                self._prune_events(positions[start : start + _PRUNE_AT_ONCE], forget)
+            some = positions[start : start + _PRUNE_AT_ONCE]
+            self._transact(partial(self._prune_events, some, forget))
         return pruned
 
-    def _delete_rows(self, query: Query) -> int:
-        count = 0
+    def _delete_all(self, query: Query, changed_by: Mapping[str, int]) -> int:
+        """Delete the query's idle rows, but none that changed after the time for its saga."""
+        deleted = 0
         after = None
         while rows := self.select(query, _PRUNE_AT_ONCE, after):
             after = rows[-1].key
-            idle = [(*row.key, row.born, row.revision) for row in rows if row.ready is None]
+            idle = [
+                (row.saga, row.id, row.born, row.revision)
+                for row in rows
+                if row.ready is None and row.changed <= changed_by.get(row.saga, row.changed)
+            ]
             if idle:
-                with self._transaction():
-                    deleted = self._write_unchanged("DELETE FROM instances", idle)
-                    self._delete_journals(deleted)
-                count += len(deleted)
-        return count
+                deleted += self._transact(partial(self._delete_rows, idle))
+        return deleted
 
     def _completed_with_history(self, before: int) -> Iterator[list[_Revision]]:
         """In batches. It goes by the journal, where a row that is already pruned has nothing."""
-        rows = self._join("instances", "i", "i.saga = j.saga AND i.id = j.id")
+        rows = self._join("saga_instances", "i", "i.saga = j.saga AND i.id = j.id")
         after = (_EARLIEST, "", "")
-        while found := self._run(
-            f"SELECT j.saga, j.id, j.born, i.revision FROM journal j {rows}"
+        while found := self._read(
+            f"SELECT j.saga, j.id, j.born, i.revision FROM saga_journal j {rows}"
             " WHERE (j.born, j.saga, j.id) > (?, ?, ?) AND i.born = j.born"
             " AND i.status = ? AND i.changed <= ? AND i.ready IS NULL"
             " ORDER BY j.born, j.saga, j.id LIMIT ?",
@@ -239,25 +312,28 @@ class SqlStore:
             after = (born, saga, id)
             yield list(dict.fromkeys(found))
 
-    def _empty_rows(self, rows: list[_Revision]) -> int:
-        with self._transaction():
-            emptied = self._write_unchanged("UPDATE instances SET state = NULL", rows)
-            return self._delete_journals(emptied)
+    def _delete_rows(self, rows: list[_Revision], run: Run) -> int:
+        deleted = self._write_unchanged("DELETE FROM saga_instances", rows, run)
+        self._delete_journals(deleted, run)
+        return len(deleted)
 
-    def _write_unchanged(self, statement: str, rows: list[_Revision]) -> list[Any]:
+    def _empty_rows(self, rows: list[_Revision], run: Run) -> int:
+        statement = "UPDATE saga_instances SET state = NULL, held = 0"
+        return self._delete_journals(self._write_unchanged(statement, rows, run), run)
+
+    def _write_unchanged(self, statement: str, rows: list[_Revision], run: Run) -> list[Any]:
         """Run it on the rows that still have these revisions. Gives their saga, id and birth."""
         table, params = self._table(rows, saga=str, id=str, born=int, rev=int)
-        return self._run(
-            f"{statement} WHERE (saga, id, born, revision) IN"
-            f" (SELECT saga, id, born, rev FROM {table} k) RETURNING saga, id, born",
-            params,
+        unchanged = f"(saga, id, born, revision) IN (SELECT saga, id, born, rev FROM {table} k)"
+        return run(
+            f"{statement} WHERE {self._unless_locked(unchanged)} RETURNING saga, id, born", params
         )
 
-    def _delete_journals(self, rows: list[Any]) -> int:
+    def _delete_journals(self, rows: list[Any], run: Run) -> int:
         """Gives the number of these rows that had one."""
         table, params = self._table(rows, saga=str, id=str, born=int)
-        entries = self._run(
-            "DELETE FROM journal WHERE (born, saga, id) IN"
+        entries = run(
+            "DELETE FROM saga_journal WHERE (born, saga, id) IN"
             f" (SELECT born, saga, id FROM {table} k) RETURNING saga, id, born",
             params,
         )
@@ -267,31 +343,31 @@ class SqlStore:
         """A position below which no event has its content."""
         return 0
 
-    def _unnamed_events(self, before: int, forget: int | None) -> list[Any]:
+    def _unneeded_events(self, before: int, forget: int | None) -> list[Any]:
         """The positions of the events to empty or delete, each as a row of one column."""
-        # A journal only ever names a new event, or one that it names already. So an event that no
-        # journal names now never will be named, and the list can be made outside any transaction.
+        # A commit only names or keeps an event that is new, named or kept. So one that is neither
+        # named nor kept now never will be, and the list can be made outside any transaction.
         if forget is None:
             old = "position >= ? AND body <> ''"
             bound = self._pruned_below()
         else:
             old = "(body <> '' OR arrived <= ?)"
             bound = forget
-        named = self._join("events", "e", "e.source = j.source AND e.id = j.event_id")
-        return self._run(
-            f"SELECT position FROM events WHERE arrived <= ? AND {old}"
-            f" EXCEPT SELECT e.position FROM journal j {named}",
+        events = self._join("saga_events", "e", "e.source = j.source AND e.id = j.event_id")
+        return self._read(
+            f"SELECT position FROM saga_events e WHERE arrived <= ? AND {old}"
+            f" EXCEPT SELECT e.position FROM saga_journal j {events}"
+            f" EXCEPT SELECT e.position FROM saga_kept j {events}",
             [before, bound],
         )
 
-    def _prune_events(self, positions: list[Any], forget: int | None) -> None:
-        """Runs inside a transaction."""
+    def _prune_events(self, positions: list[Any], forget: int | None, run: Run) -> None:
         table, params = self._table(positions, position=int)
         among = f"position IN (SELECT position FROM {table} k)"
         if forget is not None:
-            self._run(f"DELETE FROM events WHERE arrived <= ? AND {among}", [forget, *params])
-        self._run(
-            "UPDATE events SET body = '', correlation = NULL, causation = NULL,"
+            run(f"DELETE FROM saga_events WHERE arrived <= ? AND {among}", [forget, *params])
+        run(
+            "UPDATE saga_events SET body = '', correlation = NULL, causation = NULL,"
             f" headers = NULL WHERE {among}",
             params,
         )

@@ -1,80 +1,153 @@
 """A batch as statements.
 
 Python binds None and bools several times slower than text and ints. So an absent value is given as
-"", or as 0 where "" is a value, and the statement turns it into NULL. Parameters are not numbered,
-as Python 3.12.0 to 3.12.3 warn of those.
+"", or as 0 where "" is a value, and the statement turns it into NULL. A bool is given as an int.
+Parameters are not numbered, as Python 3.12.0 to 3.12.3 warn of those.
 """
 
+from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Any
 
 from ...model.errors import ConflictError
-from ..interface import Batch, Entry, Event, Row
+from ...model.events import Event
+from ..values import Batch, Entry, Row
 
 _MAYBE = "nullif(?, '')"
 _FOLLOWED = "saga = ? AND id = ? AND born = ? AND revision = ? - 1"
-_WORK = (
-    f"ready = {_MAYBE}, needs = ?, review = ?, ledger = ?, revision = revision + 1"
-    f" WHERE {_FOLLOWED}"
+_SET_CLAIM = f"owner = {_MAYBE}, repeatable = ?"
+_SET_CONTENT = (
+    "version = ?, status = ?, step = ?, requirements = ?, changed = ?,"
+    f" due = {_MAYBE}, state = {_MAYBE}, held = ?"
 )
-_WHOLE = (
-    "version = ?, status = ?, step = ?, shape = ?, changed = ?,"
-    f" due = {_MAYBE}, state = {_MAYBE}, {_WORK}"
+_SET_WORK = (
+    f"ready = {_MAYBE}, queue = ?, delayed = ?, needs = ?, progress = ?, revision = revision + 1"
 )
 
 _CREATE = (
-    "INSERT INTO instances (owner, version, status, step, shape, changed, due, state,"
-    " ready, needs, review, ledger, saga, id, born, revision)"
-    f" VALUES ({_MAYBE}, ?, ?, ?, ?, ?, {_MAYBE}, {_MAYBE}, {_MAYBE}, ?, ?, ?, ?, ?, ?, ?)"
+    "INSERT INTO saga_instances (owner, repeatable,"
+    " version, status, step, requirements, changed, due, state, held,"
+    " ready, queue, delayed, needs, progress, saga, id, born, revision)"
+    f" VALUES ({_MAYBE}, ?, ?, ?, ?, ?, ?, {_MAYBE}, {_MAYBE}, ?, {_MAYBE}, ?, ?, ?, ?, ?, ?, ?, ?)"
 )
-_CHANGE = f"UPDATE instances SET {_WHOLE}"
-_WORK_ON = f"UPDATE instances SET owner = {_MAYBE}, {_WHOLE} AND owner = ?"
+_CHANGE = f"UPDATE saga_instances SET {_SET_CONTENT}, {_SET_WORK} WHERE {_FOLLOWED}"
+_WORK = (
+    f"UPDATE saga_instances SET {_SET_CLAIM}, {_SET_CONTENT}, {_SET_WORK}"
+    f" WHERE {_FOLLOWED} AND owner = ?"
+)
 # SQLite rewrites each index whose column is set, even to the same value.
-_WORK_ON_LIGHTLY = f"UPDATE instances SET owner = {_MAYBE}, {_WORK} AND owner = ?"
-_REMOVE = f"DELETE FROM instances WHERE {_FOLLOWED}"
-_FORGET = "DELETE FROM journal WHERE saga = ? AND id = ? AND born = ?"
-_LOG = f"INSERT INTO events VALUES (NULL, ?, ?, ?, {_MAYBE}, ?, {_MAYBE}, {_MAYBE}, {_MAYBE})"
-_ENTER = "INSERT INTO journal VALUES (?, ?, ?, ?, nullif(?, 0), nullif(?, 0), ?)"
+_WORK_WITHOUT_ENTRY = (
+    f"UPDATE saga_instances SET {_SET_CLAIM}, {_SET_WORK} WHERE {_FOLLOWED} AND owner = ?"
+)
+_REMOVE = f"DELETE FROM saga_instances WHERE {_FOLLOWED}"
+_REMOVE_JOURNAL = "DELETE FROM saga_journal WHERE saga = ? AND id = ? AND born = ?"
+_LOG = f"INSERT INTO saga_events VALUES (NULL, ?, ?, ?, {_MAYBE}, ?, {_MAYBE}, {_MAYBE}, {_MAYBE})"
+_ENTER = "INSERT INTO saga_journal VALUES (?, ?, ?, ?, nullif(?, 0), nullif(?, 0), ?)"
+_KEEP = "INSERT INTO saga_kept VALUES (NULL, ?, ?, ?)"
+_ROUTE = "DELETE FROM saga_kept WHERE position = ? AND saga = ?"
+_CONDITIONS = (
+    "SELECT (SELECT max(generation) FROM saga_editions), (SELECT max(position) FROM saga_kept)"
+)
+_IS_KEPT_FOR = "SELECT 1 FROM saga_kept WHERE saga = ? LIMIT 1"
 
 
-def write(db: Connection, batch: Batch) -> None:
-    def run(sql: str, rows: list[Any]) -> None:
-        if rows and db.executemany(sql, rows).rowcount != len(rows):
-            raise ConflictError("Another writer changed an instance of this batch.")
-
+def write(batch: Batch, db: Connection) -> None:
+    if batch.generation is not None or batch.none_kept_for:
+        _check_conditions(batch, db)
     if batch.changed:
-        run(_CHANGE, list(map(_whole, batch.changed)))
-    if light := batch.worked:
-        if journalled := {(entry.saga, entry.id) for entry in batch.entries}:
-            whole = [it for it in light if (it.saga, it.id) in journalled]
-            light = [it for it in light if (it.saga, it.id) not in journalled]
-            run(_WORK_ON, [(it.owner or "", *_whole(it), batch.worker) for it in whole])
-        run(_WORK_ON_LIGHTLY, [(it.owner or "", *_work(it), batch.worker) for it in light])
+        _each(db, _CHANGE, list(map(_whole, batch.changed)))
+    if batch.worked:
+        _write_worked(batch, db)
     if batch.created:
-        run(_CREATE, [(it.owner or "", *_whole(it)) for it in batch.created])
-    run(_LOG, list(map(_event, batch.events)))
-    run(_ENTER, list(map(_entry, batch.entries)))
+        rows = [(row.owner or "", +row.repeatable, *_whole(row)) for row in batch.created]
+        _each(db, _CREATE, rows)
+    if batch.events:
+        _each(db, _LOG, list(map(_event, batch.events)))
+    if batch.entries:
+        _each(db, _ENTER, list(map(_entry, batch.entries)))
     if batch.removed:
-        run(_REMOVE, [(it.saga, it.id, it.born, it.revision) for it in batch.removed])
-        db.executemany(_FORGET, [(it.saga, it.id, it.born) for it in batch.removed])
+        _each(db, _REMOVE, [(row.saga, row.id, row.born, row.revision) for row in batch.removed])
+        db.executemany(_REMOVE_JOURNAL, [(row.saga, row.id, row.born) for row in batch.removed])
+    if batch.routed:
+        _each(db, _ROUTE, [(kept.position, kept.saga) for kept in batch.routed])
+    if batch.kept:
+        _each(db, _KEEP, [(kept.saga, *kept.event.key) for kept in batch.kept])
 
 
-def _work(it: Row) -> tuple[Any, ...]:
-    ready = "" if it.ready is None else it.ready
-    return ready, it.needs, +it.review, it.ledger, it.saga, it.id, it.born, it.revision
+def _each(db: Connection, sql: str, rows: Sequence[Any]) -> None:
+    """Run a statement that must write one row for each of `rows`."""
+    if db.executemany(sql, rows).rowcount != len(rows):
+        raise ConflictError("Another writer changed an instance or a kept event of this batch.")
 
 
-def _whole(it: Row) -> tuple[Any, ...]:
-    due, state = "" if it.due is None else it.due, it.state or ""
-    return it.version, it.status, it.step, it.shape, it.changed, due, state, *_work(it)
+def _check_conditions(batch: Batch, db: Connection) -> None:
+    ((generation, any_kept),) = db.execute(_CONDITIONS).fetchall()
+    if batch.generation is not None and (generation or 0) > batch.generation:
+        raise ConflictError("An edition was registered since this batch was decided.")
+    if any_kept:
+        for saga in batch.none_kept_for:
+            if db.execute(_IS_KEPT_FOR, [saga]).fetchall():
+                raise ConflictError("An earlier event is kept for a saga of this batch.")
 
 
-def _event(it: Event) -> tuple[Any, ...]:
-    time, correlation = "" if it.time is None else it.time, it.correlation or ""
-    causation, headers = it.causation or "", it.headers or ""
-    return it.source, it.id, it.body, time, it.arrived, correlation, causation, headers
+def _write_worked(batch: Batch, db: Connection) -> None:
+    journalled = {(entry.saga, entry.id) for entry in batch.entries}
+    whole = []
+    without_entry = []
+    for row in batch.worked:
+        if journalled and (row.saga, row.id) in journalled:
+            whole.append((row.owner or "", +row.repeatable, *_whole(row), batch.worker))
+        else:
+            without_entry.append((row.owner or "", +row.repeatable, *_work(row), batch.worker))
+    if whole:
+        _each(db, _WORK, whole)
+    if without_entry:
+        _each(db, _WORK_WITHOUT_ENTRY, without_entry)
 
 
-def _entry(it: Entry) -> tuple[Any, ...]:
-    source, id = (it.event.source, it.event.id) if it.event else (0, 0)
-    return it.saga, it.id, it.born, it.position, source, id, it.doc
+def _whole(row: Row) -> tuple[Any, ...]:
+    """The parameters of `_SET_CONTENT`, `_SET_WORK` and `_FOLLOWED`."""
+    return (
+        row.version,
+        row.status,
+        row.step,
+        row.requirements,
+        row.changed,
+        "" if row.due is None else row.due,
+        row.state or "",
+        row.held,
+        *_work(row),
+    )
+
+
+def _work(row: Row) -> tuple[Any, ...]:
+    """The parameters of `_SET_WORK` and `_FOLLOWED`."""
+    return (
+        "" if row.ready is None else row.ready,
+        row.queue,
+        +row.delayed,
+        row.needs,
+        row.progress,
+        row.saga,
+        row.id,
+        row.born,
+        row.revision,
+    )
+
+
+def _event(event: Event) -> tuple[Any, ...]:
+    return (
+        event.source,
+        event.id,
+        event.body,
+        "" if event.time is None else event.time,
+        event.arrived,
+        event.correlation or "",
+        event.causation or "",
+        event.headers or "",
+    )
+
+
+def _entry(entry: Entry) -> tuple[Any, ...]:
+    source, id = (entry.event.source, entry.event.id) if entry.event else (0, 0)
+    return entry.saga, entry.id, entry.born, entry.position, source, id, entry.doc

@@ -1,32 +1,45 @@
-CREATE TABLE events (
+CREATE TABLE saga_events (
     position INTEGER PRIMARY KEY,
     source TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL,
     time INTEGER, arrived INTEGER NOT NULL, correlation TEXT, causation TEXT, headers TEXT
 );
-CREATE UNIQUE INDEX events_id ON events (id, source);
-CREATE INDEX events_correlation ON events (correlation) WHERE correlation IS NOT NULL;
+CREATE UNIQUE INDEX events_id ON saga_events (id, source);
+CREATE INDEX events_correlation ON saga_events (correlation) WHERE correlation IS NOT NULL;
 
-CREATE TABLE instances (
-    saga TEXT NOT NULL, id TEXT NOT NULL, born INTEGER NOT NULL, revision INTEGER NOT NULL,
-    version INTEGER NOT NULL, status TEXT NOT NULL, step TEXT NOT NULL, shape TEXT NOT NULL,
-    changed INTEGER NOT NULL, due INTEGER, state TEXT,
-    ready INTEGER, needs INTEGER NOT NULL, review INTEGER NOT NULL, ledger TEXT NOT NULL,
-    owner TEXT, orphaned INTEGER
+CREATE TABLE saga_kept (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    saga TEXT NOT NULL, source TEXT NOT NULL, event_id TEXT NOT NULL
 );
-CREATE UNIQUE INDEX instances_id ON instances (saga, id);
-CREATE INDEX instances_group ON instances (status, saga, step, shape);
-CREATE INDEX instances_due ON instances (due) WHERE due IS NOT NULL;
-CREATE INDEX instances_ready ON instances (ready) WHERE ready IS NOT NULL;
+CREATE INDEX kept_saga ON saga_kept (saga);
+CREATE INDEX kept_event ON saga_kept (event_id, source);
+
+-- The columns are in the order that a migrated store has.
+CREATE TABLE saga_instances (
+    saga TEXT NOT NULL, id TEXT NOT NULL, born INTEGER NOT NULL, revision INTEGER NOT NULL,
+    version INTEGER NOT NULL, status TEXT NOT NULL, step TEXT NOT NULL, requirements TEXT NOT NULL,
+    changed INTEGER NOT NULL, due INTEGER, state TEXT,
+    ready INTEGER, needs INTEGER NOT NULL, delayed INTEGER NOT NULL, progress TEXT NOT NULL,
+    owner TEXT, orphaned INTEGER,
+    held INTEGER NOT NULL DEFAULT 0, queue TEXT NOT NULL DEFAULT '',
+    repeatable INTEGER NOT NULL DEFAULT false
+);
+CREATE UNIQUE INDEX instances_id ON saga_instances (saga, id);
+CREATE INDEX instances_group ON saga_instances (status, saga, step, requirements);
+CREATE INDEX instances_due ON saga_instances (saga, due) WHERE due IS NOT NULL;
+CREATE INDEX instances_ready ON saga_instances (saga, queue, delayed, ready)
+    WHERE ready IS NOT NULL;
+CREATE INDEX instances_held ON saga_instances (saga, status, held) WHERE held > 0;
 
 -- Keyed by birth first, so that the entries of one batch land on the same few pages.
-CREATE TABLE journal (
+CREATE TABLE saga_journal (
     saga TEXT NOT NULL, id TEXT NOT NULL, born INTEGER NOT NULL, position INTEGER NOT NULL,
     source TEXT, event_id TEXT, doc TEXT NOT NULL,
     PRIMARY KEY (born, saga, id, position)
 ) WITHOUT ROWID;
 
-CREATE TABLE editions (
-    saga TEXT NOT NULL, number INTEGER NOT NULL, doc TEXT NOT NULL, PRIMARY KEY (saga, number)
+CREATE TABLE saga_editions (
+    generation INTEGER PRIMARY KEY,
+    saga TEXT NOT NULL, number INTEGER NOT NULL, retired INTEGER NOT NULL, doc TEXT NOT NULL
 );
 
-CREATE TABLE workers (id TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE saga_workers (id TEXT PRIMARY KEY) WITHOUT ROWID;

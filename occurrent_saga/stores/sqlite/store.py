@@ -1,35 +1,42 @@
-"""The SQL store in the dialect of SQLite, with its file, its connection and its claims."""
+"""The SQL store in the dialect of SQLite."""
 
 import os
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
-from threading import RLock
-from typing import Any
+from sqlite3 import Connection
+from typing import Any, TypeVar
 from uuid import uuid4
-from weakref import WeakSet
 
 from attrs import evolve
 
-from ...model.errors import ConflictError, StoreError
+from ...model.errors import StoreError
+from ...model.events import Key
 from ...model.text import to_json
-from ..interface import FORMAT, Batch, Query, Scope, Work
-from ..sql import SqlStore, claimed_work, editions, served
-from .commits import write
-from .presence import Presence
-from .wal import WriteAheadLog
+from ..sizes import take_rows
+from ..sql import Run, SqlStore
+from ..values import Batch, Query, Quota, Row, Scope, Work
+from . import commits, polls
+from .database import Database
 
-_APPLICATION_ID = 0x53414741  # "SAGA"
+T = TypeVar("T")
+
+_ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
 _FEW = 30_000
-_OLDEST_SQLITE = (3, 35)
-"""The first with RETURNING."""
+"""Up to so many rows are found through a narrow index, and then sorted."""
+_DUE = (
+    "SELECT saga, id, due FROM saga_instances i INDEXED BY instances_due"
+    " WHERE saga = ? AND needs <= ? AND due <= ? ORDER BY due LIMIT ?"
+)
 
 
 class SqliteStore(SqlStore):
     """Waits up to `busy_timeout` for another writer. `read_only` creates and changes nothing."""
+
+    _BYTES = "length(CAST({} AS BLOB))"
 
     def __init__(
         self,
@@ -40,253 +47,170 @@ class SqliteStore(SqlStore):
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreError("SqliteStore needs a file. For a store in memory, use MemoryStore().")
-        _check_library()
         self.path = Path(path).resolve()
-        self._read_only, self._patience = read_only, busy_timeout.total_seconds()
-        self._lock = RLock()
-        self._presence = Presence(self.path)
-        self._wal = WriteAheadLog(self.path)
-        self._connection: sqlite3.Connection | None = None
-        self._durable, self._closed = True, False
-        self._has_committed = self._is_alone = False
-        _stores.add(self)
-        try:
-            self._run("SELECT 1")
-        except BaseException:
-            self.close()
-            raise
-
-    def _open(self) -> sqlite3.Connection:
-        if self._closed:
-            raise StoreError(f"The store {self.path} is closed.")
-        if self._read_only and not self.path.is_file():
-            raise StoreError(f"There is no store at {self.path}.")
-        db = sqlite3.connect(
-            self.path, timeout=self._patience, isolation_level=None, check_same_thread=False
+        self._database = Database(
+            self.path, read_only=read_only, busy_timeout=busy_timeout.total_seconds()
         )
-        try:
-            db.execute(f"PRAGMA query_only = {self._read_only}")
-            exists = self._recognise(db)
-            if not self._read_only:
-                self._wal.enable(db, self._patience)
-            if not exists:
-                self._create(db)
-            db.execute("PRAGMA synchronous = FULL")
-            db.execute("PRAGMA fullfsync = ON")
-            db.execute("PRAGMA cache_size = -32768")
-            db.execute("PRAGMA temp_store = MEMORY")
-        except BaseException:
-            db.close()
-            raise
-        self._connection, self._durable = db, True
-        return db
+        self._locks = self._database.worker_locks
 
-    def _recognise(self, db: sqlite3.Connection) -> bool:
-        """True for our file and false for an empty one. Any other is refused untouched."""
-        application, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if (application, version, tables) == (0, 0, 0) and not self._read_only:
-            return False
-        if application != _APPLICATION_ID:
-            raise StoreError(f"{self.path} is not a saga store. Give the store a file of its own.")
-        if version != FORMAT:
-            raise StoreError(
-                f"{self.path} has format version {version}, and this release reads version "
-                f"{FORMAT}. It was written by a newer release: upgrade occurrent-saga."
-            )
-        return True
+    # The dialect
 
-    def _create(self, db: sqlite3.Connection) -> None:
-        db.execute("BEGIN IMMEDIATE")
-        if not self._recognise(db):
-            for statement in Path(__file__).with_name("schema.sql").read_text().split(";"):
-                db.execute(statement)
-            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {FORMAT}")
-        db.execute("COMMIT")
+    def _format(self, *, refresh: bool = False) -> int:
+        if refresh:
+            self._database.refresh_format()
+        return self._database.format
 
-    def _fault(self, error: sqlite3.Error) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code == sqlite3.SQLITE_CONSTRAINT:
-            return ConflictError(f"Another writer came first: {error}.")
-        cause = {
-            sqlite3.SQLITE_FULL: "cannot grow, as the disk is full. Make room, and try again",
-            sqlite3.SQLITE_IOERR: "cannot be read or written. The disk may be full or failing",
-            sqlite3.SQLITE_BUSY: f"stayed busy for {self._patience:g} s, locked by another process",
-            sqlite3.SQLITE_NOTADB: "is not a saga store, or is damaged",
-            sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
-            sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check its folder and its permissions",
-        }.get(code, "failed")
-        return StoreError(f"The store {self.path} {cause} ({error}).")
+    def _migrate(self) -> None:
+        self._database.migrate()
 
-    def _db(self, durable: bool) -> sqlite3.Connection:
-        db = self._connection or self._open()
-        if durable is not self._durable and not db.in_transaction:
-            # In WAL mode, NORMAL can lose the last commits to a power cut but damages nothing.
-            db.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
-            self._durable = durable
-        return db
+    def _fetch(self, sql: str, params: Sequence[Any], often: bool) -> list[Any]:
+        return self._database.read(lambda db: db.execute(sql, params).fetchall())
 
-    def _run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
-        with self._lock:
-            try:
-                return (self._connection or self._open()).execute(sql, params).fetchall()
-            except sqlite3.Error as error:
-                raise self._fault(error) from error
-
-    @contextmanager
-    def _transaction(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            try:
-                db = self._db(durable)
-                try:
-                    db.execute("BEGIN IMMEDIATE")
-                    yield db
-                    db.execute("COMMIT")
-                finally:
-                    db.rollback()
-            except sqlite3.Error as error:
-                raise self._fault(error) from error
-            self._wal.checkpoint_if_long(db)
+    def _transact(self, work: Callable[[Run], T]) -> T:
+        return self._database.write(lambda db: work(partial(_run, db)))
 
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
         if len(rows) == 1:
             return _subquery(tuple(columns), True), list(rows[0])
         return _subquery(tuple(columns), False), [to_json(rows).decode()]
 
+    def _rows(self, found: list[Any]) -> list[Row]:
+        return list(map(_row, found))
+
+    def _index_for(self, query: Query, ordered: bool) -> str:
+        """Few rows are found by what sets them apart, and sorted. Many turn up soon by id."""
+        if query.id_prefix:
+            return "INDEXED BY instances_id"
+        if query.due_by is not None:
+            hint = "INDEXED BY instances_due"
+        elif query.ready_by is not None:
+            hint = "INDEXED BY instances_ready"
+        else:
+            hint = "INDEXED BY instances_group"
+            query = evolve(query, changed_by=None)
+        if ordered:
+            where, params = self._where(query)
+            some = f"SELECT 1 FROM saga_instances i {hint} WHERE {where} LIMIT {_FEW}"
+            if self._read(f"SELECT count(*) FROM ({some})", params)[0][0] == _FEW:
+                return "INDEXED BY instances_id"
+        return hint
+
+    # Instances
+
     def commit(self, batch: Batch) -> None:
-        with self._transaction(batch.durable) as db:
-            write(db, batch)
-            self._has_committed = True
+        self._database.write(partial(commits.write, batch), durable=batch.durable)
+
+    def load(self, keys: Sequence[Key], max_bytes: int | None = None) -> list[Row]:
+        rows, params = self._rows_by_key(keys)
+
+        def take(sql: str, db: Connection) -> list[Row]:
+            cursor = db.cursor()
+            try:
+                return take_rows(map(_row, cursor.execute(sql, params)), max_bytes)
+            finally:
+                cursor.close()  # A query that is left half read keeps its snapshot.
+
+        return self._in_any_format(
+            lambda sql: self._database.read(partial(take, sql)), f"SELECT {_ROW} FROM {rows}"
+        )
+
+    def reserve(self, keys: Sequence[Key]) -> list[Row]:
+        sql, params = self._reserve_statement(keys)
+        return self._rows(self._database.write(lambda db: _run(db, sql, params), durable=False))
+
+    # Claims
 
     def join(self) -> str:
         worker = uuid4().hex[:12]
-        with self._transaction() as db:
-            self._presence.announce(worker)
-            db.execute("INSERT INTO workers VALUES (?)", [worker])
+
+        def register(db: Connection) -> None:
+            self._locks.acquire(worker)
+            db.execute("INSERT INTO saga_workers VALUES (?)", [worker])
+
+        self._database.write(register)
         return worker
 
     def leave(self, worker: str) -> None:
-        with self._lock:
-            self._presence.withdraw(worker)
-            self._run("DELETE FROM workers WHERE id = ?", [worker])
+        with self._database.lock:
+            self._locks.remove(worker)
+            self._write_lightly("DELETE FROM saga_workers WHERE id = ?", [worker])
 
     def holds(self, worker: str) -> bool:
-        return worker in self._presence
+        return self._locks.holds(worker)
 
-    def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
-        (outlook, claim), params = _poll(self._claimable(scope), served(scope)), editions(scope)
+    def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
+        poll = partial(polls.poll, self._locks, worker, scope, quotas)
+        if quotas:
+            return self._database.write(poll, durable=False)
+        return self._database.read_snapshot(poll)
 
-        def look() -> Work:
-            ((ready, due, others),) = self._run(outlook, [*params, *params, worker])
-            self._is_alone = not others
-            return look() if others and self._bury(others.split(",")) else Work([], ready, due)
+    def release(self, worker: str, keep: Collection[Key]) -> None:
+        claims, params = self._claims_except(worker, keep)
+        sql = f"UPDATE saga_instances SET owner = NULL, repeatable = false WHERE {claims}"
+        self._write_lightly(sql, params)
 
-        # Looking first spares an idle worker the write lock, and frees what dead ones had.
-        if not (limit and self._has_committed and self._is_alone):
-            work = look()
-            if not limit or work.ready is None or work.ready > now:
-                return work
-        with self._transaction(durable=False) as db:
-            claimed = db.execute(claim, [worker, now, *params, limit]).fetchall()
-            work, self._has_committed = look(), False
-        return claimed_work(claimed, work.ready, work.due)
+    def _write_lightly(self, sql: str, params: Sequence[Any]) -> None:
+        """Does not wait for the disk. A power cut ends every claim anyway."""
+        self._database.write(lambda db: _run(db, sql, params), durable=False)
 
-    def _bury(self, workers: list[str]) -> bool:
-        with self._lock:
-            try:
-                dead = [worker for worker in workers if not self._presence.is_alive(worker)]
-            except sqlite3.Error as error:
-                raise self._fault(error) from error
-            for worker in dead:
-                self.leave(worker)
-        return bool(dead)
+    def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
+        found = []
+        for saga, edition in scope.items():
+            found += self._read(_DUE, [saga, edition, until, limit])
+        return sorted(found, key=itemgetter(2))[:limit]
+
+    def changes(self) -> int:
+        return int(self._fetch("PRAGMA data_version", (), True)[0][0])
+
+    # Upkeep
 
     def _pruned_below(self) -> int:
-        noted = self._run(
-            "SELECT json_extract(headers, '$.pruned_below') FROM events"
+        noted = self._read(
+            "SELECT json_extract(headers, '$.pruned_below') FROM saga_events e"
             " WHERE source = '' AND id = '' AND headers IS NOT NULL"
         )
         return int(noted[0][0]) if noted else 0
 
-    def _prune_events(self, positions: list[Any], forget: int | None) -> None:
+    def _prune_events(self, positions: list[Any], forget: int | None, run: Run) -> None:
         """Also keeps a marker in the log: an empty event with no id, which is never old.
 
         SQLite would use the last position again if its event were deleted, so the marker takes it.
         AUTOINCREMENT would do the same by one more page in every commit. The marker also tells the
         next prune where the events that have their content begin.
         """
-        ((end,),) = self._run("SELECT coalesce(max(position), 0) + 1 FROM events")
-        super()._prune_events(positions, forget)
-        ((first_whole,),) = self._run(
-            "SELECT min(position) FROM events WHERE position >= ? AND body <> ''",
+        ((end,),) = run("SELECT coalesce(max(position), 0) + 1 FROM saga_events", ())
+        super()._prune_events(positions, forget, run)
+        ((first_whole,),) = run(
+            "SELECT min(position) FROM saga_events WHERE position >= ? AND body <> ''",
             [self._pruned_below()],
         )
-        self._run(
-            "INSERT OR REPLACE INTO events (position, source, id, body, arrived, headers)"
+        run(
+            "INSERT OR REPLACE INTO saga_events (position, source, id, body, arrived, headers)"
             " VALUES (?, '', '', '', ?, json_object('pruned_below', ?))",
             [end, 2**63 - 1, first_whole or end],
         )
 
-    def changes(self) -> int:
-        return int(self._run("PRAGMA data_version")[0][0])
-
-    def _index_for(self, query: Query, ordered: bool) -> str:
-        """Few rows are found by what sets them apart, and sorted. Many turn up soon by id."""
-        index, indexed = "group", evolve(query, changed_by=None)
-        if query.due_by is not None or query.ready_by is not None:
-            index, indexed = "ready" if query.due_by is None else "due", query
-        if query.id_prefix:
-            index = "id"
-        elif ordered:
-            where, params = self._where(indexed)
-            sql = f"SELECT 1 FROM instances INDEXED BY instances_{index} WHERE {where} LIMIT {_FEW}"
-            index = (
-                index if self._run(f"SELECT count(*) FROM ({sql})", params)[0][0] < _FEW else "id"
-            )
-        return f"INDEXED BY instances_{index}"
-
     def close(self) -> None:
-        with self._lock:
-            for worker in self._presence:
-                with suppress(StoreError):  # Its lock is gone, so the next worker buries it.
+        with self._database.lock:
+            for worker in self._locks.workers():
+                with suppress(StoreError):  # Its file is gone, so the next worker removes its row.
                     self.leave(worker)
-            self._disconnect()
-            self._closed = True
-
-    def _disconnect(self) -> None:
-        self._wal.close()
-        if self._connection:
-            self._connection.close()
-            self._connection = None
+            self._database.close()
 
 
-def _check_library() -> None:
-    needs = (
-        f"SqliteStore needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, with its JSON "
-        "functions. Use a Python that is built with one, or PostgresStore."
-    )
-    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-        raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}. {needs}")
-    with closing(sqlite3.connect(":memory:")) as db:
-        try:
-            db.execute("SELECT json_array()")
-        except sqlite3.OperationalError as error:
-            raise StoreError(f"This Python's SQLite was built without JSON. {needs}") from error
+def _run(db: Connection, sql: str, params: Sequence[Any]) -> list[Any]:
+    return db.execute(sql, params).fetchall()
 
 
-@cache
-def _poll(claimable: str, served: str) -> tuple[str, str]:
-    return (
-        f"SELECT (SELECT ready FROM instances WHERE {claimable} ORDER BY ready LIMIT 1),"
-        f" (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
-        " (SELECT group_concat(id) FROM workers WHERE id <> ?)",
-        "UPDATE instances SET orphaned = owner IS NOT NULL, owner = ? WHERE rowid IN (SELECT rowid"
-        f" FROM instances WHERE ready <= ? AND {claimable} ORDER BY ready LIMIT ?)"
-        " RETURNING *",
-    )
+_DELAYED = Row.__struct_fields__.index("delayed")
+
+
+def _row(columns: Any) -> Row:
+    """SQLite gives the two flags as ints."""
+    values = list(columns)
+    values[_DELAYED] = values[_DELAYED] == 1
+    values[-1] = values[-1] == 1
+    return Row(*values)
 
 
 @cache
@@ -295,31 +219,3 @@ def _subquery(columns: tuple[str, ...], single: bool) -> str:
         return f"(SELECT 0 AS n, {', '.join(f'? AS {name}' for name in columns)})"
     picks = (f"json_extract(value, '$[{at}]') AS {name}" for at, name in enumerate(columns))
     return f"(SELECT key AS n, {', '.join(picks)} FROM json_each(?))"
-
-
-# A connection that crosses a fork can damage its file, so none does: both sides reconnect.
-_stores: WeakSet[SqliteStore] = WeakSet()
-_forking: list[SqliteStore] = []
-
-
-def _before_fork() -> None:
-    for store in list(_stores):
-        store._lock.acquire()
-        _forking.append(store)
-        store._disconnect()
-
-
-def _after_fork(child: bool) -> None:
-    while _forking:
-        store = _forking.pop()
-        if child:
-            store._presence.disown()
-        store._lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(False),
-        after_in_child=lambda: _after_fork(True),
-    )

@@ -8,7 +8,6 @@ restarts the log, so the store makes its own checkpoints, and holds the write lo
 
 import os
 import sqlite3
-from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
 from time import monotonic, sleep
@@ -24,9 +23,9 @@ class WriteAheadLog:
         self._database = database
         self._file: FileIO | None = None
 
-    def enable(self, db: sqlite3.Connection, patience: float) -> None:
+    def enable(self, db: sqlite3.Connection, busy_timeout: float) -> None:
         """For every connection that writes, as a copy made by VACUUM INTO is not in WAL mode."""
-        if self._switch_mode(db, patience) != "wal":
+        if self._switch_mode(db, busy_timeout) != "wal":
             raise StoreError(
                 f"{self._database} cannot use SQLite's WAL mode. Keep it on a local disk."
             )
@@ -34,8 +33,8 @@ class WriteAheadLog:
         # A log that restarts is cut back to this size. So a longer file needs a checkpoint.
         db.execute(f"PRAGMA journal_size_limit = {_CHECKPOINT_BYTES}")
 
-    def _switch_mode(self, db: sqlite3.Connection, patience: float) -> str:
-        deadline = monotonic() + patience
+    def _switch_mode(self, db: sqlite3.Connection, busy_timeout: float) -> str:
+        deadline = monotonic() + busy_timeout
         while True:  # Changing the journal mode does not wait for a busy file by itself.
             try:
                 return str(db.execute("PRAGMA journal_mode = WAL").fetchone()[0])
@@ -46,9 +45,14 @@ class WriteAheadLog:
 
     def checkpoint_if_long(self, db: sqlite3.Connection) -> None:
         """Call after a commit. It never waits or fails, as the next commit tries again."""
-        with suppress(OSError, sqlite3.Error):
+        try:
             if self._size() > _CHECKPOINT_BYTES:
                 self._checkpoint(db)
+        except sqlite3.Error:
+            pass
+        except OSError as error:
+            if error.errno is None:  # Not the system's: a signal handler's `TimeoutError`, say.
+                raise
 
     def _size(self) -> int:
         # After a `stat`, Linux gives the file's next write a new time, which slows the next sync.
@@ -61,12 +65,16 @@ class WriteAheadLog:
         # lock. The mode FULL would take it too, but waits for readers, and goes on without the lock
         # when it cannot get it.
         uri = f"{self._database.as_uri()}?mode=rw"
-        with closing(sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None)) as lock:
+        lock = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None)
+        try:
             lock.execute("BEGIN IMMEDIATE")
             db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        finally:
+            lock.close()
 
     def close(self) -> None:
         """Call before the connection closes, as the last connection deletes the file."""
-        if self._file:
-            self._file.close()  # That drops this process's locks on it, but SQLite takes none.
-            self._file = None
+        file = self._file
+        self._file = None
+        if file:
+            file.close()  # That drops this process's locks on it, but SQLite takes none.

@@ -1,0 +1,482 @@
+"""The store as dicts and lists under one lock.
+
+A write first checks all that can refuse it, and then runs as one action that can safely be run
+again. If an exception interrupts that action, the next call to the store finishes it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from math import inf
+from operator import attrgetter, itemgetter
+from threading import Lock
+from typing import TypeVar
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from ...model.errors import ConflictError
+from ...model.events import Event, Key
+from ..sizes import take_rows
+from ..values import (
+    ANY_SAGA,
+    COMPLETED,
+    EARLY,
+    GONE,
+    Batch,
+    Claim,
+    Edition,
+    Entry,
+    Group,
+    Kept,
+    Query,
+    Queue,
+    Quota,
+    Row,
+    Scope,
+    Span,
+    Work,
+)
+from .index import TimeIndex
+
+T = TypeVar("T")
+
+_POSITION = attrgetter("position")
+_READY = attrgetter("ready")
+
+
+class MemoryStore:
+    """Keeps its contents when closed, so a test can hand it to the next runner as a restart."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._unfinished: Callable[[], object] | None = None
+        self._changes = 0
+
+        self._events: dict[Key, Event] = {}
+        self._log: list[Key | None] = []
+        self._correlated: dict[str, list[int]] = {}
+        self._kept: dict[str, dict[int, Kept]] = {}
+        """By saga and position. A saga with none is left out."""
+        self._kept_for: dict[Key, dict[int, str]] = {}
+        """The sagas of the same items, by event and position."""
+        self._last_kept = 0
+
+        self._rows: dict[Key, Row] = {}
+        self._sorted: list[Key] = []
+        self._journals: dict[Key, list[Entry]] = {}
+        self._claimed: set[Key] = set()
+        self._queues = TimeIndex[tuple[str, str, bool]]()
+        """The rows that have work, and no live owner."""
+        self._timers = TimeIndex[str]()
+
+        self._editions: dict[int, Edition] = {}
+        self._workers: set[str] = set()
+
+    def _write(self, action: Callable[[], T]) -> T:
+        self._unfinished = action
+        result = action()
+        self._unfinished = None
+        return result
+
+    def _finish(self) -> None:
+        """Call first, whenever the lock is taken."""
+        if self._unfinished:
+            self._write(self._unfinished)
+
+    # Instances
+
+    def commit(self, batch: Batch) -> None:
+        with self._lock:
+            self._finish()
+            self._check_conditions(batch)
+            events = {(event.source, event.id): event for event in batch.events}
+            if len(events) < len(batch.events) or not self._events.keys().isdisjoint(events):
+                raise ConflictError("An event of this batch is already stored.")
+            rows = self._rows_to_store(batch)
+            self._write(partial(self._apply, batch, events, rows, len(self._log), self._last_kept))
+
+    def _check_conditions(self, batch: Batch) -> None:
+        if batch.generation is not None and max(self._editions, default=0) > batch.generation:
+            raise ConflictError("An edition was registered since this batch was decided.")
+        if self._kept and not self._kept.keys().isdisjoint(batch.none_kept_for):
+            raise ConflictError("An earlier event is kept for a saga of this batch.")
+        for kept in batch.routed:
+            if kept.position not in self._kept.get(kept.saga, ()):
+                raise ConflictError("Another writer routed an event of this batch.")
+        for row in batch.removed:
+            self._predecessor(row)
+
+    def _rows_to_store(self, batch: Batch) -> dict[Key, Row]:
+        rows = {}
+        for row in batch.created:
+            key = (row.saga, row.id)
+            if key in self._rows or key in rows:
+                raise ConflictError("Another writer created an instance of this batch.")
+            rows[key] = row
+        for row in batch.changed:
+            old = self._predecessor(row)
+            if row.owner != old.owner or row.repeatable != old.repeatable:
+                row = replace(row, owner=old.owner, repeatable=old.repeatable)
+            rows[row.saga, row.id] = row
+        for row in batch.worked:
+            if self._predecessor(row).owner != (batch.worker or ""):
+                raise ConflictError("An instance of this batch is not claimed by its worker.")
+            rows[row.saga, row.id] = row
+        return rows
+
+    def _predecessor(self, row: Row) -> Row:
+        old = self._rows.get((row.saga, row.id))
+        if old is None or old.revision + 1 != row.revision or old.born != row.born:
+            raise ConflictError("Another writer changed an instance of this batch.")
+        return old
+
+    def _apply(
+        self,
+        batch: Batch,
+        events: dict[Key, Event],
+        rows: dict[Key, Row],
+        last_logged: int,
+        last_kept: int,
+    ) -> None:
+        if events:
+            self._append_events(events, last_logged)
+        self._put(rows)
+        for entry in batch.entries:
+            journal = self._journals.setdefault((entry.saga, entry.id), [])
+            if not journal or journal[-1].position < entry.position:
+                journal.append(entry)
+        for row in batch.removed:
+            self._remove(row.key)
+        if batch.kept or batch.routed:
+            self._update_kept(batch, last_kept)
+        self._changes += 1
+
+    def _append_events(self, events: dict[Key, Event], last_logged: int) -> None:
+        self._events.update(events)
+        self._log[last_logged:] = events
+        for position, event in enumerate(events.values(), last_logged + 1):
+            if event.correlation:
+                positions = self._correlated.setdefault(event.correlation, [])
+                if not positions or positions[-1] < position:
+                    positions.append(position)
+
+    def _update_kept(self, batch: Batch, last_kept: int) -> None:
+        for position, kept in enumerate(batch.kept, last_kept + 1):
+            self._kept.setdefault(kept.saga, {})[position] = replace(kept, position=position)
+            self._kept_for.setdefault(kept.event.key, {})[position] = kept.saga
+        self._last_kept = last_kept + len(batch.kept)
+        for kept in batch.routed:
+            _discard_nested(self._kept, kept.saga, kept.position)
+            _discard_nested(self._kept_for, kept.event.key, kept.position)
+
+    def _put(self, rows: dict[Key, Row]) -> None:
+        self._rows.update(rows)
+        for key, row in rows.items():
+            if row.due is None:
+                self._timers.discard(key)
+            else:
+                self._timers.put(key, row.saga, row.due, row.needs)
+            if row.ready is None or row.owner in self._workers:
+                self._queues.discard(key)
+            else:
+                self._queues.put(key, (row.saga, row.queue, row.delayed), row.ready, row.needs)
+            if row.owner:
+                self._claimed.add(key)
+            else:
+                self._claimed.discard(key)
+
+    def _remove(self, key: Key) -> None:
+        self._sorted = []
+        self._timers.discard(key)
+        self._queues.discard(key)
+        self._claimed.discard(key)
+        self._journals.pop(key, None)
+        self._rows.pop(key, None)
+
+    def load(self, keys: Sequence[Key], max_bytes: int | None = None) -> list[Row]:
+        with self._lock:
+            self._finish()
+            return take_rows([self._rows[key] for key in keys if key in self._rows], max_bytes)
+
+    def reserve(self, keys: Sequence[Key]) -> list[Row]:
+        with self._lock:
+            self._finish()
+            found = [self._rows[key] for key in keys if key in self._rows]
+            reserved = {row.key: replace(row, revision=row.revision + 1) for row in found}
+            self._rows.update(reserved)
+            return list(reserved.values())
+
+    def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
+        with self._lock:
+            self._finish()
+            return [self._entries(span) for span in spans]
+
+    def _entries(self, span: Span) -> list[Entry]:
+        journal = self._journals.get((span.saga, span.id))
+        if not journal or journal[0].born != span.born:
+            return []
+        start = bisect_left(journal, span.first, key=_POSITION)
+        return journal[start : bisect_right(journal, span.last, key=_POSITION)]
+
+    # The event log
+
+    def seen(self, ids: Sequence[Key]) -> set[Key]:
+        with self._lock:
+            self._finish()
+            return self._events.keys() & ids
+
+    def log(
+        self, after: int, limit: int, correlation: str | None = None
+    ) -> list[tuple[int, Event]]:
+        with self._lock:
+            self._finish()
+            positions: Sequence[int] = range(1, len(self._log) + 1)
+            if correlation is not None:
+                positions = self._correlated.get(correlation, [])
+            page: list[tuple[int, Event]] = []
+            for position in positions[bisect_right(positions, after) :]:
+                if len(page) == limit:
+                    break
+                if key := self._log[position - 1]:
+                    page.append((position, self._events[key]))
+            return page
+
+    def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
+        with self._lock:
+            self._finish()
+            every = self._kept.get(saga, {}).values()
+            return list(islice(filter(lambda kept: kept.position > after, every), limit))
+
+    def kept_for(self, id: Key) -> set[str]:
+        with self._lock:
+            self._finish()
+            return set(self._kept_for.get(id, {}).values())
+
+    def count_kept(self) -> dict[str, int]:
+        with self._lock:
+            self._finish()
+            return {saga: len(kept) for saga, kept in self._kept.items()}
+
+    # Claims
+
+    def join(self) -> str:
+        worker = uuid4().hex
+        self._workers.add(worker)
+        return worker
+
+    def leave(self, worker: str) -> None:
+        def remove_worker() -> None:
+            self._workers.discard(worker)
+            self._put(self._claimed_by(worker))
+            self._changes += 1
+
+        with self._lock:
+            self._finish()
+            self._write(remove_worker)
+
+    def holds(self, worker: str) -> bool:
+        return worker in self._workers
+
+    def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
+        with self._lock:
+            self._finish()
+            claims = self._claim(worker, scope, quotas) if quotas and self.holds(worker) else []
+            queues = {}
+            for group in self._queues.groups():
+                if group[0] in scope:
+                    for ready in self._queues.first(group, scope[group[0]], 1, inf).values():
+                        queues[Queue(*group)] = ready
+            due = None
+            for saga, edition in scope.items():
+                for time in self._timers.first(saga, edition, 1, inf).values():
+                    due = time if due is None else min(due, time)
+            kept: tuple[str, ...] = ()
+            if self._kept:
+                kept = tuple(sorted(self._kept.keys() & {ANY_SAGA, *scope}))
+            return Work(claims, queues, due, kept)
+
+    def _claim(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> list[Claim]:
+        claims = []
+        rows = {}
+        for queue, limit, until, asked_repeatable in quotas:
+            if queue.saga not in scope:
+                continue
+            for key, ready in self._queues.first(queue, scope[queue.saga], limit, until).items():
+                row = self._rows[key]
+                orphaned = row.owner is not None
+                repeatable = asked_repeatable or (orphaned and row.repeatable)
+                rows[key] = replace(row, owner=worker, repeatable=repeatable)
+                claims.append(Claim(*key, row.born, row.revision, ready, orphaned, repeatable))
+        if rows:
+            self._write(partial(self._put_claimed, rows))
+        claims.sort(key=_READY)
+        return claims
+
+    def _put_claimed(self, rows: dict[Key, Row]) -> None:
+        self._rows.update(rows)
+        self._claimed.update(rows)
+        for key in rows:
+            self._queues.discard(key)
+
+    def release(self, worker: str, keep: Collection[Key]) -> None:
+        with self._lock:
+            self._finish()
+            released = {
+                key: replace(row, owner=None, repeatable=False)
+                for key, row in self._claimed_by(worker).items()
+                if key not in keep
+            }
+            self._changes += 1
+            self._write(partial(self._put, released))
+
+    def _claimed_by(self, worker: str) -> dict[Key, Row]:
+        return {key: row for key in self._claimed if (row := self._rows[key]).owner == worker}
+
+    def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
+        with self._lock:
+            self._finish()
+            found = [
+                (saga, id, due)
+                for name, edition in scope.items()
+                for (saga, id), due in self._timers.first(name, edition, limit, until).items()
+            ]
+            return sorted(found, key=itemgetter(2))[:limit]
+
+    def changes(self) -> int:
+        return self._changes
+
+    # Listings
+
+    def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
+        with self._lock:
+            self._finish()
+            if unsorted := len(self._rows) - len(self._sorted):
+                # Dicts keep the order of insertion, so the keys not yet sorted are the last ones.
+                self._sorted = sorted([*self._sorted, *islice(reversed(self._rows), unsorted)])
+            places = range(bisect_right(self._sorted, after) if after else 0, len(self._sorted))
+            return list(islice(self._matching(query, map(self._sorted.__getitem__, places)), limit))
+
+    def count(self, query: Query) -> int:
+        with self._lock:
+            self._finish()
+            keys: Iterable[Key] = self._rows
+            if query.due_by is not None:
+                keys = self._timers.keys()
+            elif query.ready_by is not None:
+                keys = self._queues.keys() | self._claimed
+            return sum(1 for _ in self._matching(query, keys))
+
+    def _matching(self, query: Query, keys: Iterable[Key]) -> Iterator[Row]:
+        def by(time: int | None, bound: int | None) -> bool:
+            return bound is None or (time is not None and time <= bound)
+
+        return (
+            row
+            for row in map(self._rows.__getitem__, keys)
+            if row.status in query.statuses
+            and query.saga in (None, row.saga)
+            and query.step in (None, row.step)
+            and query.requirements in (None, row.requirements)
+            and query.delayed in (None, row.delayed)
+            and row.id.startswith(query.id_prefix or "")
+            and by(row.changed, query.changed_by)
+            and by(row.due, query.due_by)
+            and by(row.ready, query.ready_by)
+        )
+
+    def count_held(self) -> dict[tuple[str, str], int]:
+        with self._lock:
+            self._finish()
+            held = Counter[tuple[str, str]]()
+            for row in filter(attrgetter("held"), self._rows.values()):
+                held[row.saga, row.status] += row.held
+            return dict(held)
+
+    def groups(self) -> list[Group]:
+        with self._lock:
+            self._finish()
+            found = set(map(attrgetter(*Group._fields), self._rows.values()))
+            return sorted(map(Group._make, found))
+
+    # Editions
+
+    def editions(self) -> list[Edition]:
+        with self._lock:
+            return [edition for _, edition in sorted(self._editions.items())]
+
+    def register(self, edition: Edition) -> None:
+        with self._lock:
+            if edition.generation in self._editions:
+                raise ConflictError("Another writer registered an edition first.")
+            self._editions[edition.generation] = edition
+
+    # Upkeep
+
+    def prune(
+        self, before: int, forget_before: int | None, early_before: Mapping[str, int] | None = None
+    ) -> int:
+        forget = -inf if forget_before is None else forget_before
+
+        def prune_all() -> int:
+            pruned = self._prune_rows(before, forget, early_before or {})
+            self._prune_events(before, forget)
+            return pruned
+
+        with self._lock:
+            self._finish()
+            return self._write(prune_all)
+
+    def _prune_rows(self, before: int, forget: float, early_before: Mapping[str, int]) -> int:
+        pruned = 0
+        for key, row in list(self._rows.items()):
+            if row.ready is not None or row.changed > before:
+                continue
+            if (
+                row.status == GONE
+                or (row.status == EARLY and row.changed <= early_before.get(row.saga, before))
+                or (row.status == COMPLETED and row.changed <= forget)
+            ):
+                self._remove(key)
+                pruned += 1
+            elif row.status == COMPLETED and key in self._journals:
+                self._rows[key] = replace(row, state=None, held=0)
+                del self._journals[key]
+                pruned += 1
+        return pruned
+
+    def _prune_events(self, before: int, forget: float) -> None:
+        needed = set(self._kept_for)
+        for journal in self._journals.values():
+            needed.update([entry.event.key for entry in journal if entry.event])
+        for key, event in list(self._events.items()):
+            if event.arrived > before or key in needed:
+                continue
+            if event.arrived <= forget:
+                del self._events[key]
+            else:
+                self._events[key] = Event(*key, "", None, event.arrived, None, None, None)
+        self._log = [
+            key if key in self._events and self._events[key].body else None for key in self._log
+        ]
+        self._correlated = {
+            correlation: positions
+            for correlation, positions in self._correlated.items()
+            if any(self._log[position - 1] for position in positions)
+        }
+
+    def close(self) -> None:
+        pass
+
+
+K = TypeVar("K")
+
+
+def _discard_nested(outer: dict[K, dict[int, T]], key: K, position: int) -> None:
+    """An inner dict that this leaves empty is discarded too."""
+    inner = outer.get(key, {})
+    inner.pop(position, None)
+    if not inner:
+        outer.pop(key, None)

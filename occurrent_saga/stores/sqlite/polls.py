@@ -1,0 +1,84 @@
+"""A poll as statements, which run in one transaction."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from sqlite3 import Connection
+
+from ..values import ANY_SAGA, Claim, Queue, Quota, Scope, Work
+from .worker_locks import WorkerLocks
+
+# Takes an edition, and the ids of the live workers as one text. All ids have the same length.
+_CLAIMABLE = "needs <= ? AND (owner IS NULL OR NOT instr(?, owner))"
+_QUEUED = "saga_instances INDEXED BY instances_ready"
+
+_OVERVIEW = "SELECT group_concat(id), (SELECT max(position) FROM saga_kept) FROM saga_workers"
+_CLAIM = (
+    "UPDATE saga_instances SET orphaned = owner IS NOT NULL,"
+    " repeatable = ? OR (owner IS NOT NULL AND repeatable), owner = ?"
+    f" WHERE rowid IN (SELECT rowid FROM {_QUEUED} WHERE saga = ? AND queue = ? AND delayed = ?"
+    f" AND ready <= ? AND {_CLAIMABLE} ORDER BY ready LIMIT ?)"
+    " RETURNING id, born, revision, ready, orphaned, repeatable"
+)
+# A comparison with `>` would step over every row of the queue before. One with `>=` seeks.
+_NEXT_HEAD = (
+    f"SELECT queue, delayed, ready FROM {_QUEUED} WHERE saga = ? AND (queue, delayed) >= (?, ?)"
+    f" AND ready IS NOT NULL AND {_CLAIMABLE} ORDER BY queue, delayed, ready LIMIT 1"
+)
+_FIRST_DUE = (
+    "SELECT due FROM saga_instances INDEXED BY instances_due"
+    " WHERE saga = ? AND due IS NOT NULL AND needs <= ? ORDER BY due LIMIT 1"
+)
+_IS_KEPT_FOR = "SELECT 1 FROM saga_kept WHERE saga = ? LIMIT 1"
+
+_READY = attrgetter("ready")
+
+
+def poll(
+    locks: WorkerLocks, worker: str, scope: Scope, quotas: Sequence[Quota], db: Connection
+) -> Work:
+    """With no quotas it writes nothing. With some it also removes the workers that have died."""
+    ((registered, any_kept),) = db.execute(_OVERVIEW).fetchall()
+    alive = []
+    for each in registered.split(",") if registered else ():
+        if locks.is_alive(each):
+            alive.append(each)
+        elif quotas:
+            db.execute("DELETE FROM saga_workers WHERE id = ?", [each])
+            locks.remove(each)
+    live_ids = ",".join(alive)
+
+    claims: list[Claim] = []
+    if worker in alive:
+        for quota in quotas:
+            if quota.queue.saga in scope and quota.limit > 0:
+                claims += _claim(db, worker, quota, scope[quota.queue.saga], live_ids)
+        claims.sort(key=_READY)
+    else:
+        locks.remove(worker)
+
+    queues: dict[Queue, int] = {}
+    dues = []
+    for saga, edition in scope.items():
+        least = ("", 0)
+        while heads := db.execute(_NEXT_HEAD, (saga, *least, edition, live_ids)).fetchall():
+            ((name, delayed, ready),) = heads
+            queues[Queue(saga, name, bool(delayed))] = ready
+            least = (name, delayed + 1)
+        dues += db.execute(_FIRST_DUE, (saga, edition)).fetchall()
+
+    kept = []
+    if any_kept:
+        sagas = sorted({ANY_SAGA, *scope})
+        kept = [saga for saga in sagas if db.execute(_IS_KEPT_FOR, [saga]).fetchall()]
+    return Work(claims, queues, min(dues)[0] if dues else None, tuple(kept))
+
+
+def _claim(db: Connection, worker: str, quota: Quota, edition: int, live_ids: str) -> list[Claim]:
+    saga, name, delayed = quota.queue
+    change = (+quota.repeatable, worker)
+    rows = (saga, name, +delayed, quota.until, edition, live_ids, quota.limit)
+    claimed = db.execute(_CLAIM, change + rows).fetchall()
+    return [
+        Claim(saga, id, born, revision, ready, orphaned == 1, repeatable == 1)
+        for id, born, revision, ready, orphaned, repeatable in claimed
+    ]

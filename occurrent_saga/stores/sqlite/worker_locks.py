@@ -1,0 +1,67 @@
+"""Which workers on one SQLite file are alive.
+
+Each holds a lock on an empty file beside the database. The system lets go of it the moment the
+process dies, so there is no lease to wait out. SQLite takes the lock, as it does that portably.
+A worker whose file is gone counts as dead, in its own process as in the others.
+"""
+
+import os
+import sqlite3
+from pathlib import Path
+
+
+class WorkerLocks:
+    def __init__(self, database: Path) -> None:
+        self._prefix = f"{database}-worker-"
+        self._locks: dict[str, sqlite3.Connection] = {}
+
+    def workers(self) -> list[str]:
+        """Those that took their lock here."""
+        return list(self._locks)
+
+    def acquire(self, worker: str) -> None:
+        self._locks[worker] = lock = self._connect(worker, "rwc")
+        _lock(lock)
+
+    def holds(self, worker: str) -> bool:
+        return worker in self._locks and os.access(self._prefix + worker, os.F_OK)
+
+    def is_alive(self, worker: str) -> bool:
+        if not os.access(self._prefix + worker, os.F_OK):
+            return False
+        if worker in self._locks:
+            return True
+        try:
+            probe = self._connect(worker, "rw")
+            try:
+                _lock(probe)
+            finally:
+                probe.close()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                return True
+            if os.access(self._prefix + worker, os.F_OK):  # Or else it left just now.
+                raise
+        return False
+
+    def remove(self, worker: str) -> None:
+        """Delete the file of a worker that is leaving, or dead."""
+        if lock := self._locks.pop(worker, None):
+            lock.close()
+        Path(self._prefix + worker).unlink(missing_ok=True)
+
+    def forget(self) -> None:
+        """In a forked child: the locks are the parent's, and closing them here leaves them so."""
+        while self._locks:
+            self._locks.popitem()[1].close()
+
+    def _connect(self, worker: str, mode: str) -> sqlite3.Connection:
+        uri = f"{Path(self._prefix + worker).as_uri()}?mode={mode}"
+        return sqlite3.connect(
+            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False
+        )
+
+
+def _lock(file: sqlite3.Connection) -> None:
+    file.execute("PRAGMA journal_mode = OFF")
+    file.execute("BEGIN EXCLUSIVE")

@@ -1,0 +1,88 @@
+"""Format version 1: reading it as it is, and migrating it to version 2.
+
+The migration renames every table. So each statement of a process that still runs the old library
+fails from then on, as does each statement that `translate` made.
+"""
+
+import re
+from functools import lru_cache
+
+from .values import EARLY, RECONCILE
+
+# Version 1 marked work that is not delayed by taking 2**59 from its `ready`.
+_AT_ONCE = f"ready < {-(2**58)}"
+_READY = f"CASE WHEN {_AT_ONCE} THEN ready + {2**59} ELSE ready END"
+_DELAYED = f"(ready IS NOT NULL AND NOT {_AT_ONCE})"
+_QUEUE = f"CASE WHEN review THEN '{RECONCILE}' ELSE '' END"
+_HELD = f"CASE WHEN status = '{EARLY}' THEN version ELSE 0 END"
+_EDITIONS = (
+    "SELECT saga, number, doc, row_number() OVER (ORDER BY saga, number) AS generation,"
+    " false AS retired FROM editions"
+)
+
+_TABLES = {
+    "saga_events": "events",
+    "saga_journal": "journal",
+    "saga_instances": (
+        "(SELECT saga, id, born, revision, version, status, step, shape AS requirements, changed,"
+        f" due, state, {_HELD} AS held, {_READY} AS ready, {_QUEUE} AS queue,"
+        f" {_DELAYED} AS delayed, needs, ledger AS progress, owner, false AS repeatable"
+        " FROM instances)"
+    ),
+    "saga_editions": f"({_EDITIONS})",
+    "saga_kept": (
+        "(SELECT position, source AS saga, source, id AS event_id FROM events WHERE false)"
+    ),
+}
+_TABLE = re.compile(rf"\b({'|'.join(_TABLES)})\b")
+_INDEX_HINT = re.compile(r"INDEXED BY \w+")
+
+
+@lru_cache(maxsize=128)
+def translate(query: str) -> str:
+    """The same query for a version 1 store. It must give each of its tables an alias."""
+    return _TABLE.sub(lambda match: _TABLES[match[0]], _INDEX_HINT.sub("", query))
+
+
+def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]:
+    """The statements that make version 2 of version 1, to run in one transaction.
+
+    `definitions` has the statement that creates each table and index of version 2, by its name.
+    `text` and `flag` are the dialect's column types.
+    """
+    return [
+        "DROP INDEX instances_due",
+        "DROP INDEX instances_ready",
+        "ALTER TABLE instances ADD COLUMN held bigint NOT NULL DEFAULT 0",
+        f"ALTER TABLE instances ADD COLUMN queue {text} NOT NULL DEFAULT ''",
+        f"ALTER TABLE instances ADD COLUMN repeatable {flag} NOT NULL DEFAULT false",
+        # To drop a column, SQLite rewrites every row. So `review` is used again, for `delayed`.
+        f"UPDATE instances SET held = {_HELD}, ready = {_READY}, queue = {_QUEUE},"
+        f" review = {_DELAYED} WHERE ready IS NOT NULL OR review OR status = '{EARLY}'",
+        "ALTER TABLE instances RENAME COLUMN review TO delayed",
+        "ALTER TABLE instances RENAME COLUMN shape TO requirements",
+        "ALTER TABLE instances RENAME COLUMN ledger TO progress",
+        "ALTER TABLE instances RENAME TO saga_instances",
+        "ALTER TABLE events RENAME TO saga_events",
+        "ALTER TABLE journal RENAME TO saga_journal",
+        # With the old workers gone, their claims are free to take.
+        "DELETE FROM workers",
+        "ALTER TABLE workers RENAME TO saga_workers",
+        *(definitions[name] for name in _NEW),
+        f"INSERT INTO saga_editions (saga, number, doc, generation, retired) {_EDITIONS}",
+        "DROP TABLE editions",
+    ]
+
+
+_NEW = (
+    "instances_due",
+    "instances_ready",
+    "instances_held",
+    "saga_editions",
+    "saga_kept",
+    "kept_saga",
+    "kept_event",
+)
+NEW_TABLES = ("saga_editions", "saga_kept")
+"""The tables that the migration creates, which need the owner and the grants of the others."""
+OLD_TABLES = ("instances", "events", "journal", "editions", "workers")
