@@ -164,6 +164,8 @@ def _entity(runner: Runner, saga: str, id: str, text: str) -> Any:
         if type_of(old) and (unknown := sorted(changes.keys() - old.keys())):
             raise RequestError(f"{type_of(old)} has no field {unknown[0]!r}.")
         new = old | changes
+        if "$unset" in old:
+            new["$unset"] = [name for name in old["$unset"] if name not in changes]
     for definition in runner.sagas:
         if (definition.name, definition.version) == (saga, instance.saga_version):
             # Inside a signal, an entity of any kind is read as the store would read it.

@@ -50,7 +50,7 @@ def test_stored_data_is_shown_without_its_hidden_fields(form, value, codec):
         runner.publish(event("o-1", value))
         reader = Reader(runner.store)
         instance = reader.instance("s", "o-1")
-        views = [instance, reader.history("s", "o-1")]
+        views = [instance, reader.history("s", "o-1"), next(reader.events())]
         assert runner.decode("Paid", instance.state) == event("o-1", value)
     state = instance.state
     for shown in (masked(state), inline(state), [it.after for it in leaves(state)], *views):

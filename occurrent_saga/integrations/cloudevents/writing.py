@@ -68,7 +68,7 @@ def _headers(context: Context) -> dict[str, str]:
 def parts_of(envelope: Envelope) -> tuple[dict[str, Any], dict[str, Any]]:
     """The attributes and data for an envelope whose event is stored JSON data."""
     stored = envelope.event
-    tagged = type(stored) is dict and "$type" in stored
+    tagged = isinstance(stored, dict) and "$type" in stored
     data = dict(stored) if tagged else {"$value": stored}
     data.pop("$hide", None)
     attributes = {
