@@ -26,6 +26,14 @@ ROW = ", ".join(Row.__struct_fields__)
 _EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
 _EDITION = ", ".join(Edition._fields)
 
+# Timers are indexed by saga first. This hops from each saga in that index to the next.
+_NEXT_SAGA = "SELECT saga FROM saga_instances t WHERE due IS NOT NULL {} ORDER BY saga, due LIMIT 1"
+_SAGAS_WITH_TIMERS = (
+    f"WITH RECURSIVE sagas(name) AS (SELECT ({_NEXT_SAGA.format('')}) UNION ALL"
+    f" SELECT ({_NEXT_SAGA.format('AND saga > name')}) FROM sagas WHERE name IS NOT NULL)"
+    " SELECT name FROM sagas"
+)
+
 _PRUNE_AT_ONCE = 2000
 _EARLIEST = -(2**63)
 _POSITION = attrgetter("position")
@@ -202,6 +210,8 @@ class SqlStore:
         given = {test: [value] for test, value in tests.items() if value is not None}
         marks = ", ".join("?" for _ in query.statuses) or "NULL"
         given[f"status IN ({marks})"] = list(query.statuses)
+        if query.due_by is not None and query.saga is None:
+            given[f"saga IN ({_SAGAS_WITH_TIMERS})"] = []
         if after and after[0] == query.saga:
             given["id > ?"] = [after[1]]
         elif after:

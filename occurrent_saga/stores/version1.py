@@ -20,6 +20,18 @@ _EDITIONS = (
     " false AS retired FROM editions"
 )
 
+OLD_TABLES = ("instances", "events", "journal", "editions", "workers")
+NEW_TABLES = ("saga_editions", "saga_kept")
+"""Those that the migration creates. It renames the others."""
+_CREATED = (
+    *NEW_TABLES,
+    "instances_due",
+    "instances_ready",
+    "instances_held",
+    "kept_saga",
+    "kept_event",
+)
+
 _TABLES = {
     "saga_events": "events",
     "saga_journal": "journal",
@@ -68,21 +80,7 @@ def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]
         # With the old workers gone, their claims are free to take.
         "DELETE FROM workers",
         "ALTER TABLE workers RENAME TO saga_workers",
-        *(definitions[name] for name in _NEW),
+        *(definitions[name] for name in _CREATED if name in definitions),
         f"INSERT INTO saga_editions (saga, number, doc, generation, retired) {_EDITIONS}",
         "DROP TABLE editions",
     ]
-
-
-_NEW = (
-    "instances_due",
-    "instances_ready",
-    "instances_held",
-    "saga_editions",
-    "saga_kept",
-    "kept_saga",
-    "kept_event",
-)
-NEW_TABLES = ("saga_editions", "saga_kept")
-"""The tables that the migration creates, which need the owner and the grants of the others."""
-OLD_TABLES = ("instances", "events", "journal", "editions", "workers")

@@ -2,39 +2,31 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, get_type_hints
 
 from msgspec.structs import astuple
 
-from ...model.text import to_json
-from ..interface import Batch, Event, Row
-from .notices import Announcer, is_news
-from .server import STALE, Server
-from .writer import DURABLE, NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, Writer, receipt_query
+from ...model.events import Event
+from ..values import Batch, Row
+from .faults import STALE
+from .tables import Columns, packed, text_array, unpacked
+from .writer import DURABLE, NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, receipt_query
 
-Columns: TypeAlias = tuple[tuple[str, Any], ...]
-"""Names, each with its Python type."""
+_ROW: Columns = tuple(get_type_hints(Row).items())
+_EVENT: Columns = tuple(get_type_hints(Event).items())
+_EVENT_KEY: Columns = (("source", str), ("event_id", str))
+_ENTRY: Columns = (*_ROW[:3], ("position", int), ("doc", str), *_EVENT_KEY)
 
-_TYPES = {int: "bigint", int | None: "bigint", bool: "boolean"}
-_ROW, _EVENT = (tuple(get_type_hints(it).items()) for it in (Row, Event))
-_ENTRY = (*_ROW[:3], ("position", int), ("doc", str), ("source", str), ("event_id", str))
+# A row's fields begin with its saga, id, birth and revision, and end with those of its claim.
+_CONTENT = Row.__struct_fields__.index("version")
+_WORK = Row.__struct_fields__.index("ready")
+_CLAIM = Row.__struct_fields__.index("owner")
 
-
-@cache
-def unpacked(columns: Columns) -> str:
-    """A subquery that turns a parameter made by `packed` into rows, each with its number `n`."""
-    picks = (
-        f"(r->>{at})::{_TYPES.get(kind, 'text')} AS {name}"
-        for at, (name, kind) in enumerate(columns)
-    )
-    return (
-        f"(SELECT n - 1 AS n, {', '.join(picks)}"
-        " FROM jsonb_array_elements(?::jsonb) WITH ORDINALITY AS given(r, n))"
-    )
-
-
-def packed(rows: Sequence[object]) -> str:
-    return to_json(rows).decode()
+# Going by address leaves the planner no choice but to look up each key, in the order given.
+_FOLLOWED = (
+    "k, LATERAL (SELECT ctid FROM saga_instances WHERE saga = k.saga AND id = k.id OFFSET 0) found"
+    " WHERE i.ctid = found.ctid AND i.born = k.born AND i.revision = k.revision - 1"
+)
 
 
 def _insert(table: str, columns: Columns) -> str:
@@ -42,92 +34,108 @@ def _insert(table: str, columns: Columns) -> str:
     return f"INSERT INTO {table} ({names}) SELECT {names} FROM {unpacked(columns)} k"
 
 
-# Going by address leaves the planner no choice but to look up each key, in the order given.
-_FOLLOWED = (
-    "k, LATERAL (SELECT ctid FROM instances WHERE saga = k.saga AND id = k.id OFFSET 0) found"
-    " WHERE i.ctid = found.ctid AND i.born = k.born AND i.revision = k.revision - 1"
-)
-
-
 def _update(columns: Columns) -> str:
-    """Each row comes with the worker that must have it, or None to leave its owner alone."""
-    changes = ", ".join(f"{name} = k.{name}" for name, _ in columns[3:-1])
-    return (
-        f"UPDATE instances i SET {changes},"
-        " owner = CASE WHEN k.worker IS NULL THEN i.owner ELSE k.owner END"
-        f" FROM {unpacked((*columns, ('worker', str)))} {_FOLLOWED}"
-        " AND (k.worker IS NULL OR i.owner = k.worker)"
-    )
+    changes = ", ".join(f"{name} = k.{name}" for name, _ in columns[_CONTENT - 1 :])
+    return f"UPDATE saga_instances i SET {changes} FROM {unpacked(columns)} {_FOLLOWED}"
 
 
-_READY = Row.__struct_fields__.index("ready")
 _PARTS = {
-    "updated": _update(_ROW),
-    "advanced": _update(_ROW[:4] + _ROW[_READY:]),
-    "removed": f"DELETE FROM instances i USING {unpacked(_ROW[:4])} {_FOLLOWED}",
-    "created": _insert("instances", _ROW),
-    "logged": _insert("events", _EVENT),
-    "entered": _insert("journal", _ENTRY),
+    "changed": _update(_ROW[:_CLAIM]),
+    "worked": _update(_ROW) + " AND i.owner = ?",
+    "worked_without_entry": _update(_ROW[:_CONTENT] + _ROW[_WORK:]) + " AND i.owner = ?",
+    "removed": f"DELETE FROM saga_instances i USING {unpacked(_ROW[:_CONTENT])} {_FOLLOWED}",
+    "routed": (
+        f"DELETE FROM saga_kept d USING {unpacked((('saga', str), ('position', int)))} k,"
+        " LATERAL (SELECT ctid FROM saga_kept WHERE saga = k.saga AND position = k.position"
+        " OFFSET 0) found WHERE d.ctid = found.ctid"
+    ),
+    "created": _insert("saga_instances", _ROW),
+    "logged": _insert("saga_events", _EVENT),
+    "entered": _insert("saga_journal", _ENTRY),
+    "kept": _insert("saga_kept", (("saga", str), *_EVENT_KEY)),
 }
-_FORGET = (
-    "forgotten AS (DELETE FROM journal WHERE ctid = ANY(ARRAY(SELECT found.ctid FROM removed k,"
-    " LATERAL (SELECT ctid FROM journal WHERE born = k.born AND saga = k.saga AND id = k.id"
+_REMOVE_JOURNALS = (
+    "journals AS (DELETE FROM saga_journal WHERE ctid = ANY(ARRAY(SELECT found.ctid FROM removed k,"
+    " LATERAL (SELECT ctid FROM saga_journal WHERE born = k.born AND saga = k.saga AND id = k.id"
     " OFFSET 0) found)))"
 )
+_CONDITIONS = {
+    "generation": "EXISTS (SELECT FROM saga_editions WHERE generation > ?)",
+    "none_kept_for": "EXISTS (SELECT FROM saga_kept WHERE saga = ANY(?::text[]))",
+}
+
+
+def statement(batch: Batch, uptime: str | None = None) -> tuple[str, list[Any]] | None:
+    """None if the batch asks for nothing.
+
+    With an `uptime` it is for `Writer.write`, and takes a receipt before these parameters.
+    """
+    parts = _parts(batch)
+    conditions: dict[str, Any] = {}
+    if batch.generation is not None:
+        conditions["generation"] = batch.generation
+    if batch.none_kept_for:
+        conditions["none_kept_for"] = text_array(batch.none_kept_for)
+    if not parts and not conditions:
+        return None
+    params: list[Any] = []
+    for name, rows in parts.items():
+        params.append(packed(rows))
+        if name.startswith("worked"):
+            params.append(batch.worker or "")
+    if uptime is not None:
+        params.append(uptime)
+    params += conditions.values()
+    params += map(len, parts.values())
+    return _statement(tuple(parts), tuple(conditions), uptime is not None, batch.durable), params
+
+
+def _parts(batch: Batch) -> dict[str, Sequence[object]]:
+    """The rows for each of `_PARTS` that has any. Keys are sorted, so that few writers deadlock."""
+    whole = []
+    without_entry = []
+    if batch.worked:
+        journalled = {(entry.saga, entry.id) for entry in batch.entries}
+        for row in sorted(map(astuple, batch.worked)):
+            if row[:2] in journalled:
+                whole.append(row)
+            else:
+                without_entry.append(row[:_CONTENT] + row[_WORK:])
+    entries = [
+        (entry.saga, entry.id, entry.born, entry.position, entry.doc)
+        + (entry.event.key if entry.event else ())
+        for entry in batch.entries
+    ]
+    parts: dict[str, Sequence[object]] = {
+        "changed": sorted(batch.changed),
+        "worked": whole,
+        "worked_without_entry": without_entry,
+        "removed": sorted([astuple(row)[:_CONTENT] for row in batch.removed]),
+        "routed": sorted([(kept.saga, kept.position) for kept in batch.routed]),
+        "created": sorted(batch.created),
+        "logged": batch.events,
+        "entered": entries,
+        "kept": [(kept.saga, *kept.event.key) for kept in batch.kept],
+    }
+    return {name: rows for name, rows in parts.items() if rows}
 
 
 @cache
-def _statement(parts: tuple[str, ...], own: bool, durable: bool) -> str:
-    """The tests run the parts in turn. With sorted keys, all writers lock rows in one order."""
+def _statement(
+    parts: tuple[str, ...], conditions: tuple[str, ...], has_receipt: bool, durable: bool
+) -> str:
+    """A part runs when its count is tested. So they run in order, and stop at the first to fail."""
     returning = {"removed": "i.saga, i.id, i.born"}
-    writes = [f"{it} AS ({_PARTS[it]} RETURNING {returning.get(it, 1)})" for it in parts]
-    tests = [f"WHEN (SELECT count(*) FROM {it}) <> ? THEN refuse('{STALE}')" for it in parts]
+    writes = [f"{name} AS ({_PARTS[name]} RETURNING {returning.get(name, 1)})" for name in parts]
     if "removed" in parts:
-        writes.append(_FORGET)
+        writes.append(_REMOVE_JOURNALS)
+    failures = [_CONDITIONS[name] for name in conditions]
+    failures += [f"(SELECT count(*) FROM {name}) <> ?" for name in parts]
+    tests = [f"WHEN {failure} THEN refuse('{STALE}')" for failure in failures]
     setting = ""
-    if own:
+    if has_receipt:
         writes.insert(0, receipt_query())
         tests = [UNLESS_REWOUND, *tests, UNLESS_SETTLED]
         setting = f", {DURABLE if durable else NOT_DURABLE}"
-    return f"WITH {', '.join(writes)} SELECT CASE {' '.join(tests)} END{setting}"
-
-
-def statement(batch: Batch, uptime: str | None = None) -> tuple[str, list[Any]]:
-    """With an `uptime` it is for `Writer.write`, and takes a receipt before these parameters."""
-    updated: list[tuple[Any, ...]] = [(*astuple(row), None) for row in batch.changed]
-    advanced, worker = [], batch.worker or ""
-    if batch.entries or updated:
-        updated += [(*astuple(row), worker) for row in batch.worked]
-    else:  # Only a journal entry changes a state, so there is no need to send it.
-        advanced = [(*row[:4], *row[_READY:], worker) for row in map(astuple, batch.worked)]
-    every: tuple[Sequence[object], ...] = (
-        sorted(updated),
-        sorted(advanced),
-        sorted(astuple(row)[:4] for row in batch.removed),
-        sorted(batch.created),
-        batch.events,
-        [
-            (it.saga, it.id, it.born, it.position, it.doc, *(it.event.key if it.event else ()))
-            for it in batch.entries
-        ],
-    )
-    parts = {name: rows for name, rows in zip(_PARTS, every, strict=True) if rows}
-    own = uptime is not None
-    sql = _statement(tuple(parts), own, batch.durable)
-    uptimes = [uptime] if own else []
-    return sql, [*map(packed, parts.values()), *uptimes, *map(len, parts.values())]
-
-
-class OwnSession:
-    """Reads and commits on the store's own connections, where `Joined` uses the caller's."""
-
-    def __init__(self, server: Server, writer: Writer, announcer: Announcer) -> None:
-        self.run = server.run
-        self._writer = writer
-        self._announcer = announcer
-
-    def commit(self, batch: Batch) -> None:
-        sql, params = statement(batch, self._writer.uptime)
-        self._writer.write(sql, lambda receipt: [*receipt, *params])
-        if is_news(batch):
-            self._announcer.announce()
+    with_writes = f"WITH {', '.join(writes)} " if writes else ""
+    return f"{with_writes}SELECT CASE {' '.join(tests)} END{setting}"

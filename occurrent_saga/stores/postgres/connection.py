@@ -5,9 +5,8 @@ Behind a pooler such as PgBouncer, each transaction may get another session, whi
 too. There each statement runs in a transaction that carries the settings, and nothing is prepared.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import ClientCursor, RawCursor
@@ -15,7 +14,11 @@ from psycopg.errors import Diagnostic
 from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
+T = TypeVar("T")
+
 _SETTINGS = {
+    # While a statement waits, it keeps a pooled connection and its other rows' locks from others.
+    "lock_timeout": "10ms",
     # A plan is made once, perhaps for an empty table, and must still be right at a million rows.
     "plan_cache_mode": "force_generic_plan",
     "enable_seqscan": "off",
@@ -51,7 +54,7 @@ class Connection(psycopg.Connection[Any]):
     is_shared: bool
     """Whether a pooler stands between it and the server."""
 
-    def configure(self, *, read_only: bool, lock_timeout: float) -> None:
+    def configure(self, *, read_only: bool) -> None:
         """Call once, before `run`. A database that is set read-only stays so."""
         self.adapters.register_dumper(int, Int8BinaryDumper)  # One plan for every size.
         self._frequent_cursor = RawCursor(self)
@@ -69,13 +72,12 @@ class Connection(psycopg.Connection[Any]):
         self.is_shared = process_id != self.info.backend_pid
 
         mode = "ISOLATION LEVEL READ COMMITTED" + (", READ ONLY" if read_only else "")
-        settings = _SETTINGS | {"lock_timeout": f"{max(lock_timeout * 1000, 1):.0f}ms"}
         if self.is_shared:
             self.prepare_threshold = None
-            self._begin = f"BEGIN {mode}; {_assignments(settings, local=True)}"
+            self._begin = f"BEGIN {mode}; {_assignments(_SETTINGS, local=True)}"
         else:
             self._begin = "BEGIN"
-            assignments = _assignments(settings | _SOCKET_SETTINGS, local=False)
+            assignments = _assignments(_SETTINGS | _SOCKET_SETTINGS, local=False)
             self.execute(f"SET SESSION CHARACTERISTICS AS TRANSACTION {mode}; {assignments}")
 
     def run(
@@ -87,26 +89,32 @@ class Connection(psycopg.Connection[Any]):
         other takes `%s`, and is planned for its values.
         """
         cursor = self._frequent_cursor if often else ClientCursor(self)
-        if self.is_shared and self.info.transaction_status is TransactionStatus.IDLE:
-            with self.atomic():
-                cursor.execute(sql, params, prepare=False)
+        if self.is_shared and self.is_idle():
+            self.atomic(lambda: cursor.execute(sql, params, prepare=False))
         else:
-            cursor.execute(sql, params, prepare=often)
+            cursor.execute(sql, params, prepare=often and not self.is_shared)
             self._check_replicated()
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    @contextmanager
-    def atomic(self) -> Iterator[None]:
-        """Make the statements inside it one commit."""
+    def is_idle(self) -> bool:
+        """Whether it is open, and has no statement or transaction under way."""
+        return self.pgconn.transaction_status == TransactionStatus.IDLE
+
+    def atomic(self, work: Callable[[], T]) -> T:
+        """Make the statements of `work` one commit.
+
+        Only an error from the server rolls back. After any other, close the connection.
+        """
         try:
             self.execute(self._begin)
-            yield
-        except BaseException:
-            with suppress(psycopg.Error):  # The connection is lost, which the first error says.
+            result = work()
+        except psycopg.Error:
+            if self.pgconn.transaction_status == TransactionStatus.INERROR:
                 self.rollback()
             raise
         self.commit()
         self._check_replicated()
+        return result
 
     def _check_replicated(self) -> None:
         """The server reports success for a commit whose wait for a standby was cancelled.

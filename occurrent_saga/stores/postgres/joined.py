@@ -11,8 +11,9 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from ...model.errors import ConflictError, StoreError
-from ..interface import Batch
+from ..values import FORMAT, Batch
 from .commits import statement
+from .faults import fault
 from .notices import NOTIFY, is_news
 from .server import Server
 
@@ -25,9 +26,6 @@ class Joined:
     def __init__(
         self, server: Server, given: object, loop: asyncio.AbstractEventLoop | None
     ) -> None:
-        server.check_open()
-        if server.read_only:
-            raise StoreError(f"{server} is read-only here.")
         given = given.connection if isinstance(given, Transaction | AsyncTransaction) else given
         if not isinstance(given, psycopg.Connection | AsyncConnection):
             raise TypeError(
@@ -40,15 +38,21 @@ class Joined:
                 "The connection is in autocommit mode and has no transaction to join. "
                 "Call this inside `with connection.transaction():`."
             )
-        self._server, self._connection, self._loop = server, given, loop
-        ((self._isolation, id),) = self.run(
-            "SELECT current_setting('transaction_isolation'), id FROM saga_store"
+        self._server = server
+        self._connection = given
+        self._loop = loop
+        ((self._isolation, id, version),) = self.run(
+            "SELECT current_setting('transaction_isolation'), id, format FROM saga_store"
         )
-        if id != server.store_id:
+        if id != server.schema.store_id:
             raise StoreError(f"{server} is not in the database of the connection to join.")
+        if version != FORMAT:
+            raise StoreError(f"{server} was migrated after your transaction began. {_RETRY}")
 
-    def run(self, sql: str, params: Sequence[Any] = (), *, often: bool = False) -> list[Any]:
-        connection, sql = self._connection, self._server.schema.render(sql, numbered=True)
+    def run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+        """It waits for locks for as long as the connection's own settings say."""
+        connection = self._connection
+        sql = self._server.schema.render(sql, numbered=True)
         try:
             if isinstance(connection, AsyncConnection):
                 assert self._loop
@@ -61,12 +65,15 @@ class Joined:
             # Going back to our savepoint would keep the user's snapshot and earlier locks.
             raise StoreError(f"Another transaction came first. {_RETRY}") from error
         except psycopg.Error as error:
-            raise self._server.fault(error) from error
+            raise fault(self._server, error) from error
 
     def commit(self, batch: Batch) -> None:
+        commit = statement(batch)
+        if commit is None:
+            return
         self.run("SAVEPOINT occurrent_saga")
         try:
-            self.run(*statement(batch))
+            self.run(*commit)
         except StoreError as error:
             with suppress(StoreError):  # The connection is lost, which the first error says.
                 self.run("ROLLBACK TO occurrent_saga")
@@ -79,7 +86,7 @@ class Joined:
             raise
         self.run("RELEASE occurrent_saga")
         if is_news(batch):
-            self.run(NOTIFY, [self._server.store_id])
+            self.run(NOTIFY, [self._server.schema.store_id])
 
 
 async def _fetch(connection: AsyncConnection[Any], sql: str, params: Sequence[Any]) -> list[Any]:

@@ -6,38 +6,41 @@ database does. One that has lapsed here is never renewed.
 
 from contextlib import suppress
 from datetime import timedelta
-from threading import Event, Lock, Thread
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
 from time import monotonic
 from uuid import uuid4
 
 from ...model.errors import StoreError
 from .server import Server
 
-_BEATS = 5
+_RENEWALS = 5
 """Renewals in the length of one lease."""
-_FAREWELL = 1
+_LEAVE_TIMEOUT = 1
 """Seconds to wait for the server when leaving. Leaving only spares others the rest of a lease."""
 
 
 class Leases:
     def __init__(self, server: Server, length: timedelta) -> None:
-        self._server, self._length, self._seconds = server, length, length.total_seconds()
+        self._server = server
+        self._length = length
+        self._seconds = length.total_seconds()
         self._ends: dict[str, float] = {}
-        self._lock, self._closing = Lock(), Event()
-        self._heart: Thread | None = None
+        self._lock = Lock()
+        self._stop = SimpleQueue[None]()
+        if not server.read_only:
+            Thread(target=self._keep_renewing, name="saga-heartbeat", daemon=True).start()
 
     def join(self) -> str:
-        worker, asked = uuid4().hex[:16], monotonic()
+        worker = uuid4().hex[:16]
+        asked = monotonic()
         self._server.run(
-            "WITH dead AS (DELETE FROM workers WHERE expires < now() - interval '1 hour')"
-            " INSERT INTO workers VALUES (?, now() + ?) ON CONFLICT DO NOTHING",
+            "WITH dead AS (DELETE FROM saga_workers WHERE expires < now() - interval '1 hour')"
+            " INSERT INTO saga_workers VALUES (?, now() + ?) ON CONFLICT DO NOTHING",
             [worker, self._length],
         )
         with self._lock:
             self._ends[worker] = asked + self._seconds
-            if self._heart is None:
-                self._heart = Thread(target=self._beat, name="saga-heartbeat", daemon=True)
-                self._heart.start()
         return worker
 
     def holds(self, worker: str) -> bool:
@@ -47,11 +50,13 @@ class Leases:
     def leave(self, worker: str) -> None:
         with self._lock:
             self._ends.pop(worker, None)
-        self._server.run("DELETE FROM workers WHERE id = ?", [worker], patience=_FAREWELL)
+        self._server.run("DELETE FROM saga_workers WHERE id = ?", [worker], timeout=_LEAVE_TIMEOUT)
 
-    def _beat(self) -> None:
-        while not self._closing.wait(self._seconds / _BEATS):
-            with suppress(StoreError):  # The next beat may still be in time.
+    def _keep_renewing(self) -> None:
+        while True:
+            with suppress(Empty):
+                return self._stop.get(timeout=self._seconds / _RENEWALS)
+            with suppress(StoreError):  # The next renewal may still be in time.
                 self._renew()
 
     def _renew(self) -> None:
@@ -61,7 +66,7 @@ class Leases:
             workers = list(self._ends)
         for worker in workers:
             renewed = self._server.run(
-                "UPDATE workers SET expires = now() + ? WHERE id = ? AND expires > now()"
+                "UPDATE saga_workers SET expires = now() + ? WHERE id = ? AND expires > now()"
                 " RETURNING id",
                 [self._length, worker],
             )
@@ -72,7 +77,7 @@ class Leases:
                     self._ends.pop(worker, None)
 
     def close(self) -> None:
-        self._closing.set()
+        self._stop.put(None)
         for worker in list(self._ends):
             with suppress(StoreError):  # Then its lease runs out.
                 self.leave(worker)

@@ -1,15 +1,17 @@
 """Telling other processes of new work. Only a hint: a runner that hears nothing still polls."""
 
 from contextlib import suppress
-from threading import Event, Lock, Thread
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
 from time import monotonic
 
 import psycopg
 from psycopg.sql import SQL, Identifier
 
 from ...model.errors import StoreError
-from ..interface import Batch
+from ..values import Batch
 from .connection import Connection
+from .faults import wrapped_interrupt
 from .server import RECONNECT, Server
 
 NOTIFY = "SELECT pg_notify(?, NULL)"
@@ -17,15 +19,18 @@ _SPACING = 0.02
 """The least seconds between two notices. One stands for all the commits since the last."""
 _POLL_INTERVAL = 0.1
 """Seconds between looks for work, where there is no listening."""
+_LOCKED_FOR = 0.05
+"""Seconds after which to look again at rows that another transaction had locked."""
 
 
 def is_news(batch: Batch) -> bool:
-    """Whether it may leave something to claim, or move a timer."""
-    return any(
-        (row.ready is not None and row.owner is None) or (row.due is not None and batch.entries)
-        for rows in (batch.created, batch.changed, batch.worked)
-        for row in rows
-    )
+    """Whether it may leave something to claim or to route, or move a timer."""
+    if batch.kept:
+        return True
+    for row in (*batch.created, *batch.changed, *batch.worked):
+        if (row.ready is not None and row.owner is None) or (row.due is not None and batch.entries):
+            return True
+    return False
 
 
 class Announcer:
@@ -36,29 +41,29 @@ class Announcer:
     """
 
     def __init__(self, server: Server) -> None:
-        self._server, self._bell = server, Event()
-        self._news, self._closing = False, Event()
+        self._server = server
+        self._requests = SimpleQueue[bool]()
+        """True asks for a notice, and False for the thread to end."""
+        self._closing = SimpleQueue[None]()
+        """An item cuts the pauses short. Unlike an `Event`, a queue is safe from interrupts."""
         self._thread = Thread(target=self._work, name="saga-announcer", daemon=True)
         self._thread.start()
 
     def announce(self) -> None:
-        if not self._news:
-            self._news = True
-            self._bell.set()
+        if self._requests.empty():
+            self._requests.put(True)
 
     def _work(self) -> None:
-        while self._news or not self._closing.is_set():
-            self._bell.wait(0 if self._closing.is_set() else None)
-            self._bell.clear()
-            if self._news:
-                self._news = False
-                with suppress(StoreError):
-                    self._server.run(NOTIFY, [self._server.store_id], often=True, patience=0)
-                self._closing.wait(_SPACING)
+        while self._requests.get():
+            with suppress(StoreError):
+                self._server.run(NOTIFY, [self._server.schema.store_id], often=True, timeout=0)
+            with suppress(Empty):
+                self._closing.get(timeout=_SPACING)
+                self._closing.put(None)
 
     def close(self) -> None:
-        self._closing.set()
-        self._bell.set()
+        self._closing.put(None)
+        self._requests.put(False)
         self._thread.join(RECONNECT)
 
 
@@ -70,25 +75,40 @@ class Listener:
     """
 
     def __init__(self, server: Server) -> None:
-        self._server, self._lock = server, Lock()
+        self._server = server
+        self._lock = Lock()
         self._connection: Connection | None = None
-        self._heard, self._next_try = 0, 0.0
         self._can_listen = True
+        self._next_try = 0.0
+        self._heard = 0
+        self._reminder: float | None = None
+
+    def remind_soon(self) -> None:
+        """Count one more in a moment, as a lock can end without any notice."""
+        self._reminder = self._reminder or monotonic() + _LOCKED_FOR
 
     def changes(self) -> int:
         self._server.check_open()
         with self._lock:
             if not self._can_listen:
                 return int(monotonic() / _POLL_INTERVAL)
+            if self._reminder and monotonic() >= self._reminder:
+                self._reminder = None
+                self._heard += 1
             try:
                 if self._connection:
-                    self._heard += sum(1 for _ in self._connection.notifies(timeout=0))
+                    self._heard += len(list(self._connection.notifies(timeout=0)))
                 elif monotonic() >= self._next_try:
                     self._listen()
                     self._heard += 1  # For whatever was said while nobody listened.
-            except psycopg.Error:
+            except psycopg.Error as error:
                 self._disconnect()
+                if interrupt := wrapped_interrupt(error):
+                    raise interrupt from None
                 self._next_try = monotonic() + RECONNECT
+            except BaseException:
+                self._disconnect()
+                raise
             return self._heard
 
     def _listen(self) -> None:
@@ -97,12 +117,14 @@ class Listener:
             self._can_listen = False
             self._disconnect()
         else:
-            self._connection.execute(SQL("LISTEN {}").format(Identifier(self._server.store_id)))
+            channel = Identifier(self._server.schema.store_id)
+            self._connection.execute(SQL("LISTEN {}").format(channel))
 
     def _disconnect(self) -> None:
-        if self._connection:
-            self._connection.close()
-            self._connection = None
+        connection = self._connection
+        self._connection = None
+        if connection:
+            connection.close()
 
     def close(self) -> None:
         with self._lock:

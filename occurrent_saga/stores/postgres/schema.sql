@@ -2,45 +2,67 @@
 
 CREATE TABLE saga_store (format integer NOT NULL, id text NOT NULL DEFAULT gen_random_uuid());
 
-CREATE TABLE events (
+CREATE TABLE saga_events (
     position bigint GENERATED ALWAYS AS IDENTITY (SEQUENCE NAME positions) PRIMARY KEY,
     source text COLLATE "C" NOT NULL, id text COLLATE "C" NOT NULL, body text NOT NULL,
     time bigint, arrived bigint NOT NULL, correlation text COLLATE "C", causation text, headers text
 );
-CREATE UNIQUE INDEX events_id ON events (id, source);
-CREATE INDEX events_correlation ON events (correlation, position) WHERE correlation IS NOT NULL;
+CREATE UNIQUE INDEX events_id ON saga_events (id, source);
+CREATE INDEX events_correlation ON saga_events (correlation, position)
+    WHERE correlation IS NOT NULL;
+
+-- Every poll and publish steps over dead index entries, so vacuum must come soon.
+CREATE TABLE saga_kept (
+    position bigint GENERATED ALWAYS AS IDENTITY,
+    saga text COLLATE "C" NOT NULL,
+    source text COLLATE "C" NOT NULL, event_id text COLLATE "C" NOT NULL,
+    PRIMARY KEY (saga, position)
+) WITH (
+    vacuum_index_cleanup = on, vacuum_truncate = off,
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000
+);
+CREATE INDEX kept_event ON saga_kept (event_id, source);
 
 -- Every look for work steps over dead index entries, so vacuum must not wait for a share of the rows.
-CREATE TABLE instances (
+-- The columns are in the order that a migrated store has.
+CREATE TABLE saga_instances (
     saga text COLLATE "C" NOT NULL, id text COLLATE "C" NOT NULL,
     born bigint NOT NULL, revision bigint NOT NULL, version bigint NOT NULL,
-    status text COLLATE "C" NOT NULL, step text COLLATE "C" NOT NULL, shape text COLLATE "C" NOT NULL,
+    status text COLLATE "C" NOT NULL, step text COLLATE "C" NOT NULL,
+    requirements text COLLATE "C" NOT NULL,
     changed bigint NOT NULL, due bigint, state text,
-    ready bigint, needs bigint NOT NULL, review boolean NOT NULL, ledger text NOT NULL,
+    ready bigint, needs bigint NOT NULL, delayed boolean NOT NULL, progress text NOT NULL,
     owner text COLLATE "C", orphaned boolean, claim bigint,
+    held bigint NOT NULL DEFAULT 0, queue text COLLATE "C" NOT NULL DEFAULT '',
+    repeatable boolean NOT NULL DEFAULT false,
     PRIMARY KEY (saga, id)
 ) WITH (
     fillfactor = 80, vacuum_index_cleanup = on,
     autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000
 );
 -- The condition is always true. It keeps the planner from using this index to look up a key.
-CREATE INDEX instances_group ON instances (status, saga, step, shape) WHERE status IS NOT NULL;
-CREATE INDEX instances_due ON instances (due) WHERE due IS NOT NULL;
-CREATE INDEX instances_ready ON instances (ready) WHERE ready IS NOT NULL;
+CREATE INDEX instances_group ON saga_instances (status, saga, step, requirements)
+    WHERE status IS NOT NULL;
+CREATE INDEX instances_due ON saga_instances (saga, due) WHERE due IS NOT NULL;
+CREATE INDEX instances_ready ON saga_instances (saga, queue, delayed, ready)
+    WHERE ready IS NOT NULL;
+CREATE INDEX instances_held ON saga_instances (saga, status, held) WHERE held > 0;
 
 -- Keyed by birth first, so that the entries of one batch land on the same few pages.
-CREATE TABLE journal (
+CREATE TABLE saga_journal (
     saga text COLLATE "C" NOT NULL, id text COLLATE "C" NOT NULL,
     born bigint NOT NULL, position bigint NOT NULL,
     source text COLLATE "C", event_id text COLLATE "C", doc text NOT NULL,
     PRIMARY KEY (born, saga, id, position)
 );
 
-CREATE TABLE editions (
-    saga text COLLATE "C", number bigint, doc text NOT NULL, PRIMARY KEY (saga, number)
+CREATE TABLE saga_editions (
+    generation bigint PRIMARY KEY,
+    saga text COLLATE "C" NOT NULL, number bigint NOT NULL, retired boolean NOT NULL,
+    doc text NOT NULL
 );
 
-CREATE TABLE workers (id text COLLATE "C" PRIMARY KEY, expires timestamptz NOT NULL);
+CREATE TABLE saga_workers (id text COLLATE "C" PRIMARY KEY, expires timestamptz NOT NULL);
 
 -- Each writer's last commit, for when its acknowledgement is lost.
 CREATE TABLE receipts (

@@ -1,33 +1,33 @@
-"""Connections to the server, and riding out their loss.
+"""Running statements on the server, and riding out locks and lost connections.
 
-Outside `transaction`, each statement is a commit of its own. One whose connection drops is run
-again, and the first may still reach the server later. Where that would matter, use `Writer`.
+Outside `transact`, each statement is a commit of its own. None waits long for a lock: it fails,
+frees its connection and its own locks, and is run again after a pause. One whose connection drops
+is run again too, and the first may still reach the server later. Where that matters, use `Writer`.
 """
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from threading import local
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
-from psycopg_pool import ConnectionPool, PoolTimeout
 
-from ...model.errors import ConflictError, StoreError
+from ...model.errors import StoreError
+from ..sql import Run
 from .connection import Connection
+from .faults import fault, is_lock_timeout, summary, wrapped_interrupt
+from .pool import NoConnectionError, Pool
 from .schema import Schema
 
 T = TypeVar("T")
 
-STALE, REWOUND = "SG001", "SG002"
-"""The codes with which our own statements refuse a commit."""
-_CONFLICTS = (STALE, REWOUND, errors.UniqueViolation.sqlstate, errors.DeadlockDetected.sqlstate)
 RECONNECT = 0.5
-"""Seconds between tries to connect. Left alone, the pool would wait longer each time."""
+"""The most seconds between two tries to connect."""
+_LONGEST_LOCK_PAUSE = 0.1
 
 _DEFAULTS = {
     "fallback_application_name": "occurrent-saga",
@@ -37,48 +37,59 @@ _DEFAULTS = {
     "keepalives_interval": 2,
     "tcp_user_timeout": 15_000,
 }
-_IN_DOUBT = " A write that was under way may or may not be stored."
+IN_DOUBT = "A write that was under way may or may not be stored."
+
+
+class CutOffError(StoreError):
+    """The connection dropped during a statement, which may or may not be committed."""
+
+
+class Retries:
+    """Pauses that grow, for up to `seconds` from the first."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = monotonic() + seconds
+        self._pause = 0.001
+
+    def pause(self, longest: float) -> bool:
+        """False, at once, if the time has run out."""
+        left = self._deadline - monotonic()
+        if left <= 0:
+            return False
+        self._pause = min(self._pause * 2, longest)
+        sleep(min(self._pause, left))
+        return True
 
 
 class Server:
     def __init__(
-        self, dsn: str, schema: Schema, *, read_only: bool, patience: float, connections: int
+        self, dsn: str, schema: Schema, *, read_only: bool, busy_timeout: float, connections: int
     ) -> None:
-        self.schema, self.patience, self.read_only = schema, patience, read_only
+        self.schema = schema
+        self.busy_timeout = busy_timeout
+        self.read_only = read_only
         self._options: dict[str, Any] = _DEFAULTS | _parse(dsn)
         self._options |= {"client_encoding": "UTF8", "autocommit": True}
-        where = (f"{it}={self._options.get(it)}" for it in ("host", "port", "dbname"))
-        self.address = " ".join(it for it in where if not it.endswith("=None"))
-        self._pid, self._thread = os.getpid(), local()
-        self._pool = ConnectionPool(
-            connection_class=Connection,
-            kwargs=self._options,
-            configure=self._configure,
-            min_size=1,
-            max_size=connections,
-            num_workers=1,
-            reconnect_timeout=RECONNECT,
-            open=False,
-        )
+        given = [name for name in ("host", "port", "dbname") if name in self._options]
+        self.address = " ".join(f"{name}={self._options[name]}" for name in given)
+        self._pid = os.getpid()
+        self._pool = Pool(self.connect, connections)
         try:
-            with self.connect() as connection:
-                self.store_id = schema.open(connection, create=not read_only)
-            self._pool.open(wait=True)
+            self._pool.use(lambda connection: None, 0)  # An absent server is not waited for yet.
+        except NoConnectionError as error:
+            raise fault(self, psycopg.OperationalError(str(error))) from error
         except psycopg.Error as error:
-            raise self.fault(error) from error
+            raise fault(self, error) from error
 
     def connect(self) -> Connection:
         """A connection outside the pool."""
         connection = Connection.connect(**self._options)
         try:
-            self._configure(connection)
+            connection.configure(read_only=self.read_only)
         except BaseException:
             connection.close()
             raise
         return connection
-
-    def _configure(self, connection: Connection) -> None:
-        connection.configure(read_only=self.read_only, lock_timeout=self.patience)
 
     def run(
         self,
@@ -86,12 +97,21 @@ class Server:
         params: Sequence[Any] = (),
         *,
         often: bool = False,
-        patience: float | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
     ) -> list[Any]:
         """Run a statement that does no harm when it is run twice, or late."""
-        if connection := getattr(self._thread, "connection", None):
-            return self.execute(connection, sql, params, often=often)
-        return self.attempt(lambda pooled: self.execute(pooled, sql, params, often=often), patience)
+        return self.attempt(
+            lambda connection: self.execute(connection, sql, params, often=often),
+            wait=wait,
+            timeout=timeout,
+        )
+
+    def transact(self, work: Callable[[Run], T]) -> T:
+        """Make the statements of `work` one commit. They must do no harm when run twice."""
+        return self.attempt(
+            lambda connection: connection.atomic(lambda: work(partial(self.execute, connection)))
+        )
 
     def execute(
         self, connection: Connection, sql: str, params: Sequence[Any], *, often: bool = False
@@ -99,84 +119,57 @@ class Server:
         """Run a statement that takes `?` parameters, and names our tables without their schema."""
         return connection.run(self.schema.render(sql, numbered=often), params, often=often)
 
-    def attempt(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
-        """Call `work` until it keeps its connection."""
-        self.check_open()
-        patience = self.patience if patience is None else patience
-        deadline = None
-        cut_off = False
+    def attempt(
+        self,
+        work: Callable[[Connection], T],
+        *,
+        wait: bool = True,
+        repeat: bool = True,
+        timeout: float | None = None,
+    ) -> T:
+        """Call `work` until it gets its locks and keeps its connection, for up to `timeout`.
+
+        Without `wait`, a lock that is taken raises `LockedError`. Without `repeat`, a connection
+        that drops raises `CutOffError`.
+        """
+        timeout = self.busy_timeout if timeout is None else timeout
+        retries = None
+        doubt = ""
         while True:
-            connection = None
+            self.check_open()
             try:
-                connection = self._pool.getconn(RECONNECT)
-                return work(connection)
+                return self._pool.use(partial(self._noting_drops, work), RECONNECT)
             except psycopg.Error as error:
-                if connection and connection.closed:
-                    cut_off = True
-                elif not isinstance(error, PoolTimeout):
-                    if connection and self._is_made_read_only(error):
-                        connection.close()  # Its session would stay so when the database is not.
-                    raise self.fault(error, cut_off=cut_off) from error
-                deadline = deadline or monotonic() + patience
-                if monotonic() >= deadline:
-                    raise self._unreachable(patience, cut_off) from error
-            finally:
-                if connection:
-                    self._pool.putconn(connection)
+                retries = retries or Retries(timeout)
+                if interrupt := wrapped_interrupt(error):
+                    raise interrupt from None
+                if isinstance(error, _DroppedError):
+                    if not repeat:
+                        raise CutOffError(f"{self} lost its connection. {IN_DOUBT}") from error
+                    doubt = f" {IN_DOUBT}"
+                elif not isinstance(error, NoConnectionError):
+                    if wait and is_lock_timeout(error) and retries.pause(_LONGEST_LOCK_PAUSE):
+                        continue
+                    raise fault(self, error) from error
+                if not retries.pause(RECONNECT):
+                    raise StoreError(
+                        f"{self} was out of reach for {timeout:g} s. {summary(error)}.{doubt}"
+                    ) from error
 
-    def _is_made_read_only(self, error: psycopg.Error) -> bool:
-        return isinstance(error, errors.ReadOnlySqlTransaction) and not self.read_only
-
-    def pauses(self, complaint: str) -> Iterator[None]:
-        """Yields at once, and then after growing pauses, until patience runs out."""
-        deadline, pause = monotonic() + self.patience, 0.001
-        yield
-        while monotonic() < deadline:
-            sleep(pause := min(pause * 1.5, 0.05))
-            yield
-        raise StoreError(f"{self} {complaint} within {self.patience:g} s.")
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Make this thread's statements one commit, on a new connection. It is not retried."""
-        self.check_open()
+    def _noting_drops(self, work: Callable[[Connection], T], connection: Connection) -> T:
         try:
-            with self.connect() as connection, connection.atomic():
-                self._thread.connection = connection
-                yield
+            return work(connection)
         except psycopg.Error as error:
-            raise self.fault(error) from error
-        finally:
-            self._thread.connection = None
-
-    def _unreachable(self, seconds: float, cut_off: bool) -> StoreError:
-        try:  # The pool does not say why it has no connection.
-            self.connect().close()
-            cause = "Its connections kept dropping, or were all in use"
-        except psycopg.Error as error:
-            cause = _summary(error)
-        doubt = _IN_DOUBT if cut_off else ""
-        return StoreError(f"{self} was out of reach for {seconds:g} s. {cause}.{doubt}")
-
-    def fault(self, error: psycopg.Error, *, cut_off: bool = False) -> StoreError:
-        if error.sqlstate in _CONFLICTS:
-            return ConflictError(f"Another writer came first ({_summary(error)}).")
-        causes: dict[type, str] = {
-            errors.LockNotAvailable: "stayed locked by another transaction. Keep those short",
-            errors.DiskFull: "cannot grow, as the disk is full. Make room, and try again",
-            errors.ReadOnlySqlTransaction: "is read-only here",
-            errors.InsufficientPrivilege: "is closed to this role. Grant it what it lacks",
-            errors.UndefinedTable: "is not in this database",
-            psycopg.OperationalError: "cannot be reached",
-        }
-        cause = causes.get(type(error), "failed")
-        doubt = _IN_DOUBT if cut_off else ""
-        return StoreError(f"{self} {cause} ({_summary(error)}).{doubt}")
+            if connection.closed:
+                raise _DroppedError("Its connections kept dropping") from error
+            if isinstance(error, errors.ReadOnlySqlTransaction) and not self.read_only:
+                connection.close()  # Its session would stay read-only when the database is not.
+            raise
 
     def check_open(self) -> None:
         if self.is_inherited():
             raise StoreError("This store was opened before a fork. Open one in each process.")
-        if self._pool.closed:
+        if self._pool.is_closed:
             raise StoreError(f"{self} is closed.")
 
     def is_inherited(self) -> bool:
@@ -187,6 +180,10 @@ class Server:
 
     def __str__(self) -> str:
         return f"The store {self.schema.quoted} in PostgreSQL ({self.address or 'default address'})"
+
+
+class _DroppedError(psycopg.OperationalError):
+    pass
 
 
 def _parse(dsn: str) -> dict[str, Any]:
@@ -204,8 +201,3 @@ def _parse(dsn: str) -> dict[str, Any]:
             "special characters percent-encoded, or key=value pairs."
         )
     return options
-
-
-def _summary(error: psycopg.Error) -> str:
-    """Without the details, which quote users' data."""
-    return error.diag.message_primary or " ".join(str(error).split())

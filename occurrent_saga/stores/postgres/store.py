@@ -1,36 +1,35 @@
-"""The SQL store in the dialect of PostgreSQL, with its claims, and a log that never skips."""
+"""The SQL store in the dialect of PostgreSQL."""
 
 from asyncio import AbstractEventLoop
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from datetime import timedelta
-from functools import cache
-from typing import Any, Self
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, Self, TypeVar
 
+from ...model.errors import StoreError
+from ...model.events import Key
 from ...model.moments import require_duration
-from ..interface import Batch, Key, Scope, Work
-from ..sql import ROW, SqlStore, claimed_work, editions, served
-from .commits import OwnSession, packed, unpacked
+from ..sizes import too_large
+from ..sql import Run, SqlStore
+from ..values import FORMAT, Batch, Quota, Row, Scope, Work
+from . import commits, polls
+from .faults import locked
 from .joined import Joined
 from .leases import Leases
-from .notices import Announcer, Listener
+from .notices import Announcer, Listener, is_news
 from .schema import Schema
-from .server import Server
-from .writer import NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, Receipt, Writer, receipt_query
+from .server import Retries, Server
+from .tables import packed, unpacked
+from .writer import NOT_DURABLE, UNLESS_SETTLED, Receipt, Writer, receipt_query
 
-_LOCKED_FOR = 20_000
-"""Microseconds after which to look again at ready rows that another transaction has locked."""
+T = TypeVar("T")
 
-# A transaction locks the sequence from before it draws a position until it ends.
-_LOG_WRITERS = (
-    "SELECT virtualtransaction FROM pg_locks WHERE relation = ?::regclass"
-    " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-    " AND mode = 'RowExclusiveLock'"
-)
-_UNDO_CLAIM = (
-    "UPDATE instances SET owner = NULL WHERE ready IS NOT NULL AND owner = ? AND claim = ?"
-)
+_ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
+_FITS = "sum(coalesce(octet_length(i.state), 0) + octet_length(i.progress)) OVER () <= ?"
+_RELEASE_TIMEOUT = 0.01
+"""Seconds for which `release` tries again, for rows that another runner was just writing."""
 
 
 class PostgresStore(SqlStore):
@@ -40,7 +39,7 @@ class PostgresStore(SqlStore):
     lock, or for a server that has gone away. The pool holds at most `connections`.
     """
 
-    ABANDONED = "NOT EXISTS (SELECT FROM workers w WHERE w.id = owner AND w.expires > now())"
+    _BYTES = "octet_length({})"
 
     def __init__(
         self,
@@ -56,44 +55,69 @@ class PostgresStore(SqlStore):
             raise ValueError("lease must be 100 ms or more.")
         if connections < 2:
             raise ValueError("connections must be 2 or more, as the heartbeat needs one.")
+        self._schema = Schema(schema)
         self._server = server = Server(
             dsn,
-            Schema(schema),
+            self._schema,
             read_only=read_only,
-            patience=require_duration(busy_timeout, "busy_timeout").total_seconds(),
+            busy_timeout=require_duration(busy_timeout, "busy_timeout").total_seconds(),
             connections=connections,
         )
-        self._leases, self._listener = Leases(server, lease), Listener(server)
+        self._writer = Writer(server)
+        self._leases = Leases(server, lease)
+        self._listener = Listener(server)
         self._announcer = Announcer(server)
-        self._writer = writer = Writer(server)
-        self._session: OwnSession | Joined = OwnSession(server, writer, self._announcer)
+        self._joined: Joined | None = None
         try:
-            if not read_only:
-                writer.prepare()
+            server.attempt(partial(self._schema.open, create=not read_only))
+            if not read_only and self._schema.format == FORMAT:
+                self._writer.prepare()
         except BaseException:
             self.close()
             raise
 
     def __repr__(self) -> str:
-        return f"PostgresStore({self._server.address!r}, schema={self._server.schema.name!r})"
+        return f"PostgresStore({self._server.address!r}, schema={self._schema.name!r})"
 
     def within(self, transaction: object, loop: AbstractEventLoop | None = None) -> Self:
         """This store, reading and committing in a psycopg transaction that the caller will end.
 
         An async connection is used on `loop`, which must be running in another thread.
         """
+        self._server.check_open()
+        self._migrate()
+        self._writer.settle_interrupted()
         joined = copy(self)
-        joined._session = Joined(self._server, transaction, loop)
+        joined._joined = Joined(self._server, transaction, loop)
         return joined
 
-    def _run(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
-        return self._session.run(sql, params)
+    # The dialect
 
-    def _look_up(self, sql: str, params: Sequence[Any]) -> list[Any]:
-        return self._session.run(sql, params, often=True)
+    def _format(self, *, refresh: bool = False) -> int:
+        if refresh:
+            self._server.attempt(self._schema.refresh)
+        return self._schema.format
 
-    def _transaction(self) -> AbstractContextManager[None]:
-        return self._server.transaction()
+    def _migrate(self) -> None:
+        if self._writer.uptime:
+            return
+        if self._server.read_only:
+            raise StoreError(f"{self._server} is read-only here.")
+        # A short wait for the tables holds up the processes that use them least. But only one
+        # longer than a second makes an autovacuum give way.
+        waits = chain([0.05, 0.1, 0.2, 0.4, 0.8], repeat(2.0))
+        self._server.attempt(lambda connection: self._schema.migrate(connection, next(waits)))
+        self._writer.prepare()
+
+    def _fetch(self, sql: str, params: Sequence[Any], often: bool) -> list[Any]:
+        if self._joined:
+            return self._joined.run(sql, params)
+        self._writer.settle_interrupted()
+        return self._server.run(sql, params, often=often)
+
+    def _transact(self, work: Callable[[Run], T]) -> T:
+        self._migrate()
+        return self._server.transact(work)
 
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
         return unpacked(tuple(columns.items())), [packed(rows)]
@@ -102,11 +126,46 @@ class PostgresStore(SqlStore):
         found = f"SELECT * FROM {table} {alias} WHERE {on} OFFSET 0"
         return f"{kind} JOIN LATERAL ({found}) {alias} ON true"
 
+    def _unless_locked(self, condition: str) -> str:
+        unlocked = f"SELECT ctid FROM saga_instances WHERE {condition} FOR UPDATE SKIP LOCKED"
+        return f"ctid = ANY(ARRAY({unlocked}))"
+
+    # Instances and events
+
     def commit(self, batch: Batch) -> None:
-        if any(
-            (batch.events, batch.entries, batch.created, batch.changed, batch.worked, batch.removed)
-        ):
-            self._session.commit(batch)
+        if self._joined:
+            self._joined.commit(batch)
+            return
+        self._migrate()
+        if statement := commits.statement(batch, self._writer.uptime):
+            sql, params = statement
+            self._writer.write(sql, lambda receipt: [*receipt, *params], wait=batch.wait)
+            if is_news(batch):
+                self._announcer.announce()
+
+    def load(self, keys: Sequence[Key], max_bytes: int | None = None) -> list[Row]:
+        rows, params = self._rows_by_key(keys)
+        if max_bytes is None:
+            return self._rows(self._read(f"SELECT {_ROW} FROM {rows}", params, often=True))
+        # Rows that are too large come back without their texts. Measuring does not read those.
+        columns = [
+            f"CASE WHEN fits THEN {name} END" if name in ("state", "progress") else name
+            for name in Row.__struct_fields__
+        ]
+        sql = f"SELECT {', '.join(columns)} FROM (SELECT {_ROW}, {_FITS} AS fits FROM {rows}) i"
+        found = self._rows(self._read(sql, [max_bytes, *params], often=True))
+        if found and found[0].progress is None:
+            raise too_large(max_bytes)
+        return found
+
+    def reserve(self, keys: Sequence[Key]) -> list[Row]:
+        self._migrate()
+        sql, params = self._reserve_statement(keys)
+        if self._joined:
+            return self._rows(self._joined.run(sql, params))
+        self._writer.settle_interrupted()
+        found = self._server.run(f"{sql}, {NOT_DURABLE}", params, wait=False)
+        return self._rows([row[:-1] for row in found])
 
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         found = super().seen(ids)
@@ -116,19 +175,10 @@ class PostgresStore(SqlStore):
             self._writer.await_standby()
         return found
 
-    def _log_end(self) -> int:
-        """Positions are drawn before their commit, so wait for all that drew one before now."""
-        sequence = f"{self._server.schema.quoted}.positions"
-        ((end, writers),) = self._run(
-            f"SELECT (SELECT max(position) FROM events), ARRAY({_LOG_WRITERS})", [sequence]
-        )
-        pauses = self._server.pauses("has a transaction that published an event, and did not end")
-        while writers:
-            next(pauses)
-            writers = set(writers) & {it for (it,) in self._run(_LOG_WRITERS, [sequence])}
-        return int(end or 0)
+    # Claims
 
     def join(self) -> str:
+        self._migrate()
         return self._leases.join()
 
     def leave(self, worker: str) -> None:
@@ -138,29 +188,54 @@ class PostgresStore(SqlStore):
     def holds(self, worker: str) -> bool:
         return not self._server.is_inherited() and self._leases.holds(worker)
 
-    def poll(self, worker: str, scope: Scope, now: int, limit: int) -> Work:
-        sql, params = _poll(self._claimable(scope), served(scope)), editions(scope)
+    def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
+        self._migrate()
+        look = polls.look_params(scope, self._writer.uptime)
+        quotas = [quota for quota in quotas if quota.queue.saga in scope and quota.limit > 0]
+        if not (quotas and self._leases.holds(worker)):
+            return polls.read_work(self._writer.read(polls.LOOK, look), ())[0]
 
-        def values(receipt: Receipt) -> list[Any]:
-            claim = [worker, receipt.serial, now, *params, limit]
-            return [*claim, *receipt, *params, *params, self._writer.uptime]
+        def params(receipt: Receipt) -> list[Any]:
+            return polls.claim_params(worker, scope, quotas, receipt) + look
 
-        while isinstance(found := self._writer.write(sql, values), Receipt):
-            self._server.run(_UNDO_CLAIM, [worker, found.serial])
-        ready, due, *_ = found[0]
-        rows = [it[3:] for it in found if it[3] is not None]
-        if len(rows) < limit and ready is not None and ready <= now:
-            ready = now + _LOCKED_FOR
-        return claimed_work(rows, ready, due)
+        while isinstance(found := self._writer.write(polls.CLAIM_AND_LOOK, params), Receipt):
+            self._server.run(polls.UNDO_CLAIM, [worker, found.serial])
+        work, met_locks = polls.read_work(found, quotas)
+        if met_locks:
+            self._listener.remind_soon()
+        return work
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
-        update, params = self._release_statement(worker, keep)
-        self._writer.write(
-            f"WITH released AS ({update} RETURNING 1), {receipt_query()}"
-            f" SELECT (SELECT count(*) FROM released), CASE {UNLESS_SETTLED} END",
-            lambda receipt: [*params, *receipt],
+        self._migrate()
+        claims, params = self._claims_except(worker, keep)
+        sql = (
+            f"WITH claims AS (SELECT ctid FROM saga_instances WHERE {claims}),"
+            " released AS (UPDATE saga_instances SET owner = NULL, repeatable = false"
+            f" WHERE {self._unless_locked('ctid = ANY(ARRAY(SELECT * FROM claims))')} RETURNING 1),"
+            f" {receipt_query()}"
+            " SELECT (SELECT count(*) FROM claims) - (SELECT count(*) FROM released),"
+            f" CASE {UNLESS_SETTLED} END"
         )
-        self._announcer.announce()
+        retries = None
+        while True:
+            found = self._writer.write(sql, lambda receipt: [*params, *receipt])
+            self._announcer.announce()
+            if isinstance(found, Receipt):
+                continue
+            if not (left := found[0][0]):
+                return
+            retries = retries or Retries(_RELEASE_TIMEOUT)
+            if not retries.pause(_RELEASE_TIMEOUT):
+                raise locked(self._server, f"{left} of a worker's claims could not be released")
+
+    def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
+        return self._read(
+            f"SELECT k.saga, id, due FROM {polls.SCOPE} k, LATERAL (SELECT id, due"
+            " FROM saga_instances i WHERE saga = k.saga AND needs <= k.edition AND due <= ?"
+            " ORDER BY due LIMIT ?) first ORDER BY due LIMIT ?",
+            [packed(list(scope.items())), until, limit, limit],
+            often=True,
+        )
 
     def changes(self) -> int:
         return self._listener.changes()
@@ -171,21 +246,3 @@ class PostgresStore(SqlStore):
             self._announcer.close()
             self._server.close()
             self._listener.close()
-
-
-@cache
-def _poll(claimable: str, served: str) -> str:
-    # A row that changes during the statement gets a new address, which the update cannot see. So
-    # it is never taken from a worker that joined too lately for this statement to know of it.
-    return (
-        "WITH claimed AS (UPDATE instances i SET orphaned = owner IS NOT NULL, owner = ?, claim = ?"
-        f" WHERE ctid = ANY(ARRAY(SELECT ctid FROM instances WHERE ready <= ? AND {claimable}"
-        f"  ORDER BY ready LIMIT ? FOR UPDATE SKIP LOCKED)) RETURNING {ROW}, orphaned),"
-        f" {receipt_query('EXISTS (SELECT FROM claimed)')}"
-        " SELECT * FROM (SELECT"
-        f"  (SELECT ready FROM instances WHERE {claimable}"
-        "   ORDER BY ready OFFSET (SELECT count(*) FROM claimed) LIMIT 1),"
-        f"  (SELECT due FROM instances WHERE due IS NOT NULL AND {served} ORDER BY due LIMIT 1),"
-        f"  CASE {UNLESS_REWOUND} WHEN NOT EXISTS (SELECT FROM claimed) THEN false {UNLESS_SETTLED}"
-        f"   ELSE {NOT_DURABLE} = '' END) outlook LEFT JOIN claimed ON true"
-    )

@@ -5,17 +5,17 @@ from ...model.extras import needs_extra
 with needs_extra("testing"):
     import pytest
 
-    pytest.register_assert_rewrite(
-        *(f"{__name__}.{name}" for name in ("claims", "commits", "comparison", "queries"))
-    )
+    for module in ("claims", "commits", "comparison", "kept", "queries"):
+        pytest.register_assert_rewrite(f"{__name__}.{module}")
 
     from .claims import Claims
     from .commits import Commits
     from .comparison import Comparison
+    from .kept import KeptEvents
     from .queries import Queries
 
 
-class StoreContract(Commits, Claims, Queries, Comparison):
+class StoreContract(Commits, Claims, KeptEvents, Queries, Comparison):
     """Subclass this as `Test...`, with a fixture `open_store`.
 
     The fixture gives a function that opens one and the same store at each call, as another process

@@ -1,6 +1,7 @@
 """What is committed reads back, and what is refused leaves no trace."""
 
 from contextlib import suppress
+from itertools import chain
 from threading import Thread
 from time import monotonic, sleep
 
@@ -8,8 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 from ...model.errors import ConflictError
-from ...stores.interface import COMPLETED, PARKED, Batch, Edition, Query, Span, Store, Work
+from ...stores.interface import LockedError, RefusedError, Store
+from ...stores.values import COMPLETED, PARKED, Batch, Edition, Kept, Query, Span
 from .samples import (
+    NO_WORK,
     ODD_TEXT,
     SCOPE,
     Opener,
@@ -18,6 +21,7 @@ from .samples import (
     filled,
     journal,
     logged,
+    quota,
     race,
     row,
     stored,
@@ -37,6 +41,9 @@ _CONFLICTS = {
     "the removal of an earlier life": Batch(removed=[successor(_OLD, born=0)]),
     "the removal of no row": Batch(removed=[successor(row("absent"))]),
     "work with no claim": Batch(worked=[successor(_OLD)]),
+    "routing an event that is not kept": Batch(routed=[Kept("s", _SEEN, position=2**40)]),
+    "an old generation": Batch(generation=0),
+    "a saga with a kept event": Batch(none_kept_for=["other", "waiting"]),
 }
 
 
@@ -47,17 +54,16 @@ class Commits:
         assert (store.load([("s", "a")]), store.load([]), store.journal([])) == ([], [], [])
         assert store.seen([("shop", "e")]) == store.seen([]) == set()
         assert not any([logged(store), store.groups(), store.editions(), store.count(Query())])
-        assert store.poll(store.join(), SCOPE, 100, 10) == Work([], None, None)
+        assert store.poll(store.join(), SCOPE, [quota(10)]) == NO_WORK
 
     @pytest.mark.parametrize("durable", [True, False])
     def test_every_field_reads_back_after_reopening(
         self, open_store: Opener, durable: bool
     ) -> None:
         text, far = '{"z":  1.10, "a": "\\u0000 \u00e9"}', 2**62 + 1
-        full = row("full", born=far, version=2, status=PARKED, step="pay", shape=text, due=far)
-        full = replace(
-            full, changed=-far, state=text, ready=-far, needs=3, review=True, ledger=text
-        )
+        full = row("full", born=far, version=2, status=PARKED, step="pay", requirements=text)
+        full = replace(full, changed=-far, due=far, state=text, held=4, progress=text)
+        full = replace(full, ready=-far, queue=text, delayed=True, needs=3)
         bare = row("bare", state=None)
         rich = event("rich", body=text, time=-far, correlation="c", causation="d", headers=text)
         events = [rich, event("plain", source="", arrived=far)]
@@ -67,13 +73,16 @@ class Commits:
         first.close()
         store = open_store()
         assert sorted(store.load([full.key, ("s", "absent"), bare.key])) == [bare, full]
+        assert store.load([full.key])[0].delayed is True
+        assert store.load([bare.key])[0].repeatable is False
         assert journal(store, full) == entries
         assert logged(store) == events
 
     def test_a_change_replaces_the_row(self, open_store: Opener) -> None:
         store = filled(open_store, old := row("a", due=5))
-        new = successor(old, version=1, status=COMPLETED, step="x", shape="[1]", changed=20)
-        new = replace(new, due=None, state="2", ready=7, needs=1, review=True, ledger="[]")
+        new = successor(old, version=1, status=COMPLETED, step="x", requirements="[1]")
+        new = replace(new, changed=20, due=None, state="2", held=1, progress="[]")
+        new = replace(new, ready=7, queue="q", delayed=True, needs=1)
         store.commit(Batch(changed=[new], entries=[entry(new, 1)]))
         assert stored(open_store(), old) == new
 
@@ -81,7 +90,10 @@ class Commits:
     def test_a_conflict_refuses_the_whole_batch(self, open_store: Opener, conflict: str) -> None:
         kept, doomed, new = row("kept"), row("doomed", version=1), row("new", version=1)
         store, bad, fresh = open_store(), _CONFLICTS[conflict], event("fresh")
+        store.register(Edition("s", 1, "{}", generation=1))
         store.commit(Batch([_SEEN], [entry(doomed, 1)], [_OLD, kept, doomed]))
+        store.commit(Batch(kept=[Kept("waiting", _SEEN), Kept("s", _SEEN)]))
+        routed = store.kept("s", 1)
 
         def batch(more: Batch) -> Batch:
             return Batch(
@@ -91,6 +103,10 @@ class Commits:
                 changed=[successor(kept, ready=1), *more.changed],
                 worked=more.worked,
                 removed=[successor(doomed), *more.removed],
+                kept=[Kept("t", fresh)],
+                routed=[*routed, *more.routed],
+                generation=1 if more.generation is None else more.generation,
+                none_kept_for=more.none_kept_for,
                 worker=store.join(),
             )
 
@@ -99,7 +115,9 @@ class Commits:
         assert store.select(Query(), 10) == [doomed, kept, _OLD]
         assert (logged(store), store.seen([fresh.key])) == ([_SEEN], set())
         assert (journal(store, new), journal(store, doomed)) == ([], [entry(doomed, 1)])
+        assert store.count_kept() == {"waiting": 1, "s": 1}
         store.commit(batch(Batch()))
+        assert store.count_kept() == {"waiting": 1, "t": 1}
         assert stored(store, new) == new
 
     def test_a_removed_row_takes_its_journal_and_can_be_made_anew(self, open_store: Opener) -> None:
@@ -107,7 +125,7 @@ class Commits:
         store.commit(Batch([cause], [entry(old, 1, cause)], [old]))
         store.commit(Batch(removed=[successor(old)]))
         assert (stored(store, old), journal(store, old), logged(store)) == (None, [], [cause])
-        assert store.poll(store.join(), SCOPE, 100, 10) == Work([], None, None)
+        assert store.poll(store.join(), SCOPE, [quota(10)]) == NO_WORK
         new = row("a", born=2, version=1)
         store.commit(Batch(created=[new], entries=[entry(new, 1)]))
         assert (journal(store, old), journal(store, new)) == ([], [entry(new, 1)])
@@ -160,18 +178,67 @@ class Commits:
         store = filled(open_store, *rows)
         assert sorted(store.load([each.key for each in rows])) == rows
 
-    def test_an_edition_is_registered_once(self, open_store: Opener) -> None:
-        editions = [Edition("s", 1, "{}"), Edition("s", 2, "[]"), Edition("t", 1, "{}")]
+    def test_a_load_is_refused_if_its_rows_are_too_large_together(self, open_store: Opener) -> None:
+        rows = [row("a", state='"' + "x" * 96 + '"'), row("b", state=None, progress='"\u00e9"')]
+        store = filled(open_store, *rows)
+        keys = [("s", "a"), ("s", "b"), ("s", "absent")]
+        assert sorted(store.load(keys, max_bytes=104)) == rows
+        with pytest.raises(RefusedError):
+            store.load(keys, max_bytes=103)
+        assert store.load(keys[1:], max_bytes=4) == rows[1:]
+        assert store.load(keys[2:], max_bytes=0) == []
+
+    def test_reserving_outdates_other_copies_and_changes_nothing_else(
+        self, open_store: Opener
+    ) -> None:
+        old = row("a", ready=1, due=2, delayed=True)
+        store = filled(open_store, old, row("b"))
+        assert store.reserve([]) == []
+        assert store.reserve([old.key, ("s", "absent")]) == [successor(old)]
+        assert open_store().select(Query(), 10) == [successor(old), row("b")]
+        with pytest.raises(ConflictError):
+            store.commit(Batch(changed=[successor(old)]))
+        store.commit(Batch(changed=[successor(successor(old))]))
+
+    def test_racing_reservations_each_get_a_revision_of_their_own(self, open_store: Opener) -> None:
+        def reserve(store: Store, racer: int) -> list[int]:
+            revisions: list[int] = []
+            while len(revisions) < 10:
+                with suppress(LockedError):
+                    (reserved,) = store.reserve([("s", "a")])
+                    revisions.append(reserved.revision)
+            return revisions
+
+        filled(open_store, row("a"))
+        assert sorted(chain(*race(open_store, reserve))) == list(range(2, 42))
+
+    def test_a_generation_is_registered_once(self, open_store: Opener) -> None:
+        editions = [
+            Edition("t", 1, "{}", generation=1),
+            Edition("s", 2, "[]", generation=2),
+            Edition("s", 1, "{}", generation=3),
+            Edition("s", 2, "[]", generation=4, retired=True),
+        ]
         store = open_store()
         for each in editions:
             store.register(each)
         with pytest.raises(ConflictError):
-            store.register(Edition("s", 2, "null"))
-        assert sorted(open_store().editions()) == editions
+            store.register(Edition("u", 1, "null", generation=4))
+        assert open_store().editions() == editions
+
+    def test_a_batch_holds_only_until_a_later_registration(self, open_store: Opener) -> None:
+        store = open_store()
+        store.commit(Batch([event("a")], generation=0))
+        open_store().register(Edition("s", 1, "{}", generation=1))
+        for stale in (Batch([event("b")], generation=0), Batch(generation=0)):
+            with pytest.raises(ConflictError):
+                store.commit(stale)
+        store.commit(Batch([event("b")], generation=1))
+        store.commit(Batch([event("c")]))
 
     def test_work_that_another_process_commits_is_noticed(self, open_store: Opener) -> None:
         store = open_store()
-        store.poll(store.join(), SCOPE, 0, 1)
+        store.poll(store.join(), SCOPE, [])
         before, deadline = store.changes(), monotonic() + 30
         filled(open_store, row("a", ready=1))
         while store.changes() == before and monotonic() < deadline:
@@ -187,7 +254,7 @@ class Commits:
                     won.append((id, racer))
             return won
 
-        winners, store = sorted(it for won in race(open_store, create) for it in won), open_store()
+        winners, store = sorted(chain(*race(open_store, create))), open_store()
         assert [(each.id, each.born) for each in store.select(Query(), 100)] == winners
         assert len(logged(store)) == len(winners) == 15
 
@@ -199,7 +266,7 @@ class Commits:
                     old = sorted(store.load([("s", "a"), ("s", "b")]), reverse=bool(racer % 2))
                     new = [successor(each, version=each.version + 1) for each in old]
                     with suppress(ConflictError):
-                        store.commit(Batch([], [entry(it, it.version) for it in new], [], new))
+                        store.commit(Batch([], [entry(of, of.version) for of in new], [], new))
                         break
 
         store = filled(open_store, row("a"), row("b"))
@@ -208,7 +275,7 @@ class Commits:
             assert stored(store, each) == replace(each, revision=41, version=40)
             assert [line.position for line in journal(store, each)] == list(range(1, 41))
 
-    def test_paging_the_log_while_others_write_skips_nothing(self, open_store: Opener) -> None:
+    def test_paging_the_log_while_others_write_repeats_nothing(self, open_store: Opener) -> None:
         def write(store: Store, racer: int) -> None:
             for n in range(15):
                 store.commit(Batch([event(f"{racer}-{n}-{k}") for k in range(1 + 9 * (racer % 2))]))
@@ -222,5 +289,9 @@ class Commits:
             if finished:
                 break
             writers.join(0.001)
-        assert read == store.log(0, 1000)
-        assert len(read) == 330
+        whole = store.log(0, 1000)
+        assert len(whole) == 330
+        # An event may commit after one with a higher position, and so be missed by a live reader.
+        positions = {position for position, _ in read}
+        assert read == [item for item in whole if item[0] in positions]
+        assert read[-1] == whole[-1]

@@ -1,5 +1,6 @@
 """Random runs of operations, on the store and on a model made of two dicts and a list."""
 
+from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,21 +10,22 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ...model.errors import ConflictError
-from ...stores.interface import (
+from ...model.events import Event, Key
+from ...stores.interface import Store
+from ...stores.values import (
     EARLY,
     GONE,
     VISIBLE,
     Batch,
     Entry,
-    Event,
-    Key,
     Query,
+    Queue,
+    Quota,
     Row,
     Scope,
-    Store,
     Work,
 )
-from .samples import Opener, entry, event, journal, logged, row, successor
+from .samples import Opener, claim_of, entry, event, groups_of, journal, logged, row, successor
 
 _KEYS = [("s", "a"), ("s", "b"), ("s", "c"), ("t", "a")]
 _ALL = Query(statuses=(*VISIBLE, EARLY, GONE))
@@ -31,7 +33,14 @@ _NEVER = 2**60
 
 _times = st.integers(0, 3).map(lambda n: n * 10)
 _workers = st.integers(0, 1)
-_scopes = st.sampled_from([Scope({"s": 1, "t": 1}, True), Scope({"s": 0}), Scope({"s": 1, "t": 0})])
+_scopes = st.sampled_from([{"s": 1, "t": 1}, {"s": 0}, {"s": 1, "t": 0}])
+_queue_names = st.sampled_from(["", "q"])
+_queues = st.builds(Queue, st.sampled_from("st"), _queue_names, st.booleans())
+_quotas = st.lists(
+    st.builds(Quota, _queues, st.integers(0, 2), _times, st.booleans()),
+    min_size=3,
+    unique_by=lambda quota: quota.queue,
+)
 _writes = st.tuples(
     st.sampled_from(_KEYS),
     st.sampled_from(["change", "work", "finish", "remove", "stale"]),
@@ -42,15 +51,17 @@ _writes = st.tuples(
         due=st.none() | _times,
         ready=_times | st.none(),
         needs=st.integers(0, 1),
-        review=st.booleans(),
+        queue=_queue_names,
+        delayed=st.booleans(),
     ),
 )
 _commits = st.tuples(
-    st.just("commit"), _workers, st.lists(_writes, min_size=1, unique_by=lambda it: it[0])
+    st.just("commit"), _workers, st.lists(_writes, min_size=1, unique_by=lambda write: write[0])
 )
 _operations = st.one_of(
     _commits,
-    st.tuples(st.just("poll"), _workers, _scopes, _times, st.integers(0, 3)),
+    st.tuples(st.just("poll"), _workers, _scopes, _quotas, _times),
+    st.tuples(st.just("reserve"), st.sets(st.sampled_from(_KEYS))),
     st.tuples(st.just("release"), _workers, st.sets(st.sampled_from(_KEYS))),
 )
 
@@ -75,7 +86,8 @@ class _Model:
             if old := self.rows.get(key):
                 revision = old.revision + (how != "stale")
                 owner = None if how == "finish" else old.owner
-                new = replace(new, revision=revision, version=old.version + 1, owner=owner)
+                new = replace(new, revision=revision, version=old.version + 1)
+                new = replace(new, owner=owner, repeatable=old.repeatable and bool(owner))
                 working = how in ("work", "finish")
                 refused |= how == "stale" or (working and old.owner != worker)
                 rows = batch.removed if how == "remove" else batch.changed
@@ -88,35 +100,51 @@ class _Model:
             self.store.commit(batch)
         if not refused:
             self.log.append(cause)
-            self.rows |= {it.key: it for it in (*batch.created, *batch.changed, *batch.worked)}
+            self.rows |= {new.key: new for new in (*batch.created, *batch.changed, *batch.worked)}
             for line in batch.entries:
                 self.journals.setdefault((line.saga, line.id), []).append(line)
             for each in batch.removed:
                 del self.rows[each.key], self.journals[each.key]
 
-    def poll(self, number: int, scope: Scope, now: int, limit: int) -> None:
-        served = [it for it in self.rows.values() if it.needs <= scope.editions.get(it.saga, -1)]
-        free = [it for it in served if not it.owner and (scope.reviews or not it.review)]
-        ready = sorted((it.ready, it) for it in free if it.ready is not None)
-        due = sorted((it.due, it.saga, it.id) for it in served if it.due is not None)
-        claimed = [replace(it, owner=self.workers[number]) for at, it in ready if at <= now][:limit]
-        left = [at for at, _ in ready[len(claimed) :]]
-        expected = Work(claimed, min(left, default=None), due[0][0] if due else None)
-        assert self.store.poll(self.workers[number], scope, now, limit) == expected
+    def poll(self, number: int, scope: Scope, quotas: list[Quota], now: int) -> None:
+        worker = self.workers[number]
+        served = [each for each in self.rows.values() if each.needs <= scope.get(each.saga, -1)]
+        asked = {quota.queue: quota for quota in quotas}
+        taken = Counter[Queue]()
+        claims = []
+        heads: dict[Queue, int] = {}
+        for ready, each in sorted((each.ready, each) for each in served if each.ready is not None):
+            queue = Queue(each.saga, each.queue, each.delayed)
+            quota = asked.get(queue)
+            if each.owner:
+                continue
+            if quota and taken[queue] < quota.limit and ready <= quota.until:
+                taken[queue] += 1
+                claims.append(claim_of(each, repeatable=quota.repeatable))
+                self.rows[each.key] = replace(each, owner=worker, repeatable=quota.repeatable)
+            else:
+                heads.setdefault(queue, ready)
+        due = sorted((each.due, each.saga, each.id) for each in served if each.due is not None)
+        expected = Work(claims, heads, due[0][0] if due else None)
+        assert self.store.poll(worker, scope, quotas) == expected
         assert self.store.due(scope, now, 2) == [(*key, at) for at, *key in due if at <= now][:2]
-        self.rows |= {each.key: each for each in claimed}
+
+    def reserve(self, keys: set[Key]) -> None:
+        reserved = {key: successor(self.rows[key]) for key in keys & self.rows.keys()}
+        assert sorted(self.store.reserve(list(keys))) == sorted(reserved.values())
+        self.rows |= reserved
 
     def release(self, number: int, keep: set[Key]) -> None:
         self.store.release(self.workers[number], keep)
         for key, each in self.rows.items():
             if each.owner == self.workers[number] and key not in keep:
-                self.rows[key] = replace(each, owner=None)
+                self.rows[key] = replace(each, owner=None, repeatable=False)
 
     def compare(self) -> None:
         store, rows = self.store, sorted(self.rows.values())
         assert sorted(store.load(_KEYS)) == store.select(_ALL, 10) == rows
         assert store.count(Query()) == sum(each.status in VISIBLE for each in rows)
-        assert sorted(store.groups()) == sorted({(r.status, r.saga, r.step, r.shape) for r in rows})
+        assert sorted(store.groups()) == groups_of(rows)
         assert {each.key: journal(store, each) for each in rows} == self.journals
         assert logged(store) == self.log
 

@@ -4,13 +4,15 @@ import pytest
 from msgspec.structs import replace
 
 from ...model.errors import ConflictError
-from ...stores.interface import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Batch, Query, Row, Store
+from ...stores.interface import Store
+from ...stores.values import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Batch, Query, Row
 from .samples import (
     ODD_TEXT,
     Opener,
     entry,
     event,
     filled,
+    groups_of,
     ids,
     journal,
     logged,
@@ -33,8 +35,8 @@ class Queries:
         store = filled(
             open_store,
             row("a", step="pay", changed=1, due=5),
-            row("b", status=PARKED, step="pay", shape="[1]", changed=2, ready=5),
-            row("c", status=COMPLETED, changed=3, ready=6),
+            row("b", status=PARKED, step="pay", requirements="[1]", changed=2, ready=5),
+            row("c", status=COMPLETED, changed=3, ready=6, delayed=True),
             row("d", status=EARLY),
             row("e", status=GONE),
             row("f", saga="t", step="ship", due=6),
@@ -45,15 +47,18 @@ class Queries:
             Query(saga="t"): "f",
             Query(step="pay"): "ab",
             Query(step=""): "c",
-            Query(shape="[1]"): "b",
+            Query(requirements="[1]"): "b",
             Query(id_prefix="c"): "c",
             Query(id_prefix=""): "abcf",
             Query(changed_by=2): "ab",
             Query(changed_by=0): "",
             Query(due_by=5): "a",
             Query(ready_by=5): "b",
-            Query(ready_by=5, ready_from=5): "b",
-            Query(ready_by=5, ready_from=6): "",
+            Query(due_by=6): "af",
+            Query(ready_by=6): "bc",
+            Query(ready_by=6, delayed=False): "b",
+            Query(ready_by=6, delayed=True): "c",
+            Query(ready_by=5, delayed=True): "",
             Query(statuses=(ACTIVE,), saga="s", step="pay", changed_by=9, due_by=9): "a",
         }.items():
             assert ids(store.select(query, 10)) == list(expected), query
@@ -77,10 +82,10 @@ class Queries:
             assert ids(store.select(Query(id_prefix=prefix), 100)) == expected
 
     def test_groups_are_those_that_some_row_has_now(self, open_store: Opener) -> None:
-        rows = [row("a"), row("b"), row("c", step="x"), row("d", step="x", shape="[1]")]
-        rows += [row("e", saga="t"), row("f", status=EARLY), row("g", status=GONE, shape="")]
+        rows = [row("a"), row("b"), row("c", step="x"), row("d", step="x", requirements="[1]")]
+        rows += [row("e", saga="t"), row("f", status=EARLY), row("g", status=GONE, requirements="")]
         store = filled(open_store, *rows)
-        assert sorted(store.groups()) == sorted({(r.status, r.saga, r.step, r.shape) for r in rows})
+        assert sorted(store.groups()) == groups_of(rows)
         moved = successor(rows[2], version=1, status=PARKED)
         removed = list(map(successor, [rows[0], *rows[3:]]))
         store.commit(Batch(changed=[moved], entries=[entry(moved, 1)], removed=removed))
@@ -89,7 +94,7 @@ class Queries:
     def test_pruning_empties_only_old_rows_with_nothing_left_to_do(
         self, open_store: Opener
     ) -> None:
-        old = row("old", version=1, status=COMPLETED)
+        old = row("old", version=1, status=COMPLETED, held=2)
         kept = [
             replace(old, id="active", status=ACTIVE),
             replace(old, id="parked", status=PARKED),
@@ -98,7 +103,8 @@ class Queries:
         ]
         store = _with_history(open_store, old, *kept)
         assert store.prune(10, None) == 1
-        assert (stored(store, old), journal(store, old)) == (replace(old, state=None), [])
+        assert stored(store, old) == replace(old, state=None, held=0)
+        assert journal(store, old) == []
         for each in kept:
             cause = event(each.id, arrived=each.changed)
             assert stored(store, each) == each
@@ -113,6 +119,33 @@ class Queries:
         assert store.prune(10, None) == 2
         assert store.select(Query(statuses=(EARLY, GONE)), 10) == [recent]
         assert journal(store, early) == journal(store, gone) == []
+
+    def test_an_early_row_stays_for_as_long_as_its_saga_holds_events(
+        self, open_store: Opener
+    ) -> None:
+        early = row("held", version=1, status=EARLY, changed=6)
+        store = _with_history(
+            open_store,
+            early,
+            replace(early, id="expired", changed=5),
+            replace(early, id="gone", status=GONE),
+            replace(early, id="unnamed", saga="t"),
+            replace(early, id="recent", saga="u", changed=11),
+        )
+        assert store.prune(10, 10, {"s": 5, "u": 99}) == 3
+        assert ids(store.select(Query(statuses=(EARLY, GONE)), 10)) == ["held", "recent"]
+        assert [each.id for each in logged(store)] == ["held", "recent"]
+
+    def test_held_events_are_summed_by_saga_and_status(self, open_store: Opener) -> None:
+        store = filled(
+            open_store,
+            row("a", status=EARLY, held=2),
+            row("b", status=EARLY, held=3),
+            row("c", held=1),
+            row("d", status=PARKED),
+            row("e", saga="t", held=4),
+        )
+        assert store.count_held() == {("s", EARLY): 5, ("s", ACTIVE): 1, ("t", ACTIVE): 4}
 
     def test_what_is_pruned_is_still_known_until_it_is_forgotten(self, open_store: Opener) -> None:
         older, old = (row(f"r{n}", version=1, status=COMPLETED, changed=n) for n in (5, 6))

@@ -6,12 +6,17 @@ from typing import Any, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from ...stores.interface import ACTIVE, Batch, Entry, Event, Row, Scope, Span, Store
+from ...model.events import Event
+from ...stores.interface import Store
+from ...stores.values import ACTIVE, Batch, Claim, Entry, Group, Queue, Quota, Row, Span, Work
 
 T = TypeVar("T")
 Opener: TypeAlias = Callable[[], Store]
 
-SCOPE = Scope({"s": 0})
+SCOPE = {"s": 0}
+QUEUE = Queue("s", "", False)
+"""The queue that `row` puts a row in, unless it is told another."""
+NO_WORK = Work(claims=[], queues={}, due=None)
 ODD_TEXT = (
     *(
         "a",
@@ -38,7 +43,27 @@ ODD_TEXT = (
 
 
 def row(id: str, **fields: Any) -> Row:
-    new = Row("s", id, 1, 1, 0, ACTIVE, "", "[]", 10, None, "{}", None, 0, False, "{}", None)
+    new = Row(
+        saga="s",
+        id=id,
+        born=1,
+        revision=1,
+        version=0,
+        status=ACTIVE,
+        step="",
+        requirements="[]",
+        changed=10,
+        due=None,
+        state="{}",
+        held=0,
+        ready=None,
+        queue="",
+        delayed=False,
+        needs=0,
+        progress="{}",
+        owner=None,
+        repeatable=False,
+    )
     return replace(new, **fields)
 
 
@@ -60,8 +85,27 @@ def filled(open_store: Opener, *rows: Row) -> Store:
     return store
 
 
-def ids(rows: Iterable[Row]) -> list[str]:
+def quota(limit: int, until: int = 1000, queue: Queue = QUEUE, repeatable: bool = False) -> Quota:
+    return Quota(queue=queue, limit=limit, until=until, repeatable=repeatable)
+
+
+def claim_of(row: Row, *, orphaned: bool = False, repeatable: bool = False) -> Claim:
+    assert row.ready is not None
+    return Claim(row.saga, row.id, row.born, row.revision, row.ready, orphaned, repeatable)
+
+
+def take(store: Store, worker: str, limit: int = 100) -> list[Row]:
+    """Claim rows of `QUEUE`, and load them in the order of the claims."""
+    claims = store.poll(worker, SCOPE, [quota(limit)]).claims
+    return [store.load([(claim.saga, claim.id)])[0] for claim in claims]
+
+
+def ids(rows: Iterable[Row | Claim]) -> list[str]:
     return [each.id for each in rows]
+
+
+def groups_of(rows: Iterable[Row]) -> list[Group]:
+    return sorted({Group(each.status, each.saga, each.step, each.requirements) for each in rows})
 
 
 def stored(store: Store, of: Row) -> Row | None:
