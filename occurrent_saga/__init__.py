@@ -8,6 +8,9 @@ from .dsl.received import Received
 from .dsl.run import Phase, Run, RunStep, StepSucceeded, StepUndone, UndoStep
 from .dsl.stateless import stateless
 from .dsl.transaction import UndoContext, transaction
+from .engine.inputs import Snapshot
+from .engine.messages import Disposition
+from .engine.observations import Observation
 from .model.diagram import Diagram, diagram
 from .model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt, Transition
 from .model.errors import (
@@ -21,6 +24,7 @@ from .model.errors import (
     StoreError,
     UnreadableError,
 )
+from .model.features import Action
 from .model.handlers import Context, DuplicateRequest, Handler, Reply, Retry
 from .model.inputs import (
     Begun,
@@ -42,16 +46,10 @@ from .model.inputs import (
 from .model.outline import BranchOutline, Outline, StepOutline
 from .model.saga import Saga
 from .model.storage import Codec, stored
-from .runtime.admin import Admin
-from .runtime.async_runner import AsyncRunner
-from .runtime.clock import Clock, ManualClock
-from .runtime.messages import Disposition
-from .runtime.migration import MigrationReport, Snapshot
-from .runtime.observe import Observation
-from .runtime.reader import Reader
-from .runtime.release import Finding, Report, check_release
-from .runtime.runner import Runner
-from .runtime.views import (
+from .operations.admin import Admin, MigrationReport
+from .operations.reader import Reader
+from .operations.release import Finding, Report, check_release
+from .operations.views import (
     Audit,
     Delivery,
     Instance,
@@ -63,6 +61,9 @@ from .runtime.views import (
     Totals,
     Trouble,
 )
+from .runtime.async_runner import AsyncRunner
+from .runtime.clock import Clock, ManualClock
+from .runtime.runner import Runner
 from .runtime.wheel import TimerWheel
 from .stores import MemoryStore, SqliteStore, Store
 
@@ -70,6 +71,7 @@ __all__ = [
     "END",
     "NEXT",
     "STAY",
+    "Action",
     "Admin",
     "AsyncRunner",
     "Audit",

@@ -7,23 +7,23 @@ from collections.abc import Callable, Collection, Sequence
 from keyword import iskeyword
 from typing import Any
 
-from .leftovers import Carrier
-from .pairs import INTS, Hook, Misfit
+from .pairs import INTS, ConversionError, Hook
 from .records import Record
+from .unknown_fields import CurrentUnknownFields
 
 _FIELD = """
     try:
         if type(f{at} := {get}) not in plain{at}{unless_small}:
             f{at} = dump{at}(f{at})
     except Exception as error:
-        raise Misfit.of(error, {path!r}) from None"""
+        raise ConversionError.of(error, {path!r}) from None"""
 _SMALL = f" and not (type(f{{at}}) is int and {INTS.start} <= f{{at}} < {INTS.stop})"
 _STRAY = """
     if not (record.plain and vars(value).keys() == names) and (stray := record.stray(value)):
-        raise Misfit("it is not a field, so it would be lost; declare it", "." + stray)"""
+        raise ConversionError("it is not a field, so it would be lost; declare it", "." + stray)"""
 _END = """
     data = {{{items}}}
-    return data | carrier.writing.of(value) if carrier.writing else data"""
+    return data | current.writing.of(value) if current.writing else data"""
 
 
 def record_dumper(
@@ -31,11 +31,15 @@ def record_dumper(
     record: Record,
     head: dict[str, Any],
     fields: Sequence[tuple[Collection[type], Hook]],
-    carrier: Carrier,
+    current: CurrentUnknownFields,
 ) -> Hook:
     """`fields` gives, for each, the classes that are JSON as they are, and the hook for others."""
     names = [field.name for field in record.fields]
-    scope: dict[str, Any] = {"Misfit": Misfit, "record": record, "carrier": carrier}
+    scope: dict[str, Any] = {
+        "ConversionError": ConversionError,
+        "record": record,
+        "current": current,
+    }
     scope["names"], source = set(names), "def dump(value):"
     for at, (name, (plain, dump)) in enumerate(zip(names, fields, strict=True)):
         scope |= {f"plain{at}": {*plain} - {int}, f"dump{at}": dump}

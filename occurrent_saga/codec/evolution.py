@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from ..model.storage import Schema
-from .pairs import Misfit
+from .pairs import ConversionError
 
 Data = dict[str, Any]
 
@@ -13,7 +13,7 @@ def cast(data: Data, schema: Schema) -> Data:
     """A record's fields, as of the version that `schema` describes."""
     version, fields = data.get("$v", 1), deepcopy(fields_of(data))
     if type(version) is not int:
-        raise Misfit("its version is not a whole number")
+        raise ConversionError("its version is not a whole number")
     newer = data.get("$newer")
     if newer and version < schema.version:
         # Older code changed this through a downcaster. Fields that its change did not touch keep
@@ -28,17 +28,19 @@ def cast(data: Data, schema: Schema) -> Data:
         up = version < schema.version
         caster = (schema.upcasters if up else schema.downcasters).get(version)
         if caster is None:
-            raise Misfit(
+            raise ConversionError(
                 f"it was stored at version {version}, and this code has version {schema.version} "
                 f"and no {'up' if up else 'down'}caster from {version}"
             )
         try:
             fields = caster(fields)
         except Exception as error:
-            raise Misfit(f"{schema.name}'s caster from {version} raised {error!r}") from None
+            raise ConversionError(
+                f"{schema.name}'s caster from {version} raised {error!r}"
+            ) from None
         version += 1 if up else -1
         if not isinstance(fields, dict):
-            raise Misfit(f"a caster returned {type(fields).__name__}, not a dict")
+            raise ConversionError(f"a caster returned {type(fields).__name__}, not a dict")
     return fields
 
 

@@ -18,27 +18,27 @@ from ..model.storage import Codec, schema_of
 from ..model.types import members
 from .dumper import record_dumper
 from .evolution import cast
-from .leftovers import Carrier
 from .names import Names
 from .pairs import (
     MAX_ITEMS,
     Budget,
+    ConversionError,
     Hook,
-    Misfit,
     Pair,
     collection,
     conversion,
     exactly,
+    failure,
     json_scalar,
     literal,
     mapping,
-    misfit,
     optional,
     pydantic_type,
     tag_of,
 )
 from .records import is_record
 from .scalars import SCALARS
+from .unknown_fields import CurrentUnknownFields
 from .unset import mark_unset, noting_unset
 
 _JSON: tuple[type, ...] = (str, bool, NoneType, int, float)
@@ -52,7 +52,7 @@ class Hooks:
 
     def __init__(self, codec: Codec, names: Names) -> None:
         self._names, self._conversions = names, codec.conversions
-        self._budget, self.carrier = Budget(), Carrier()
+        self._budget, self.current = Budget(), CurrentUnknownFields()
         self._part = cache(self._pair)
         self.record: Callable[[type], Pair] = cache(self._record_pair)
 
@@ -117,12 +117,12 @@ class Hooks:
         def dumper(cls: Any) -> Hook:
             if cls not in forms and not issubclass(cls, bases):
                 found = "None" if cls is NoneType else f"a {cls.__name__}"
-                raise Misfit(f"it is {found}, not {wanted}")
+                raise ConversionError(f"it is {found}, not {wanted}")
             if cls not in _ANYTHING:
                 # A conversion for Path must take the PosixPath that Path() makes.
                 named = next(filter(self._names.is_named, cls.__mro__), None)
                 if named is None:
-                    raise Misfit(f"{cls.__name__} needs a conversion; add one to a Codec")
+                    raise ConversionError(f"{cls.__name__} needs a conversion; add one to a Codec")
                 cls = named
                 self._names.require(cls)
                 if is_record(cls) and cls not in self._conversions:
@@ -138,7 +138,7 @@ class Hooks:
         def loader(tag: str) -> Hook:
             cls = tags.get(tag) or self._names.find(tag)
             if cls not in forms and not issubclass(cls, bases):
-                raise Misfit(f"it is a {tag}, not {wanted}")
+                raise ConversionError(f"it is a {tag}, not {wanted}")
             if is_record(cls) and cls not in self._conversions:
                 return self.record(cls)[1]
             load = self._part(forms.get(cls, cls))[1]
@@ -163,7 +163,7 @@ class Hooks:
                 return found[0]
             if len(errors) == len(forms) == 1:
                 raise errors[0]
-            raise Misfit(f"it fits {'more than one' if found else 'none'} of {wanted}")
+            raise ConversionError(f"it fits {'more than one' if found else 'none'} of {wanted}")
 
         def load(data: Any) -> Any:
             if type(data) is dict and "$type" in data:
@@ -178,16 +178,16 @@ class Hooks:
         required = {field.name for field in record.fields if field.required}
         names = dict.fromkeys(field.name for field in record.fields)
         aliases = {it.name: None if it.alias in names else it.alias for it in record.fields}
-        head, carrier = self._names.heading(cls), self.carrier
+        head, current = self._names.heading(cls), self.current
         hooks = [(self._as_they_are(it.form), self._part(it.form)[0]) for it in record.fields]
-        dump = record_dumper(cls, record, head, hooks, carrier)
+        dump = record_dumper(cls, record, head, hooks, current)
         tracks_unset = record.tracks_unset
         if tracks_unset:
             dump = noting_unset(dump)
 
         def load(data: Any) -> Any:
             if type(data) is not dict:
-                raise misfit(data, cls.__name__)
+                raise failure(data, cls.__name__)
             stored = data
             if data.get("$v", 1) != schema.version:
                 data = cast(data, schema)
@@ -199,15 +199,17 @@ class Hooks:
                     elif aliases[name] in data:
                         values[name] = load_field(data[aliases[name]])
                     elif name in required:
-                        raise Misfit("it is missing; give the field a default, or add an upcaster")
+                        raise ConversionError(
+                            "it is missing; give the field a default, or add an upcaster"
+                        )
             except Exception as error:
-                raise Misfit.of(error, f".{name}") from None
+                raise ConversionError.of(error, f".{name}") from None
             value = record.make(values)
             if tracks_unset and "$unset" in stored:
                 mark_unset(value, stored, data)
-            if carrier.reading is not None:
+            if current.reading is not None:
                 newer = stored.get("$v", 1) > schema.version
-                carrier.reading.note(value, stored, dump(value) if newer else head | names)
+                current.reading.note(value, stored, dump(value) if newer else head | names)
             return value
 
         return dump, load
@@ -221,7 +223,7 @@ class Hooks:
     def _fixed_tuple(self, forms: tuple[Any, ...]) -> Pair:
         def through(side: int, items: Any) -> list[Any]:
             if not isinstance(items, list | tuple) or len(items) != len(forms):
-                raise Misfit(f"it is not a tuple of {len(forms)}")
+                raise ConversionError(f"it is not a tuple of {len(forms)}")
             return [self._part(form)[side](item) for form, item in zip(forms, items, strict=True)]
 
         return lambda value: through(0, value), lambda data: tuple(through(1, data))
@@ -231,7 +233,7 @@ class Hooks:
 
         def through(side: int, items: Any) -> dict[str, Any]:
             if type(items) is not dict:
-                raise misfit(items, cls.__name__)
+                raise failure(items, cls.__name__)
             return {key: self._part(forms.get(key, Any))[side](it) for key, it in items.items()}
 
         return lambda value: through(0, value), lambda data: through(1, data)

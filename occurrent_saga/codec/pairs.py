@@ -18,19 +18,19 @@ INTS = range(-(2**63), 2**64)
 """Those that are written as JSON numbers. Few parsers take a longer one."""
 
 
-class Misfit(Exception):
+class ConversionError(Exception):
     """Why a value does not fit, and the path to it."""
 
     def __init__(self, why: str, path: str = "") -> None:
         self.why, self.path = why, path
 
     @staticmethod
-    def of(error: Exception, within: str = "") -> "Misfit":
-        if isinstance(error, Misfit):
-            return Misfit(error.why, within + error.path)
+    def of(error: Exception, within: str = "") -> "ConversionError":
+        if isinstance(error, ConversionError):
+            return ConversionError(error.why, within + error.path)
         if isinstance(error, RecursionError):
-            return Misfit("it is nested too deeply, or holds itself", within)
-        return Misfit(str(error).rstrip(".") or type(error).__name__, within)
+            return ConversionError("it is nested too deeply, or holds itself", within)
+        return ConversionError(str(error).rstrip(".") or type(error).__name__, within)
 
 
 class Budget(local):
@@ -41,13 +41,13 @@ class Budget(local):
     def spend(self, items: Sized) -> None:
         self.left -= len(items)
         if self.left < 0:
-            raise Misfit(f"its collections hold more than {MAX_ITEMS:,} items in all")
+            raise ConversionError(f"its collections hold more than {MAX_ITEMS:,} items in all")
 
 
-def misfit(value: object, wanted: str) -> Misfit:
+def failure(value: object, wanted: str) -> ConversionError:
     name = type(value).__name__
     found = "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
-    return Misfit(f"it is {found}, not {wanted}")
+    return ConversionError(f"it is {found}, not {wanted}")
 
 
 def tag_of(cls: type) -> str:
@@ -60,10 +60,10 @@ def json_scalar(cls: type) -> Pair:
         if type(value) is int and (cls is int or cls is float):
             return value if value in INTS else {"$type": "int", "$value": str(value)}
         if type(value) is not cls:
-            raise misfit(value, cls.__name__)
+            raise failure(value, cls.__name__)
         if type(value) is float and not isfinite(value):
             if isnan(value):
-                raise Misfit("it is NaN, which equals nothing; use None")
+                raise ConversionError("it is NaN, which equals nothing; use None")
             return {"$type": "float", "$value": str(value)}
         return value
 
@@ -76,7 +76,7 @@ def json_scalar(cls: type) -> Pair:
             return data
         if type(data) is Decimal and cls is float:  # Foreign JSON with more digits than it needs.
             return float(data)
-        raise misfit(data, cls.__name__)
+        raise failure(data, cls.__name__)
 
     return dump, load
 
@@ -86,7 +86,7 @@ def conversion(dump: Hook, load: Hook) -> Pair:
 
     def checked(data: Any, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
-            raise Misfit(f"it is nested more than {MAX_DEPTH} deep")
+            raise ConversionError(f"it is nested more than {MAX_DEPTH} deep")
         if isinstance(data, list | tuple):
             return [checked(it, depth + 1) for it in data]
         if isinstance(data, dict) and all(isinstance(key, str) for key in data):
@@ -97,7 +97,7 @@ def conversion(dump: Hook, load: Hook) -> Pair:
             return int(data)
         found = {dict: "a dict with keys that are not text", float: "NaN or infinity"}
         what = found.get(type(data), f"a {type(data).__name__}")
-        raise Misfit(f"its conversion's dump gave {what}, which is not JSON data")
+        raise ConversionError(f"its conversion's dump gave {what}, which is not JSON data")
 
     return lambda value: checked(dump(value)), load
 
@@ -105,7 +105,7 @@ def conversion(dump: Hook, load: Hook) -> Pair:
 def exactly(cls: type, dump: Hook, load: Hook) -> Pair:
     def checked(value: Any) -> Any:
         if type(value) is not cls:
-            raise misfit(value, cls.__name__)
+            raise failure(value, cls.__name__)
         return dump(value)
 
     def discreet(data: Any) -> Any:
@@ -113,7 +113,7 @@ def exactly(cls: type, dump: Hook, load: Hook) -> Pair:
             return load(data)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             # Their own messages quote the value, which may be a secret.
-            raise Misfit(f"it is not a valid {cls.__name__}") from None
+            raise ConversionError(f"it is not a valid {cls.__name__}") from None
 
     return checked, untagging(cls, discreet)
 
@@ -136,7 +136,7 @@ def optional(dump: Hook, load: Hook) -> Pair:
 def literal(allowed: tuple[Any, ...], dump: Hook, load: Hook) -> Pair:
     def checked(data: Any) -> Any:
         if (value := load(data)) not in allowed:
-            raise Misfit(f"it is not one of {', '.join(map(repr, allowed))}")
+            raise ConversionError(f"it is not one of {', '.join(map(repr, allowed))}")
         return value
 
     def checked_dump(value: Any) -> Any:
@@ -149,13 +149,13 @@ def literal(allowed: tuple[Any, ...], dump: Hook, load: Hook) -> Pair:
 def collection(cls: type, budget: Budget, dump_item: Hook, load_item: Hook) -> Pair:
     def dump(value: Any) -> Any:
         if cls is deque and value.maxlen is not None:
-            raise Misfit("its maxlen would be lost; use a tuple")
+            raise ConversionError("its maxlen would be lost; use a tuple")
         budget.spend(value)
         return list(map(dump_item, value))
 
     def load(data: Any) -> Any:
         if type(data) is not list:
-            raise misfit(data, cls.__name__)
+            raise failure(data, cls.__name__)
         return cls(map(load_item, data))
 
     return exactly(cls, dump, load)
@@ -166,7 +166,7 @@ def mapping(cls: Any, budget: Budget, keys: Pair, items: Pair) -> Pair:
 
     def dump(value: Any) -> Any:
         if type(value) is not cls:
-            raise misfit(value, cls.__name__)
+            raise failure(value, cls.__name__)
         budget.spend(value)
         pairs = [(dump_key(key), dump_item(item)) for key, item in value.items()]
         if all(type(key) is str and key[:1] != "$" for key, _ in pairs):
@@ -175,7 +175,7 @@ def mapping(cls: Any, budget: Budget, keys: Pair, items: Pair) -> Pair:
 
     def load(data: Any) -> Any:
         if type(data) is not dict:
-            raise misfit(data, "a mapping")
+            raise failure(data, "a mapping")
         pairs = data["$value"] if data.get("$type") == "dict" else data.items()
         value = {load_key(key): load_item(item) for key, item in pairs}
         return value if cls is dict else cls(value)
@@ -188,10 +188,10 @@ def is_secret(cls: type) -> bool:
     return hasattr(cls, "get_secret_value")
 
 
-def _secret_misfit(name: str) -> Misfit:
+def _secret_error(name: str) -> ConversionError:
     example = f"Codec().convert({name}, dump={name}.get_secret_value, load={name})"
     conversion = example if name == "SecretStr" else f"a Codec with a conversion for {name}"
-    return Misfit(
+    return ConversionError(
         f"it is a {name}, which gives only asterisks to store. To store its value unencrypted, "
         f"and masked when shown, pass {conversion} as codec="
     )
@@ -205,7 +205,7 @@ def pydantic_type(cls: type, ordinary: Collection[type], dump_any: Hook, load_an
 
     def dump(value: Any) -> Any:
         if is_secret(type(value)) and value.get_secret_value():
-            raise _secret_misfit(type(value).__name__)
+            raise _secret_error(type(value).__name__)
         return (
             dump_any(value) if type(value) in ordinary else adapter.dump_python(value, mode="json")
         )

@@ -12,11 +12,11 @@ from ..model.errors import EncodingError, UnreadableError
 from ..model.storage import Codec, stored_name
 from ..model.text import to_json
 from .hooks import Hooks
-from .leftovers import Leftovers
 from .names import Names
-from .pairs import MAX_DEPTH, Hook, Misfit, Pair
+from .pairs import MAX_DEPTH, ConversionError, Hook, Pair
 from .records import is_record, validate
-from .shortcuts import JSON_EXACT, Shortcuts
+from .round_trips import JSON_EXACT, RoundTripCache
+from .unknown_fields import UnknownFields
 from .wire import WireHooks
 
 MAX_BYTES = 16 * 2**20
@@ -33,8 +33,8 @@ class Serializer:
         for cls in self._codec.conversions:
             self.names.learn(cls)
         self._hooks = hooks = Hooks(self._codec, self.names)
-        (self._dump, self._load), self._carrier = hooks.pair(Any), hooks.carrier
-        self._shortcuts = Shortcuts(self.names, self._codec.conversions)
+        (self._dump, self._load), self._current = hooks.pair(Any), hooks.current
+        self._round_trips = RoundTripCache(self.names, self._codec.conversions)
         self._flat: dict[type, Hook] = {}
         """Writers for the records that have one signature, once that is proven."""
         self._fields = cache(lambda cls: [it.name for it in self.names.record(cls).fields])
@@ -56,23 +56,25 @@ class Serializer:
             except (TypeError, ValueError) as error:
                 raise _unencodable(data, error) from None
             if len(text) > MAX_BYTES:
-                raise Misfit(f"it takes {len(text):,} bytes, and the limit is {MAX_BYTES:,}")
+                raise ConversionError(
+                    f"it takes {len(text):,} bytes, and the limit is {MAX_BYTES:,}"
+                )
             return text.decode(), value if flat else self._checked(value, text, copy)
         except Exception as error:
-            misfit = Misfit.of(error)
-            message = f"{cls.__name__}{misfit.path[:200]} cannot be stored: {misfit.why}."
+            failure = ConversionError.of(error)
+            message = f"{cls.__name__}{failure.path[:200]} cannot be stored: {failure.why}."
             raise EncodingError(message) from None
 
     def _checked(self, value: Any, text: bytes, copy: bool) -> Any:
-        signature = self._shortcuts.signature(value)
-        immutable = self._shortcuts.proven.get(signature)
+        signature = self._round_trips.signature(value)
+        immutable = self._round_trips.proven.get(signature)
         if immutable or (immutable is not None and not copy):
             return value
         read = self._load(json.decode(text))
         if immutable is None:
             self._compare(value, read, 0)
             if signature:
-                self._shortcuts.prove(signature)
+                self._round_trips.prove(signature)
             if isinstance(signature, type) and is_record(signature):
                 self._flat[signature] = self._hooks.record(signature)[0]
         return read
@@ -80,9 +82,9 @@ class Serializer:
     def knows(self, cls: type) -> bool:
         return self.names.classes.get(stored_name(cls)) is cls
 
-    def read(self, data: Any, leftovers: Leftovers | None = None) -> Any:
-        """The value of parsed JSON data. What it has no place for is added to `leftovers`."""
-        self._carrier.reading = leftovers
+    def read(self, data: Any, unknown_fields: UnknownFields | None = None) -> Any:
+        """The value of parsed JSON data. What it has no place for is added to `unknown_fields`."""
+        self._current.reading = unknown_fields
         try:
             if type(data) is dict and data.get("$class"):
                 self.names.find(data["$type"], data["$class"])
@@ -90,7 +92,7 @@ class Serializer:
         except Exception as error:
             raise _unreadable(data, error) from None
         finally:
-            self._carrier.reading = None
+            self._current.reading = None
 
     def encode(self, value: Any) -> Any:
         """A value as JSON data for another program, with the keys that its classes ask for."""
@@ -112,16 +114,16 @@ class Serializer:
     def _wire(self) -> Pair:
         return WireHooks(self._codec, self.names).pair(Any)
 
-    def leftovers(self) -> Leftovers:
-        return Leftovers(self._fields)
+    def unknown_fields(self) -> UnknownFields:
+        return UnknownFields(self._fields)
 
-    def restored(self, value: Any, leftovers: Leftovers) -> str:
-        """The text of a value that `write` has accepted, with its parts' leftovers put back."""
-        self._carrier.writing = leftovers
+    def restored(self, value: Any, unknown_fields: UnknownFields) -> str:
+        """The text of a value that `write` has accepted, with its unknown fields put back."""
+        self._current.writing = unknown_fields
         try:
             return to_json(self._dump(value)).decode()
         finally:
-            self._carrier.writing = None
+            self._current.writing = None
 
     def _validate(self, value: Any) -> None:
         """Run the validators that reading leaves out. For data that another program made."""
@@ -145,9 +147,11 @@ class Serializer:
     def _compare(self, value: Any, copy: Any, depth: int) -> None:
         cls: Any = value.__class__
         if type(value) is not type(copy):
-            raise Misfit(f"it is a {cls.__name__}, and would read back as a {type(copy).__name__}")
+            raise ConversionError(
+                f"it is a {cls.__name__}, and would read back as a {type(copy).__name__}"
+            )
         if depth > MAX_DEPTH:
-            raise Misfit(f"it is nested more than {MAX_DEPTH} deep")
+            raise ConversionError(f"it is nested more than {MAX_DEPTH} deep")
         pairs: Iterable[tuple[Any, Any, Any]] = ()
         if cls in self._codec.conversions:
             same = value == copy or cls.__eq__ is object.__eq__
@@ -169,23 +173,25 @@ class Serializer:
                 continue
             try:
                 self._compare(item, other, depth + 1)
-            except Misfit as misfit:
-                raise Misfit.of(misfit, f".{key}" if is_record(cls) else "[...]") from None
+            except ConversionError as failure:
+                raise ConversionError.of(
+                    failure, f".{key}" if is_record(cls) else "[...]"
+                ) from None
         if not same:
-            raise Misfit("it would not read back equal")
+            raise ConversionError("it would not read back equal")
 
 
 def _unreadable(data: Any, error: Exception) -> UnreadableError:
-    misfit = Misfit.of(error)
+    failure = ConversionError.of(error)
     name = data.get("$type", "A value") if type(data) is dict else "A value"
-    return UnreadableError(f"{name}{misfit.path} cannot be read: {misfit.why}.")
+    return UnreadableError(f"{name}{failure.path} cannot be read: {failure.why}.")
 
 
-def _unencodable(data: Any, error: Exception) -> Misfit:
+def _unencodable(data: Any, error: Exception) -> ConversionError:
     why = "it holds half a surrogate pair" if isinstance(error, UnicodeError) else str(error)
     for key, item in data.items() if type(data) is dict else ():
         try:
             to_json(item)
         except (TypeError, ValueError):
-            return Misfit(why, f".{key}")
-    return Misfit(why)
+            return ConversionError(why, f".{key}")
+    return ConversionError(why)

@@ -12,7 +12,7 @@ from ..model.storage import Schema, schema_of
 from ..model.types import members
 from .evolution import Data, cast
 from .hooks import Hooks
-from .pairs import Misfit, Pair, misfit
+from .pairs import ConversionError, Pair, failure
 from .records import Path, Record
 
 _ABSENT = object()
@@ -38,7 +38,7 @@ class WireHooks(Hooks):
 
         def load(data: Any) -> Any:
             if type(data) is not dict:
-                raise misfit(data, cls.__name__)
+                raise failure(data, cls.__name__)
             return load_stored(keys.from_wire(data))
 
         return lambda value: keys.to_wire(dump_stored(value)), load
@@ -81,11 +81,11 @@ class _Keys:
         if self._tag:
             key, tag = self._tag
             if data.get(key, tag) != tag:
-                raise Misfit(f"it is not {tag!r}", f".{key}")
+                raise ConversionError(f"it is not {tag!r}", f".{key}")
         fields = self._fields(data)
         unset = data.get("$unset", [])
         if not (isinstance(unset, list) and all(isinstance(name, str) for name in unset)):
-            raise Misfit("it is not a list of names", ".$unset")
+            raise ConversionError("it is not a list of names", ".$unset")
         if data.get("$v", 1) != self._schema.version:
             before, fields = fields, self._cast(data, fields)
             unset = [name for name in unset if before.get(name) == fields.get(name)]

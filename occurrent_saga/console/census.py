@@ -3,7 +3,7 @@
 from attrs import frozen
 
 from .. import Outline, Reader, Status
-from ..runtime.release import outlines
+from ..operations.editions import outlines
 
 COUNTED = ("parked", "overdue", "backlog", "active", "completed")
 

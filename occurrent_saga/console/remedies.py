@@ -1,38 +1,31 @@
-"""What an operator can do about an instance, in words, and doing it through `Admin`."""
+"""Finding the instances that need an operator, and acting on them through `Admin`."""
 
 import shlex
 from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from attrs import frozen
 from msgspec import DecodeError, json
 from returns.result import Failure, Result
 
-from .. import Admin, Decision, FailedNoEffect, Instance, Reader, Runner, Status, Succeeded
-from ..dsl.run import NO_UNDO
+from .. import Action, Admin, Decision, FailedNoEffect, Instance, Reader, Runner, Status, Succeeded
+from ..model.features import ActionName
 from .story import run_of
 from .values import type_of
-from .words import RequestError, counted
+from .words import RequestError
 
 T = TypeVar("T")
-Action: TypeAlias = Literal["retry", "skip", "cancel", "succeeded", "no-effect"]
 
 
-@frozen
-class Remedy:
-    action: Action
-    label: str
-    consequence: str
-
-    def command(self, instance: Instance) -> str:
-        """The same request on the command line, ready to paste."""
-        decides = self.action in ("succeeded", "no-effect")
-        names = [instance.saga, instance.id, *([self.action] if decides else [])]
-        version = ["--at-version", str(instance.version)]
-        dashed = any(name.startswith("-") for name in names)
-        rest = [*version, "--", *names] if dashed else [*names, *version]
-        verb = "resolve" if decides else self.action
-        return " ".join(["occurrent-saga", verb, *map(_quoted, rest)])
+def command_line(action: Action, instance: Instance) -> str:
+    """The same request on the command line, ready to paste."""
+    decides = action.name in ("succeeded", "no-effect")
+    names = [instance.saga, instance.id, *([action.name] if decides else [])]
+    version = ["--at-version", str(instance.version)]
+    dashed = any(name.startswith("-") for name in names)
+    rest = [*version, "--", *names] if dashed else [*names, *version]
+    verb = "resolve" if decides else action.name
+    return " ".join(["occurrent-saga", verb, *map(_quoted, rest)])
 
 
 def _quoted(word: str) -> str:
@@ -67,63 +60,10 @@ def needing_attention(
     yield from reader.instances(saga, retrying=True, limit=among, **filters)
 
 
-def remedies(instance: Instance) -> list[Remedy]:
-    """The requests that make sense now, the likeliest first. `Admin` has the last word."""
-    return list(_remedies(instance, run_of(instance)))
-
-
-def _remedies(instance: Instance, run: dict[str, Any]) -> Iterator[Remedy]:
-    if doubt := doubt_of(instance):
-        yield from _decisions(doubt, run)
-    elif instance.troubles:
-        # As in `Admin.skip`, a command goes before an input.
-        trouble = min(instance.troubles, key=lambda it: it.side != "command")
-        what = f"{'event' if trouble.side == 'routing' else trouble.side} {trouble.subject}"
-        yield Remedy("retry", "Retry", f"Tries {what} again. Fix the cause first.")
-        if not run:
-            yield Remedy("skip", "Skip", f"Drops {what} for good, and goes on.")
-    elif instance.retry_at:
-        yield Remedy("retry", "Retry now", "Sends the failing command without waiting any longer.")
-    if run:
-        if run["phase"] != "completed" and run["reason"] is None and not run["cancelled"]:
-            undoing = "Undoes the finished steps, once the outcome of the present one is known."
-            undoing += " One that has no undo is then yours to reverse."
-            yield Remedy("cancel", "Cancel it", undoing)
-    elif instance.status is not Status.COMPLETED or instance.unsent:
-        held = {
-            "timer": len(instance.timers),
-            "unsent command": instance.unsent,
-            "waiting input": instance.waiting,
-        }
-        lost = " and ".join(counted(number, noun) for noun, number in held.items() if number)
-        ending = f"Ends it for good{lost and f', dropping {lost}'}."
-        ending += " A saga that takes CancelRequested winds itself down instead."
-        yield Remedy("cancel", "Cancel it", ending)
-
-
-def _decisions(doubt: Doubt, run: dict[str, Any]) -> Iterator[Remedy]:
-    if doubt.undo:
-        done = f"Counts the effect of {doubt.step} as reversed, and undoes the steps before it."
-        if run["doubt"].endswith(NO_UNDO):
-            yield Remedy("succeeded", "I have undone it by other means", done)
-            return
-        yield Remedy("succeeded", "The undo took effect", done)
-        yield Remedy(
-            "no-effect", "The undo had no effect", f"Calls the undo of {doubt.step} again."
-        )
-    else:
-        then = "undoes it, as the run is cancelled" if run["cancelled"] else "goes on"
-        not_done = f"Counts {doubt.step} as failed, and undoes the steps before it."
-        yield Remedy("succeeded", "It took effect", f"Counts {doubt.step} as done, and {then}.")
-        yield Remedy("no-effect", "It had no effect", not_done)
-    if run["repeatable"]:
-        yield Remedy("retry", "Retry", "Makes the same call again, under the same key.")
-
-
 def perform(
     runner: Runner,
     actor: str,
-    action: Action,
+    action: ActionName,
     saga: str,
     id: str,
     version: int | None,

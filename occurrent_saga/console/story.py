@@ -26,7 +26,7 @@ Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
 RUN = "saga.Run"
 _LOOK_BACK = 100
 _BOOKKEEPING = {
-    RUN: ("id", "step", "key", "finished", "repeatable", "doubt"),
+    RUN: ("id", "step", "key", "finished", "repeatable", "doubt", "undo_in_doubt"),
     "saga.Flow": ("step", "entered"),
 }
 
@@ -105,6 +105,8 @@ def tell(record: Record) -> Entry:
             return Entry(record, f"{name} had to wait", "quiet")
         case "early":
             return Entry(record, f"{name} came before the start", "quiet")
+        case "unapplied":
+            return Entry(record, f"{name} belongs before the start, and was not applied", "warn")
         case "ignored":
             return Entry(record, f"{name} was ignored", "quiet")
         case "failed":

@@ -10,8 +10,8 @@ import attrs
 from attrs import frozen
 from msgspec import Struct, structs
 
-from ..model.storage import stored_name
 from ..codec import MASK_TEXT
+from ..model.storage import stored_name
 from .words import clipped
 
 

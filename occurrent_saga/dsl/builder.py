@@ -13,10 +13,11 @@ from typing_extensions import TypeForm, TypeVar
 
 from ..model.effects import CancelTimeout, Issue, StartTimeout, StartTimeoutAt
 from ..model.errors import DefinitionError, ReactionError
+from ..model.features import Correlator, Routing, SagaId
 from ..model.inputs import Metadata, Signal, Timeout
 from ..model.moments import require_duration
 from ..model.outline import BranchOutline, Outline
-from ..model.saga import C, Correlator, E, S, Saga, SagaId
+from ..model.saga import C, E, S, Saga
 from ..model.storage import Codec, stored_name
 from ..model.types import ByType, classes, event_classes, parametrised, subclasses
 
@@ -78,6 +79,9 @@ class Builder(Generic[E, S, C]):
     def _named_types(self) -> Iterable[type]:
         raise NotImplementedError
 
+    def _routing(self) -> Routing:
+        return Routing()
+
     def _taken(self) -> tuple[type, ...]:
         return tuple(dict.fromkeys([*self._named_types(), *self._events]))
 
@@ -102,6 +106,7 @@ class Builder(Generic[E, S, C]):
             events=self._taken(),
             commands=self._commands,
             stored_types=stored_types,
+            routing=self._routing(),
             codec=self._codec,
             **parts,
         )
@@ -141,8 +146,8 @@ class EventBuilder(Builder[E, S, C]):
         for accepts in self._filters:
             yield from function_problems("only_if", accepts, "event", "metadata")
 
-    def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
-        return super()._saga(starts, outline, filters=self._filters, **parts)
+    def _routing(self) -> Routing:
+        return Routing(filters=self._filters)
 
 
 @frozen(kw_only=True)
@@ -160,7 +165,10 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
         return evolve(self, correlators=(*self._correlators, (object, key)))
 
     def hold_early(self, duration: timedelta) -> Self:
-        """Apply events that arrived up to `duration` before the start, whatever their times."""
+        """Apply events that arrived up to `duration` before the start, whatever their times.
+
+        Zero means never. Without this, an event that may belong after the start parks its instance.
+        """
         return evolve(self, hold_early=require_duration(duration, "hold_early's duration"))
 
     def _taken(self) -> tuple[type, ...]:
@@ -190,11 +198,9 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
             elif not covered(cls):
                 yield f"has no correlation for {name}. Add .correlate({name}, ...)."
 
-    def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
+    def _routing(self) -> Routing:
         correlators = ByType(self._correlators)
-        return super()._saga(
-            starts, outline, correlators=correlators, hold_early=self._hold_early, **parts
-        )
+        return Routing(correlators=correlators, filters=self._filters, hold_early=self._hold_early)
 
 
 def each_class(form: Any, value: T) -> list[tuple[type, T]]:

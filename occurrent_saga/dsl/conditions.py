@@ -12,8 +12,8 @@ from typing import Any, TypeAlias, TypeVar, assert_never
 from attrs import field, frozen
 from typing_extensions import TypeForm
 
+from ..model.history import EventHistory
 from ..model.storage import stored_name
-from ..model.trail import Trail
 from ..model.types import event_classes
 from .builder import function_problems
 
@@ -83,15 +83,15 @@ def require_condition(condition: Condition) -> Condition:
     return condition
 
 
-def holds(condition: Condition, trail: Trail, start: int, stop: int) -> bool:
+def holds(condition: Condition, history: EventHistory, start: int, stop: int) -> bool:
     match condition:
         case Counted():
-            found = trail.matches(condition, condition.matches, start, stop)
+            found = history.matches(condition, condition.matches, start, stop)
             return bisect_left(found, stop) >= condition.count
         case AllOf(children):
-            return all(holds(child, trail, start, stop) for child in children)
+            return all(holds(child, history, start, stop) for child in children)
         case AnyOf(children):
-            return any(holds(child, trail, start, stop) for child in children)
+            return any(holds(child, history, start, stop) for child in children)
         case _:
             assert_never(condition)
 

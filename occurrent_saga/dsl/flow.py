@@ -5,6 +5,7 @@ left step's timer, the start of the entered step's.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from attrs import evolve, field, frozen
@@ -13,12 +14,13 @@ from typing_extensions import TypeForm
 
 from ..model.effects import CancelTimeout, Effect, StartTimeout, StartTimeoutAt, Transition
 from ..model.errors import ReactionError
+from ..model.features import EventMemory
+from ..model.history import EventHistory
 from ..model.inputs import Metadata, Signal, Timeout
 from ..model.outline import BranchOutline, StepOutline
 from ..model.saga import C, E, HasSteps, Saga
 from ..model.storage import stored, stored_name
 from ..model.text import plain
-from ..model.trail import Trail
 from ..model.types import ByType
 from .branches import END, STAY, Branch, Commands, Deadline, Goto, On, When, branch_problems
 from .builder import (
@@ -162,15 +164,18 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
                 ),
                 "timers": tuple(step.cancel.name for step in steps.values() if step.deadline),
             },
-            initial=FlowState(None, Received(Trail([]), 0, 0, taken), 0),
+            initial=FlowState(None, Received(EventHistory([]), 0, 0, taken), 0),
             on_start=machine.start,
             on_input=machine.advance,
             is_terminal=lambda state: state.step is None,
             step_of=lambda state: state.step,
             stored_types=(_Saved,),
-            detach=lambda state: _Saved(state.step, state.entered),
-            attach=lambda saved, trail, length: FlowState(
-                saved.step, Received(trail, 0, length, taken), saved.entered
+            memory=EventMemory(
+                detach=lambda state: _Saved(state.step, state.entered),
+                attach=lambda saved, history, length: FlowState(
+                    saved.step, Received(history, 0, length, taken), saved.entered
+                ),
+                events=attrgetter("received.history"),
             ),
         )
 
@@ -204,7 +209,7 @@ class _Step:
                 concerned = branch.then is not STAY or any(
                     leaf.matches(event) for leaf in leaves(branch.condition)
                 )
-                if concerned and holds(branch.condition, received._trail, entered, len(received)):
+                if concerned and holds(branch.condition, received.history, entered, len(received)):
                     return route
         return None
 
@@ -219,7 +224,7 @@ class _Machine:
 
     def start(self, event: object, metadata: Metadata, reacting: bool) -> Transition[FlowState]:
         state = FlowState(
-            next(iter(self.steps)), Received(Trail([event]), 0, 1, self.taken, metadata), 1
+            next(iter(self.steps)), Received(EventHistory([event]), 0, 1, self.taken, metadata), 1
         )
         if not reacting:
             return Transition(state)
@@ -233,13 +238,15 @@ class _Machine:
         step = self.steps.get(state.step or "")
         if step is None:
             raise missing_step(self.name, state.step)
-        trail, length, taken = state.received._trail, state.received._stop, self.taken
+        history = state.received.history
+        length = state.received.stop
+        taken = self.taken
         if type(input) is Timeout:
-            received = Received(trail, 0, length, taken, metadata)
+            received = Received(history, 0, length, taken, metadata)
             route = step.deadline if input.name == step.cancel.name else None
         elif isinstance(input, taken):
-            trail, length = trail.extended(length, input), length + 1
-            received = Received(trail, 0, length, taken, metadata)
+            history, length = history.extended(length, input), length + 1
+            received = Received(history, 0, length, taken, metadata)
             route = step.choose(input, received, state.entered)
         else:
             return Transition(state)
@@ -251,7 +258,9 @@ class _Machine:
             if isinstance(branch, On):
                 commands = branch.reaction(input, received)
             elif isinstance(branch, When):
-                commands = branch.reaction(Received(trail, state.entered, length, taken, metadata))
+                commands = branch.reaction(
+                    Received(history, state.entered, length, taken, metadata)
+                )
             else:
                 commands = branch.reaction(received)
             effects = self.checked(commands, input, state.step)

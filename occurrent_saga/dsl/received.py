@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from typing_extensions import TypeForm
 
 from ..model.errors import ReactionError
+from ..model.history import EventHistory
 from ..model.inputs import NO_METADATA, Metadata, Timeout
-from ..model.trail import Trail
 from ..model.types import classes, event_classes
 
 T = TypeVar("T")
@@ -19,22 +19,22 @@ T = TypeVar("T")
 class Received(Sequence[Any]):
     """Events in arrival order. Asking by type takes the same time however many there are."""
 
-    __slots__ = ("_start", "_stop", "_taken", "_trail", "metadata")
+    __slots__ = ("_start", "_taken", "history", "metadata", "stop")
 
     def __init__(
         self,
-        trail: Trail,
+        history: EventHistory,
         start: int,
         stop: int,
         taken: tuple[type, ...],
         metadata: Metadata = NO_METADATA,
     ) -> None:
-        self._trail, self._start, self._stop, self._taken = trail, start, stop, taken
+        self.history, self._start, self.stop, self._taken = history, start, stop, taken
         self.metadata = metadata
 
     def initiating(self, cls: TypeForm[T]) -> T:
         """The event that began the instance."""
-        event: T = self._trail.first()
+        event: T = self.history.first()
         if type(event) is not cls and not isinstance(event, classes(cls)):
             raise ReactionError(
                 f"This instance began with {type(event).__name__}, not {_shown(cls)}. "
@@ -44,15 +44,15 @@ class Received(Sequence[Any]):
 
     def first(self, cls: TypeForm[T]) -> T | None:
         found, count = self._find(cls)
-        return self._trail.events()[found[0]] if count else None
+        return self.history.events()[found[0]] if count else None
 
     def last(self, cls: TypeForm[T]) -> T | None:
         found, count = self._find(cls)
-        return self._trail.events()[found[count - 1]] if count else None
+        return self.history.events()[found[count - 1]] if count else None
 
     def all(self, cls: TypeForm[T]) -> tuple[T, ...]:
         found, count = self._find(cls)
-        return tuple(map(self._trail.events().__getitem__, found[:count]))
+        return tuple(map(self.history.events().__getitem__, found[:count]))
 
     def count(self, value: TypeForm[object]) -> int:
         return self._find(value)[1]
@@ -78,21 +78,21 @@ class Received(Sequence[Any]):
                         f"This saga does not take {name}, so it never receives one. "
                         f"Name it in events=, or add .correlate({name}, ...)."
                     )
-        found = self._trail.matches(cls, lambda e: isinstance(e, cls), self._start, self._stop)
-        return found, bisect_left(found, self._stop)
+        found = self.history.matches(cls, lambda e: isinstance(e, cls), self._start, self.stop)
+        return found, bisect_left(found, self.stop)
 
     def __len__(self) -> int:
-        return self._stop - self._start
+        return self.stop - self._start
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._trail.events().__getitem__, range(self._start, self._stop))
+        return map(self.history.events().__getitem__, range(self._start, self.stop))
 
     @overload
     def __getitem__(self, index: int) -> Any: ...
     @overload
     def __getitem__(self, index: slice) -> tuple[Any, ...]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        at, events = range(self._start, self._stop)[index], self._trail.events()
+        at, events = range(self._start, self.stop)[index], self.history.events()
         return events[at] if isinstance(at, int) else tuple(events[each] for each in at)
 
     def __eq__(self, other: object) -> bool:
@@ -105,9 +105,9 @@ class Received(Sequence[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds its own events, and nothing of a store's."""
-        trail = Trail(self._trail.events()[: self._stop])
+        history = EventHistory(self.history.events()[: self.stop])
         metadata = replace(self.metadata, headers=dict(self.metadata.headers))
-        return Received, (trail, self._start, self._stop, self._taken, metadata)
+        return Received, (history, self._start, self.stop, self._taken, metadata)
 
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, islice(self, 10)))

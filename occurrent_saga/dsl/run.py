@@ -4,7 +4,7 @@ Only `Failure` proves that a call had no effect. Whatever proves nothing makes t
 an UNKNOWN run calls nothing until an operator's input arrives.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from typing import Any, Generic
 
@@ -13,6 +13,7 @@ from returns.result import Failure, Result, Success
 
 from ..model.effects import Issue, Transition
 from ..model.errors import ReactionError
+from ..model.features import Action, Attention
 from ..model.handlers import Handler
 from ..model.inputs import (
     Begun,
@@ -26,12 +27,12 @@ from ..model.inputs import (
     Succeeded,
     Uncertainty,
 )
-from ..model.saga import HasSteps, Saga
+from ..model.outline import Outline
+from ..model.saga import HasSteps
 from ..model.storage import stored
 from .builder import T, missing_step
 
 FORWARD, UNDO = Direction.FORWARD, Direction.UNDO
-NO_UNDO = "must be undone, and has no undo. Undo it by other means."
 
 
 @stored("saga.Phase")
@@ -142,11 +143,37 @@ class Rules:
         self._name, self._steps, self._entities, self._key = name, steps, entities, key
         self._positions = {step.name: at for at, step in enumerate(steps)}
 
-    def handler_for(self, command: object) -> Handler | None:
-        if isinstance(command, RunStep | UndoStep) and command.step in self._positions:
-            step = self._step(command.step)
-            return step.run if isinstance(command, RunStep) else step.undo
-        return None
+    def handlers(self) -> dict[str, Handler]:
+        """By `call_name`."""
+        undos = {f"undo:{step.name}": step.undo for step in self._steps if step.undo}
+        return {f"step:{step.name}": step.run for step in self._steps} | undos
+
+    def attention(self, run: Run) -> Attention | None:
+        if run.doubt is None or run.step is None:
+            return None
+        given = run.entity if run.direction is FORWARD else run.finished[-1].input
+        return Attention(
+            reason=run.doubt,
+            uncertainty=Uncertainty(run.id, run.step, run.direction, run.key, given, version=0),
+            actions=tuple(self._actions(run)),
+        )
+
+    def _actions(self, run: Run) -> Iterator[Action]:
+        step = run.step
+        if run.direction is FORWARD:
+            then = "undoes it, as the run is cancelled" if run.cancelled else "goes on"
+            yield Action("succeeded", "It took effect", f"Counts {step} as done, and {then}.")
+            failed = f"Counts {step} as failed, and undoes the steps before it."
+            yield Action("no-effect", "It had no effect", failed)
+        else:
+            undone = f"Counts the effect of {step} as reversed, and undoes the steps before it."
+            if self._step(step).undo is None:
+                yield Action("succeeded", "I have undone it by other means", undone)
+                return
+            yield Action("succeeded", "The undo took effect", undone)
+            yield Action("no-effect", "The undo had no effect", f"Calls the undo of {step} again.")
+        if self._can_repeat(run):
+            yield Action("retry", "Retry", "Makes the same call again, under the same key.")
 
     def checked(self, entity: object, giver: str, step: str | None = None) -> Any:
         allowed = (step and self._step(step).output) or self._entities or object
@@ -157,9 +184,11 @@ class Rules:
             )
         return entity
 
-    def adopt(self, old: Run, run: Run, commands: tuple[Any, ...], was: Saga) -> tuple[Any, ...]:
+    def migrated_commands(
+        self, old: Run, run: Run, commands: tuple[Any, ...], was: Outline
+    ) -> tuple[Any, ...]:
         """Refuse a migration that would repeat, skip or lose a step."""
-        order = [step.name for step in was.outline.steps]
+        order = [step.name for step in was.steps]
         at = self._position(run.step)
         pending = order[order.index(old.step or "") + 1 :] if run.direction is FORWARD else []
         faults = {
@@ -189,7 +218,7 @@ class Rules:
         if run.step not in self._positions:
             raise missing_step(self._name, run.step)
         if isinstance(input, CancelRequested):
-            if not forward or run.cancelled:
+            if is_winding_down(run):
                 return Transition(run)
             run = evolve(run, cancelled=True)
             # A query in doubt has no effect to wait for.
@@ -287,7 +316,7 @@ class Rules:
         key = key or self._key(run.id, last.step, UNDO)
         run = evolve(run, phase=Phase.COMPENSATING, step=last.step, key=key)
         if self._step(last.step).undo is None:
-            doubt = f"Step {last.step!r} {NO_UNDO}"
+            doubt = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
             return _unknown(run, doubt, True)
         return _calling(run)
 
@@ -314,11 +343,12 @@ def _unknown(run: Run, doubt: str, repeatable: bool) -> Transition[Run]:
     return Transition(evolve(run, phase=Phase.UNKNOWN, doubt=doubt, repeatable=repeatable))
 
 
-def uncertainty(run: Run, version: int) -> Uncertainty | None:
-    if run.phase is not Phase.UNKNOWN or run.step is None:
-        return None
-    given = run.entity if run.direction is FORWARD else run.finished[-1].input
-    return Uncertainty(run.id, run.step, run.direction, run.key, given, version)
+def call_name(command: RunStep | UndoStep) -> str:
+    return f"step:{command.step}" if type(command) is RunStep else f"undo:{command.step}"
+
+
+def is_winding_down(run: Run) -> bool:
+    return run.cancelled or run.reason is not None
 
 
 def result(run: Run) -> Result[Any, str]:

@@ -7,6 +7,7 @@ from attrs import evolve, frozen
 from typing_extensions import TypeForm
 
 from ..model.effects import Issue, Transition
+from ..model.features import Routing
 from ..model.inputs import Metadata
 from ..model.outline import BranchOutline
 from ..model.saga import C, E, Saga
@@ -37,6 +38,14 @@ class StatelessBuilder(EventBuilder[E, None, C]):
         for cls, reaction in self._reactions:
             yield from function_problems(f"on({cls.__name__})", reaction, "event")
 
+    def _routing(self) -> Routing:
+        starts = tuple(self._named_types())
+        filters = self._filters
+        # An event that only `events=` names must not wait for a start that can never come.
+        if not all(issubclass(cls, starts) for cls in self._events):
+            filters = (lambda event, _: isinstance(event, starts), *filters)
+        return Routing(filters=filters, per_event=True)
+
     def _assemble(self) -> Saga[E, None, C]:
         reactions = ByType(self._reactions)
         branches = ByType(
@@ -55,18 +64,13 @@ class StatelessBuilder(EventBuilder[E, None, C]):
             effects = tuple(self._issue(command, event) for command in given or ())
             return Transition(None, effects, branches[type(event)])
 
-        # An event that only `events=` names must not wait for a start that can never come.
-        starts, builder = tuple(self._named_types()), self
-        if not all(issubclass(cls, starts) for cls in self._events):
-            builder = evolve(self, filters=(lambda e, _: isinstance(e, starts), *self._filters))
-        return builder._saga(
-            starts,
+        return self._saga(
+            self._named_types(),
             {"kind": "stateless", "branches": tuple(branches.registered.values())},
             initial=None,
             on_start=on_start,
             on_input=lambda *_: Transition(None),
             is_terminal=lambda _: True,
-            transient=True,
         )
 
 

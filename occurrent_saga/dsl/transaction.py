@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Generic, Self, TypeAlias, Union, cast
 
-from attrs import evolve, field, frozen
+from attrs import astuple, evolve, field, frozen
 from returns.result import Failure, Result, Success
 from typing_extensions import TypeForm, TypeVar, is_typeddict
 
 from ..model.errors import ReactionError
+from ..model.features import Entity, OwnHandlers, Reconciler, Supervision
 from ..model.handlers import Context, Handler, Reply, Retry, unwrapped
 from ..model.ids import digest
 from ..model.inputs import (
@@ -24,7 +25,7 @@ from ..model.inputs import (
 )
 from ..model.moments import require_duration
 from ..model.outline import StepOutline
-from ..model.saga import Reconciler, Saga
+from ..model.saga import Saga
 from ..model.text import plain
 from ..model.types import classes
 from . import run
@@ -49,6 +50,16 @@ class UndoContext(Context):
     reason: str
     hints: Mapping[str, Any] = field(repr=False)
     """All that earlier undos of this run returned."""
+
+    @classmethod
+    def of(cls, command: UndoStep, context: Context) -> Self:
+        return cls(
+            *astuple(context, recurse=False),
+            output=command.output,
+            last_entity=command.last_entity,
+            reason=command.reason,
+            hints=command.hints,
+        )
 
 
 @frozen(kw_only=True)
@@ -180,15 +191,19 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             is_terminal=lambda state: state.phase in (Phase.COMPLETED, Phase.FAILED),
             stored_types=(Run, RunStep, UndoStep, *self._entities),
             step_of=lambda state: state.step,
-            adopt=rules.adopt,
-            check_entity=lambda entity: rules.checked(entity, "begin"),
-            handler_for=rules.handler_for,
-            attention=lambda state: state.doubt,
-            uncertainty=run.uncertainty,
-            reconciler=self._reconcilers[0] if self._reconcilers else None,
-            settle=self._settle,
-            result=run.result,
-            id_prefix=prefix.lower(),
+            own_handlers=OwnHandlers(name_of=run.call_name, by_name=rules.handlers()),
+            entity=Entity(
+                check=lambda entity: rules.checked(entity, "begin"),
+                id_prefix=prefix.lower(),
+                result=run.result,
+            ),
+            supervision=Supervision(
+                attention=rules.attention,
+                is_winding_down=run.is_winding_down,
+                migrated_commands=rules.migrated_commands,
+                reconciler=self._reconcilers[0] if self._reconcilers else None,
+                settle=self._settle,
+            ),
         )
 
 
@@ -221,22 +236,7 @@ def _backward(
     if not callable(fn):
         raise TypeError(f"The undo of {name!r} must be a function, not a {type(fn).__name__}.")
 
-    def undo(command: UndoStep, context: Context) -> object:
-        told = UndoContext(
-            context.saga,
-            context.saga_id,
-            context.attempt,
-            context._cause,
-            context._index,
-            context._issue,
-            output=command.output,
-            last_entity=command.last_entity,
-            reason=command.reason,
-            hints=command.hints,
-        )
-        return fn(command.entity, told)
-
-    return undo
+    return lambda command, context: fn(command.entity, UndoContext.of(command, context))
 
 
 def _undone(command: UndoStep, result: object) -> object:

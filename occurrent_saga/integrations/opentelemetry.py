@@ -13,15 +13,15 @@ from functools import partial
 from typing import ClassVar
 from weakref import WeakSet
 
+from ..engine.observations import Observation
 from ..model.errors import SagaError
 from ..model.extras import needs_extra
 from ..model.handlers import Context
 from ..model.ids import digest
 from ..model.moments import to_micros
+from ..operations.reader import Reader
+from ..operations.views import Stats, Status
 from ..runtime.async_runner import AsyncRunner
-from ..runtime.observe import Observation
-from ..runtime.reader import Reader
-from ..runtime.views import Stats, Status
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context as ambient

@@ -14,7 +14,7 @@ from returns.unsafe import unsafe_perform_io
 from .effects import Issue
 from .ids import digest, uuid7
 from .inputs import NO_METADATA, Metadata
-from .moments import require_duration, to_micros
+from .moments import LATEST, require_duration, to_micros
 
 
 @frozen(kw_only=True)
@@ -34,11 +34,15 @@ class Retry:
         require_duration(self.first, "Retry's first")
         require_duration(self.longest, "Retry's longest")
 
-    def pause(self, failures: int, seed: str) -> timedelta:
-        """Up to a fifth is taken off, by `seed`, so that what failed together retries apart."""
+    def next_attempt(self, now: int, failures: int, seed: str) -> int:
+        """When to try again. `seed` takes up to a fifth off, so that failures retry apart.
+
+        Times are microseconds since 1970.
+        """
         doubled = self.first.total_seconds() * 2.0 ** min(failures - 1, 64)
         jitter = 1 - int(digest(seed, failures)[:4], 16) / 0x10000 / 5
-        return timedelta(seconds=min(doubled, self.longest.total_seconds()) * jitter)
+        pause = min(doubled, self.longest.total_seconds()) * jitter
+        return min(now + round(pause * 10**6), LATEST)
 
 
 class Options(Protocol):

@@ -5,6 +5,9 @@ from datetime import UTC, datetime, timedelta
 MICROSECOND = timedelta(microseconds=1)
 FOREVER = 2**62
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+EARLIEST = (datetime(1, 1, 1, tzinfo=UTC) - _EPOCH) // MICROSECOND
+LATEST = (datetime(9999, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC) - _EPOCH) // MICROSECOND
+"""With `EARLIEST`, the range of a datetime."""
 
 
 def to_micros(moment: datetime) -> int:
@@ -29,3 +32,8 @@ def require_duration(duration: timedelta, what: str) -> timedelta:
     if duration.days < 0:
         raise ValueError(f"{what} is negative. Give zero or more.")
     return duration
+
+
+def before(now: int, duration: timedelta) -> int:
+    """That long ago, or a time before any other if that is too long ago for a store."""
+    return max(now - duration // MICROSECOND, -FOREVER)

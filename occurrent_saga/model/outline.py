@@ -44,7 +44,7 @@ class Outline:
     steps: tuple[StepOutline, ...] = ()
     branches: tuple[BranchOutline, ...] = ()
     rigid: bool = False
-    """Whether an instance can only finish on the very steps that it began on."""
+    """Whether an instance must finish on the very steps that it began on, and can skip nothing."""
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Outline":

@@ -4,31 +4,23 @@ A saga touches no I/O, clock or randomness, and a terminal state ignores every i
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic
 from uuid import UUID
 
 from attrs import evolve, field, frozen
-from returns.result import Result, Success
 from typing_extensions import TypeVar
 
 from .effects import Transition
 from .errors import ReactionError
-from .handlers import Handler
-from .inputs import NO_METADATA, Decision, Metadata, Signal, Timeout, Uncertainty
+from .features import Entity, EventMemory, OwnHandlers, Routing, Supervision
+from .inputs import NO_METADATA, Metadata, Signal, Timeout
 from .outline import Outline
 from .storage import Codec
 from .text import id_text
-from .trail import Trail
-from .types import ByType
 
 E = TypeVar("E", default=Any)
 S = TypeVar("S", default=Any)
 C = TypeVar("C", default=Any)
-
-SagaId: TypeAlias = str | int | UUID
-Correlator: TypeAlias = Callable[[Any], SagaId | None]
-Reconciler: TypeAlias = Callable[[Uncertainty], Decision | Any]
 
 
 class HasSteps:
@@ -41,11 +33,7 @@ class HasSteps:
         return evolve(value, step=new) if value.step == old else value
 
 
-def _as_they_are(_: object, __: object, commands: tuple[Any, ...], ___: object) -> tuple[Any, ...]:
-    return commands
-
-
-def _nothing(*_: object) -> None:
+def _no_step(_: object) -> None:
     return None
 
 
@@ -67,30 +55,13 @@ class Saga(Generic[E, S, C]):
     """Type annotations of whatever else it stores, such as its states."""
     codec: Codec = field(factory=Codec)
 
-    correlators: ByType[Correlator] = field(factory=ByType)
-    filters: tuple[Callable[[Any, Metadata], bool], ...] = ()
-    hold_early: timedelta | None = None
-    transient: bool = False
-    """Each event gets an instance of its own, which is removed once its commands have left."""
+    step_of: Callable[[S], str | None] = _no_step
+    routing: Routing = field(factory=Routing)
 
-    step_of: Callable[[S], str | None] = _nothing
-    adopt: Callable[[Any, S, tuple[Any, ...], "Saga"], tuple[Any, ...]] = _as_they_are
-    """Given a state before and after a migration, its unsent commands and its old saga: gives the
-    commands to send, or raises if this saga cannot take it on."""
-    detach: Callable[[S], object] | None = None
-    attach: Callable[[Any, Trail, int], S] | None = None
-    """For a state that holds its events: what to save, and how to join that to the events."""
-
-    handler_for: Callable[[Any], Handler | None] = _nothing
-    attention: Callable[[S], str | None] = _nothing
-    """Why a state needs an operator, if it does."""
-    uncertainty: Callable[[S, int], Uncertainty | None] = _nothing
-    reconciler: Reconciler | None = None
-    settle: timedelta = timedelta(0)
-    result: Callable[[S], Result[Any, str]] = Success
-    id_prefix: str = ""
-    check_entity: Callable[[Any], object] = _nothing
-    """Raises if `Runner.begin` must refuse this value."""
+    memory: EventMemory | None = None
+    own_handlers: OwnHandlers | None = None
+    entity: Entity | None = None
+    supervision: Supervision | None = None
 
     @property
     def name(self) -> str:
@@ -132,12 +103,13 @@ class Saga(Generic[E, S, C]):
         """The id of the instance that an event is for, or None if the saga does not take it."""
         if not isinstance(event, self.events):
             return None
-        for accepts in self.filters:
+        routing = self.routing
+        for accepts in routing.filters:
             if not accepts(event, metadata):
                 return None
-        if self.transient:
+        if routing.per_event:
             return metadata.id
-        correlator = self.correlators[type(event)]
+        correlator = routing.correlators[type(event)]
         key = correlator(event) if correlator else None
         if key is None or (type(key) is str and key):
             return key

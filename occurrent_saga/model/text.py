@@ -8,6 +8,11 @@ def plain(name: str) -> str:
     return str.__str__(name) if isinstance(name, str) else name
 
 
+def is_storable(text: str) -> bool:
+    """No name or id holds a NUL or half a surrogate pair, and databases refuse both."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text
+
+
 def id_text(id: object) -> str:
     return plain(id) if isinstance(id, str) else str(id)
 

@@ -1,1 +1,1 @@
-"""The engine, and the thin drivers that run it against a store."""
+"""Runs the engine against a store: publishing, working, and the runners that do both."""

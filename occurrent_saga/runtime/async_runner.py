@@ -2,32 +2,64 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from datetime import datetime, timedelta
 from functools import partial, wraps
-from threading import Lock
+from threading import Lock, Thread
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from returns.result import Result
 
-from ..model.moments import to_moment
-from ..model.saga import Saga, SagaId
-from . import waits
+from ..model.features import SagaId
+from ..model.saga import Saga
+from ..operations import waits
+from ..operations.views import Instance, Receipt, Totals
+from ..stores.interface import LockedError
 from .clock import Clock
-from .dispatcher import BATCH
-from .intake import enveloped
+from .event_loops import EventLoop
+from .executor import Control
+from .publisher import OnLoop, enveloped
 from .runner import WAIT, Runner
-from .views import Instance, Receipt, Totals
+from .unit_of_work import BATCH
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Unopened(Runner):
+class _Threaded(Runner):
+    """The runner behind an `AsyncRunner`. It reads the store only once it is first used."""
+
     def _open(self) -> None:
-        """Left until first use, as it reads the store."""
+        self._opening = Lock()
+        self._is_open = False
+
+    def opened(self) -> Self:
+        with self._opening:
+            if not self._is_open:
+                super()._open()
+                self._is_open = True
+        return self
+
+    def control_on(self, loop: EventLoop) -> Control:
+        self.services.executor.user_loop = loop
+        return self._control(loop)
+
+    def run_pooled(self, control: Control, limit: int | None, timers: bool) -> datetime | None:
+        return self.opened()._run_pending(control, pooled=True, limit=limit, timers=timers)
+
+    def start_with(self, control: Control) -> None:
+        self.opened()._start(control)
+
+    def publish_each(self, given: list[object]) -> list[Receipt | Exception]:
+        return self.opened()._publisher.publish_each(given)
+
+    def if_ended(self, saga: Saga | str, saga_id: SagaId) -> Instance | None:
+        return self.opened()._if_ended(saga, saga_id)
+
+    def result_of(self, instance: Instance) -> Result[Any, str]:
+        return self._result(instance)
 
 
 def _awaited(
@@ -35,7 +67,9 @@ def _awaited(
 ) -> Callable[Concatenate["AsyncRunner", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def awaited(self: "AsyncRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call(lambda: method(self.sync, *args, **kwargs), kwargs.get("within"))
+        if (within := kwargs.get("within")) is not None:
+            kwargs["within"] = OnLoop(within, asyncio.get_running_loop())
+        return await self._call(lambda: method(self.sync, *args, **kwargs), within)
 
     return awaited
 
@@ -64,20 +98,15 @@ class AsyncRunner:
 
     @_like(Runner)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._runner = _Unopened(*args, **kwargs)
-        self._opening, self._opened = Lock(), False
+        self._runner = _Threaded(*args, **kwargs)
         self._threads = ThreadPoolExecutor(8, "async-runner")
-        self._publishing: list[tuple[object, asyncio.Future[Receipt]]] = []
-        self._flusher: asyncio.Task[None] | None = None
+        self._commits: dict[asyncio.AbstractEventLoop, _SharedCommits] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
 
     @property
     def sync(self) -> Runner:
         """The same runner, for plain handlers and other code that may block."""
-        with self._opening:
-            if not self._opened:
-                Runner._open(self._runner)
-                self._opened = True
-        return self._runner
+        return self._runner.opened()
 
     @property
     def sagas(self) -> tuple[Saga, ...]:
@@ -100,8 +129,8 @@ class AsyncRunner:
         return self._runner.encode(value)
 
     async def _call(self, fn: Callable[[], T], within: object = None) -> T:
-        self._runner._desk.check_open()
-        self._runner._desk.loop = loop = asyncio.get_running_loop()
+        self._runner.services.repository.check_open()
+        loop = asyncio.get_running_loop()
         if within is None:
             return await loop.run_in_executor(self._threads, copy_context().run, fn)
         # It may wait for another user's transaction, whose next call must not queue behind it.
@@ -123,39 +152,30 @@ class AsyncRunner:
         """As `Runner.publish`. Publishes that wait at the same time share a commit."""
         given = enveloped(event, id, source, time, headers, correlation_id, causation_id)
         if within is not None:
-            return await self._call(lambda: self.sync.publish(given, within=within), within)
-        receipt: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
-        self._publishing.append((given, receipt))
-        if self._flusher is None or self._flusher.done():
-            self._flusher = asyncio.create_task(self._flush())
-        return await receipt
+            return await self._publish_alone(given, within=within)
+        loop = asyncio.get_running_loop()
+        commits = self._commits.get(loop)
+        if commits is None or commits.task.done():
+            self._commits = {it: own for it, own in self._commits.items() if not it.is_closed()}
+            commits = self._commits[loop] = _SharedCommits(self._publish_each)
+        try:
+            return await commits.publish(given)
+        except LockedError:
+            # It waits for somebody's open transaction, on a thread that nothing else needs.
+            return await _on_its_own_thread(partial(self.sync.publish, given), "async-runner")
 
-    async def _flush(self) -> None:
-        while self._publishing:
-            batch, self._publishing = self._publishing[:BATCH], self._publishing[BATCH:]
-            given = [each for each, _ in batch]
-            try:
-                answers = await self._call(partial(self._publish_each, given))
-            except Exception as error:
-                answers = [error] * len(batch)
-            for (_, receipt), answer in zip(batch, answers, strict=True):
-                if receipt.done():
-                    continue
-                if isinstance(answer, Exception):
-                    receipt.set_exception(answer)
-                else:
-                    receipt.set_result(answer)
-            await asyncio.sleep(0)  # The callers just answered may each have another event.
+    _publish_alone = _awaited(Runner.publish)
+    _publish_all = _awaited(Runner.publish_all)
 
-    def _publish_each(self, given: list[object]) -> list[Receipt | Exception]:
-        return self.sync._intake.publish_each(given)
+    async def _publish_each(self, given: list[object]) -> list[Receipt | Exception]:
+        return await self._call(partial(self._runner.publish_each, given))
 
     async def publish_all(
         self, events: Iterable[object] | AsyncIterable[object], *, within: object = None
     ) -> Totals:
         """As `Runner.publish_all`. Also takes an async iterable."""
         if not isinstance(events, AsyncIterable):
-            return await self._call(lambda: self.sync.publish_all(events, within=within), within)
+            return await self._publish_all(events, within=within)
         totals, batch = list[Totals](), list[object]()
 
         async def commit() -> None:
@@ -177,27 +197,43 @@ class AsyncRunner:
         self, *, limit: int | None = None, timers: bool = True
     ) -> datetime | None:
         """As `Runner.run_pending`, with the handlers of different instances running together."""
-        shift = await self._call(lambda: self.sync._shift(pooled=True, limit=limit, timers=timers))
+        control = self._runner.control_on(EventLoop(asyncio.get_running_loop()))
         # On a thread of its own, as its handlers may need all of ours in order to publish.
-        work = _on_its_own_thread(shift.run_pending, "saga-runner")
+        run = partial(self._runner.run_pooled, control, limit, timers)
         try:
-            wake = await asyncio.shield(work)
+            return await asyncio.shield(_on_its_own_thread(run, "saga-runner"))
         finally:
-            shift.stop()
-        return None if wake is None else to_moment(wake)
+            control.stop()
 
     async def start(self) -> Self:
-        """Do the work in the background until `stop` or `close`."""
-        await self._call(lambda: self.sync.start())
+        """Do the work in the background until `stop` or `close`. Async handlers use this loop."""
+        if not self.running:
+            loop = EventLoop(asyncio.get_running_loop())
+            control = self._runner.control_on(loop)
+            self._watchers.add(asyncio.create_task(_note_shutdown(loop)))
+            await self._call(partial(self._runner.start_with, control))
         return self
 
-    stop = _awaited(Runner.stop)
+    async def stop(self, timeout: timedelta | float | None = None) -> None:
+        """As `Runner.stop`."""
+        await _on_its_own_thread(partial(self._runner.stop, timeout), "async-runner")
+        await self._end_watchers()
+
+    async def _end_watchers(self) -> None:
+        loop = asyncio.get_running_loop()
+        if ours := {task for task in self._watchers if task.get_loop() is loop}:
+            self._watchers -= ours
+            for task in ours:
+                task.cancel(_NOT_A_SHUTDOWN)
+            await asyncio.wait(ours)
+
     begin = _awaited(Runner.begin)
     begin_all = _awaited(Runner.begin_all)
     instance = _awaited(Runner.instance)
     history = _awaited(Runner.history)
     audits = _awaited(Runner.audits)
     stats = _awaited(Runner.stats)
+    actions = _awaited(Runner.actions)
     instances = _listed(Runner.instances)
     timeline = _listed(Runner.timeline)
     events = _listed(Runner.events)
@@ -214,19 +250,19 @@ class AsyncRunner:
         timeout: timedelta | float = WAIT,
     ) -> None:
         """As `Runner.wait`."""
-        await self._poll(lambda: waits.has_reached(self.sync._desk, receipt, until), timeout)
+        await self._poll(lambda: waits.has_reached(self.sync.services, receipt, until), timeout)
 
     async def wait_for(
         self, saga: Saga | str, saga_id: SagaId, *, timeout: timedelta | float = WAIT
     ) -> Instance:
         """As `Runner.wait_for`."""
-        return await self._poll(lambda: self.sync._end_of(saga, saga_id)(), timeout)
+        return await self._poll(partial(self._runner.if_ended, saga, saga_id), timeout)
 
     async def result(
         self, saga: Saga | str, saga_id: SagaId, *, timeout: timedelta | float = WAIT
     ) -> Result[Any, str]:
         """As `Runner.result`."""
-        return self._runner._result(await self.wait_for(saga, saga_id, timeout=timeout))
+        return self._runner.result_of(await self.wait_for(saga, saga_id, timeout=timeout))
 
     async def _poll(self, check: Callable[[], T | None], timeout: timedelta | float) -> T:
         pauses = waits.pauses(timeout)
@@ -239,23 +275,81 @@ class AsyncRunner:
         await _to_the_end(asyncio.ensure_future(self._close()))
 
     async def _close(self) -> None:
-        await asyncio.gather(*filter(None, [self._flusher]), return_exceptions=True)
-        await asyncio.to_thread(self._runner.close)
-        self._threads.shutdown(wait=False)
+        if commits := self._commits.get(asyncio.get_running_loop()):
+            await asyncio.wait([commits.task])
+        try:
+            await _on_its_own_thread(self._runner.close, "async-runner")
+        finally:
+            self._threads.shutdown(wait=False)
+            await self._end_watchers()
 
     async def __aenter__(self) -> Self:
-        await self._call(lambda: self.sync)
+        await self._call(self._runner.opened)
+        self._runner.services.executor.user_loop = EventLoop(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
 
+class _SharedCommits:
+    """The publishes that wait on one event loop. Its task ends when none is left."""
+
+    def __init__(
+        self, publish_each: Callable[[list[object]], Coroutine[Any, Any, list[Receipt | Exception]]]
+    ) -> None:
+        self._publish_each = publish_each
+        self._waiting: list[tuple[object, asyncio.Future[Receipt]]] = []
+        self.task = asyncio.create_task(self._commit())
+
+    def publish(self, given: object) -> asyncio.Future[Receipt]:
+        receipt: asyncio.Future[Receipt] = self.task.get_loop().create_future()
+        self._waiting.append((given, receipt))
+        return receipt
+
+    async def _commit(self) -> None:
+        while self._waiting:
+            batch = self._waiting[:BATCH]
+            del self._waiting[:BATCH]
+            try:
+                answers = await self._publish_each([given for given, _ in batch])
+            except Exception as error:
+                answers = [error] * len(batch)
+            for (_, receipt), answer in zip(batch, answers, strict=True):
+                if receipt.done():
+                    continue
+                if isinstance(answer, Exception):
+                    receipt.set_exception(answer)
+                else:
+                    receipt.set_result(answer)
+            await asyncio.sleep(0)  # The callers just answered may each have another event.
+
+
+_NOT_A_SHUTDOWN = "The runner has stopped."
+
+
+async def _note_shutdown(loop: EventLoop) -> None:
+    """`asyncio.run` cancels every task before it closes its loop. No call may begin after that."""
+    try:
+        await loop.loop.create_future()
+    except asyncio.CancelledError as cancelled:
+        loop.is_ending = _NOT_A_SHUTDOWN not in cancelled.args
+        raise
+
+
 def _on_its_own_thread(fn: Callable[[], T], name: str) -> asyncio.Future[T]:
-    thread = ThreadPoolExecutor(1, name)
-    work = asyncio.get_running_loop().run_in_executor(thread, fn)
-    thread.shutdown(wait=False)
-    return work
+    """The thread does not keep the process alive."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(fn())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=copy_context().run, args=[run], name=name, daemon=True).start()
+    return asyncio.wrap_future(future)
 
 
 async def _to_the_end(work: asyncio.Future[T]) -> T:

@@ -1,10 +1,12 @@
 """Where a runner gets the time."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from time import time_ns
 from typing import Protocol
 
-from ..model.moments import require_zone
+from ..model.moments import require_zone, to_micros
 
 
 class Clock(Protocol):
@@ -14,6 +16,13 @@ class Clock(Protocol):
 
 class SystemClock:
     now = staticmethod(partial(datetime.now, UTC))
+
+
+def microsecond_clock(clock: Clock) -> Callable[[], int]:
+    """A function that gives the clock's time in microseconds since 1970."""
+    if type(clock) is SystemClock:
+        return lambda: time_ns() // 1000
+    return lambda: to_micros(clock.now())
 
 
 class ManualClock:

@@ -9,12 +9,19 @@ class CtrlC:
     """Once deferred, the first Ctrl-C only calls `stop`. The second is raised at once."""
 
     def __init__(self, stop: Callable[[], None]) -> None:
-        self._stop, self._deferring, self.pressed = stop, False, False
-        if get_ident() == main_thread().ident and getsignal(SIGINT) is default_int_handler:
-            self._deferring = True
-            signal(SIGINT, self._note)
+        self._stop = stop
+        self._deferring = False
+        self.pressed = False
 
-    def _note(self, *_: object) -> None:
+    def defer(self) -> None:
+        """Does nothing if the program has a handler of its own, or outside the main thread."""
+        if self._deferring or self.pressed or get_ident() != main_thread().ident:
+            return
+        if getsignal(SIGINT) is default_int_handler:
+            self._deferring = True
+            signal(SIGINT, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
         self.restore()
         self.pressed = True
         self._stop()
@@ -22,3 +29,4 @@ class CtrlC:
     def restore(self) -> None:
         if self._deferring:
             signal(SIGINT, default_int_handler)
+            self._deferring = False

@@ -1,73 +1,45 @@
-"""What a runner tells its observer and its log."""
+"""Passing observations on to the log and to the user's observer."""
 
 import logging
 from collections.abc import Callable, Iterable
-from datetime import datetime
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
-from attrs import field, frozen
-
-from ..model.inputs import NO_METADATA, Metadata
+from ..engine.observations import Kind, Observation
+from ..model.errors import reraise_if_interrupt
 
 log = logging.getLogger("occurrent_saga")
 
-Kind: TypeAlias = Literal[
-    "published",
-    "duplicate",
-    "started",
-    "applied",
-    "timer_fired",
-    "completed",
-    "held",
-    "waiting",
-    "ignored",
-    "dispatched",
-    "failed",
-    "refused",
-    "parked",
-    "left",
-    "audit",
-]
-
-
-@frozen
-class Observation:
-    """One thing that happened, told after its commit. It holds no payload."""
-
-    kind: Kind
-    at: datetime
-    saga: str | None
-    saga_id: str | None
-    name: str
-    """Of the event's or command's type, the timer or the operator's action."""
-    metadata: Metadata = field(default=NO_METADATA, repr=False)
-    """Of the input, or of the input that caused the command. A timer's `time` is its due time."""
-    attempt: int | None = None
-    started: datetime | None = None
-    """When the handler was called."""
-    error: str | None = None
-    """The class of the error. Its message, which may quote a payload, is only in the store."""
-
-
 Observer: TypeAlias = Callable[[Observation], object]
 
-LOGGED: dict[Kind, tuple[int, str]] = {
-    "failed": (logging.WARNING, "Saga %r instance %r: a call of %s failed with %s."),
+_LINES: dict[Kind, tuple[int, str]] = {
+    "failed": (
+        logging.WARNING,
+        "Saga %(saga)r instance %(id)r: a call of %(name)s failed with %(error)s.",
+    ),
     "parked": (
         logging.ERROR,
-        "Saga %r instance %r is parked at %s (%s). runner.instance(...) gives the reason. "
-        "Resume it with Admin.retry, skip, cancel or resolve.",
+        "Saga %(saga)r instance %(id)r is parked at %(name)s (%(error)s). runner.instance(...) "
+        "gives the reason. Resume it with Admin.retry, skip, cancel or resolve.",
     ),
-    "left": (logging.WARNING, "Saga %r instance %r: %s is left for a newer release (%s)."),
+    "left": (
+        logging.WARNING,
+        "Saga %(saga)r instance %(id)r: %(name)s is left for a newer release (%(error)s).",
+    ),
+    "unapplied": (
+        logging.WARNING,
+        "Saga %(saga)r instance %(id)r: %(name)s came before its start, and is not applied.",
+    ),
 }
 
 
 def announce(observations: Iterable[Observation], observer: Observer | None) -> None:
-    for each in observations:
-        if each.kind in LOGGED:
-            log.log(*LOGGED[each.kind], each.saga, each.saga_id, each.name, each.error)
+    for seen in observations:
+        if seen.kind in _LINES:
+            facts = {"saga": seen.saga, "id": seen.saga_id, "name": seen.name, "error": seen.error}
+            log.log(*_LINES[seen.kind], facts)
         if observer:
             try:
-                observer(each)
-            except Exception:
-                log.exception("The observer failed on a %r record.", each.kind)
+                observer(seen)
+            except Exception as error:
+                reraise_if_interrupt(error)
+                log.exception("The observer failed on a %r record.", seen.kind)

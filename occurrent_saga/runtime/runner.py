@@ -2,37 +2,47 @@
 
 import atexit
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
+from contextvars import Context
 from datetime import datetime, timedelta
-from threading import Thread
+from math import inf
+from threading import TIMEOUT_MAX, Lock, Thread
 from time import sleep
 from typing import Any, Self, TypeVar
 
-from returns.result import Result
+from returns.result import Result, Success
 
+from ..engine.registry import Handlers, Registry
 from ..model.errors import SagaError
+from ..model.features import SagaId
 from ..model.handlers import Retry
 from ..model.inputs import Envelope
 from ..model.moments import require_zone, to_moment
-from ..model.saga import Saga, SagaId
+from ..model.saga import Saga
 from ..model.storage import Codec
+from ..operations import waits
+from ..operations.reader import Reader, key_of
+from ..operations.release import enrol
+from ..operations.views import Instance, Receipt, Totals
 from ..stores.interface import Store
 from ..stores.memory import MemoryStore
-from . import waits
-from .catalog import Catalog, Handlers
 from .clock import Clock
-from .crew import Crew
-from .desk import Desk
-from .dispatcher import Dispatcher
-from .intake import Intake, enveloped
+from .event_loops import EventLoop
+from .executor import Control, Executor
 from .observe import Observer
-from .reader import Reader, key_of
-from .release import enrol
-from .shift import INSIDE, Shift
-from .views import Instance, Receipt, Totals
+from .pool import Pool, count_kinds
+from .publisher import Publisher, enveloped
+from .repository import Repository
+from .routing import Router
+from .timers import TimerHolds
+from .worker import Services
+from .workers import Workers
 
 T = TypeVar("T")
+
 WAIT = timedelta(seconds=30)
+_AFTER_GIVING_UP = 2.0
+"""Seconds that `close` still waits for the handlers on which `stop` has given up."""
 
 
 class Runner(Reader):
@@ -60,37 +70,50 @@ class Runner(Reader):
     ) -> None:
         super().__init__(MemoryStore() if store is None else store, clock=clock)
         require_zone(self.clock.now(), "The clock's time")
+        observed = observer is not None
         expected = (handlers or {}) if dispatch else handlers
-        self._catalog = catalog = Catalog(sagas, expected, codec, retry)
-        self._desk = Desk(catalog, self.store, self.clock, observer)
-        self._intake = Intake(self._desk)
-        self._crew = Crew(self._desk, concurrency, time_limit)
-        self._dispatcher = Dispatcher(self._desk, reconcile)
+        registry = Registry(sagas, expected, codec=codec, retry=retry, observed=observed)
+        repository = Repository(registry, self.store, self.clock, observer)
+        router = Router(registry, self.store, observed=observed, has_worker=dispatch)
+        self._registry = registry
         self._dispatches = dispatch
-        self._background: tuple[Shift, Thread] | None = None
+        self.services = Services(
+            repository=repository,
+            router=router,
+            executor=Executor(repository, lambda cls: router.directory.is_taken(cls), time_limit),
+            pool=Pool(concurrency, count_kinds(registry, reconcile)),
+            holds=TimerHolds(lambda: repository.on_news({})),
+            reconcile=reconcile,
+        )
+        """Its parts, for `Admin` and `AsyncRunner`. They may change in any release."""
+        self._publisher = Publisher(repository, router)
+        self._workers = Workers(self.services)
+        repository.on_news = self._workers.tell
+        self._starting = Lock()
+        self._background: tuple[Control, Thread] | None = None
+        self._gave_up = False
+        self._is_closed = False
         self._open()
 
     def _open(self) -> None:
-        enrol(self._desk.catalog, self.store)
+        enrol(self.services.repository.registry, self.store)
+        self.services.router.refresh()
 
     @property
     def sagas(self) -> tuple[Saga, ...]:
-        programs = self._desk.catalog.programs.values()
-        return tuple(it.saga for program in programs for it in program.versions.values())
+        return tuple(compiled.saga for compiled in self.services.repository.registry.compiled)
 
     def decode(self, type_name: str, data: Mapping[str, Any], *, saga: Saga | None = None) -> Any:
         """An event from its fields as JSON data; or, given a `saga`, one of its own values."""
-        catalog = self._desk.catalog
-        own = saga and catalog.program(saga.name).versions[saga.version].serializer
-        serializer = own or catalog.events
-        return serializer.decode({**data, "$type": type_name})
+        registry = self.services.repository.registry
+        own = saga and registry[saga.name].versions[saga.version].serializer
+        return (own or registry.events).decode({**data, "$type": type_name})
 
     def encode(self, value: object) -> Any:
         """An event or a command as JSON data, with the keys that its class asks for."""
-        catalog = self._desk.catalog
-        own = (it.serializer for each in catalog.programs.values() for it in each.versions.values())
-        serializer = next((it for it in own if it.knows(type(value))), catalog.events)
-        return serializer.encode(value)
+        registry = self.services.repository.registry
+        own = (compiled.serializer for compiled in registry.compiled)
+        return next((it for it in own if it.knows(type(value))), registry.events).encode(value)
 
     def publish(
         self,
@@ -109,14 +132,14 @@ class Runner(Reader):
         `within` is an open database transaction to join, where the store supports that.
         """
         given = enveloped(event, id, source, time, headers, correlation_id, causation_id)
-        return self._intake.within(within).publish(given)
+        return self._publisher.publish(given, within)
 
     def publish_all(self, events: Iterable[object], *, within: object = None) -> Totals:
         """Publish events or envelopes in order, with one commit for each batch of them.
 
         If one cannot be stored, or the iterable raises, those before it are stored.
         """
-        return self._intake.within(within).publish_all(events)
+        return self._publisher.publish_all(events, within)
 
     def begin(
         self,
@@ -134,7 +157,7 @@ class Runner(Reader):
         self, saga: Saga | str, entities: Iterable[object], *, within: object = None
     ) -> list[str]:
         """Begin a run for each entity, or `Envelope(entity, id=, headers=)`, in batches."""
-        return self._intake.within(within).begin_all(saga, entities)
+        return self._publisher.begin_all(saga, entities, within)
 
     def run_pending(self, *, limit: int | None = None, timers: bool = True) -> datetime | None:
         """Fire due timers and call handlers, in this thread, until nothing is ready.
@@ -142,36 +165,65 @@ class Runner(Reader):
         Gives the time at which to call again, or None. `limit` bounds the timers and calls
         together. With `timers=False`, timers wait.
         """
-        wake = self._shift(pooled=False, limit=limit, timers=timers).run_pending()
-        return None if wake is None else to_moment(wake)
+        return self._run_pending(self._control(), pooled=False, limit=limit, timers=timers)
 
-    def _shift(self, **options: Any) -> Shift:
-        self._desk.check_open()
+    def _control(self, loop: EventLoop | None = None) -> Control:
+        self.services.repository.check_open()
         if not self._dispatches:
             raise SagaError("This runner was made with dispatch=False, so it runs nothing.")
-        return Shift(self._dispatcher, self._crew, **options)
+        return self._workers.control(loop)
+
+    def _run_pending(
+        self, control: Control, *, pooled: bool, limit: int | None, timers: bool
+    ) -> datetime | None:
+        if limit is not None and limit < 1:
+            raise ValueError("limit must be 1 or more.")
+        wake = self._workers.run(
+            control,
+            lambda worker: worker.run_pending(control, pooled=pooled, limit=limit, timers=timers),
+        )
+        return None if wake is None else to_moment(wake)
 
     def start(self) -> Self:
         """Do the work in a background thread, with a pool of handlers, until `stop` or `close`."""
-        shift = self._shift(pooled=True)
-        with self._desk.lock:
-            if not self.running:
-                thread = Thread(target=shift.run_forever, name="saga-runner", daemon=True)
-                self._background = shift, thread
-                thread.start()
-                atexit.register(self.stop)
+        self._start(self._control())
         return self
 
+    def _start(self, control: Control) -> None:
+        def run() -> None:
+            with suppress(SagaError):  # The runner was closed before this thread began.
+                self._workers.run(control, lambda worker: worker.run_forever(control))
+
+        with self._starting:
+            if not self.running:
+                thread = Thread(target=run, name="saga-runner", daemon=True)
+                thread.start()
+                self._background = control, thread
+                self._gave_up = False
+                atexit.register(self._stop_at_exit)
+
     def stop(self, timeout: timedelta | float | None = None) -> None:
-        """Start no more calls, and wait until the running ones have ended and been stored."""
-        if background := self._background:
-            shift, thread = background
-            shift.stop()
-            if INSIDE.get() is not self._dispatcher:
-                thread.join(waits.seconds(timeout) if timeout is not None else None)
-                if thread.is_alive():
-                    raise TimeoutError("Handlers are still running. Their outcomes will be stored.")
-                atexit.unregister(self.stop)
+        """Start no more calls, and wait until the running ones have ended and been stored.
+
+        After `timeout` it raises `TimeoutError`, and nothing waits long for those calls any more.
+        """
+        if self._background is None:
+            return
+        control, thread = self._background
+        control.stop()
+        if not self._workers.is_inside():
+            thread.join(None if timeout is None else min(waits.seconds(timeout), TIMEOUT_MAX))
+            atexit.unregister(self._stop_at_exit)
+            if thread.is_alive():
+                self._gave_up = True
+                raise TimeoutError(
+                    "Handlers are still running. Their outcomes are stored if they end before the "
+                    "runner is closed."
+                )
+
+    def _stop_at_exit(self) -> None:
+        with suppress(TimeoutError):
+            self.stop(WAIT)
 
     @property
     def running(self) -> bool:
@@ -183,7 +235,7 @@ class Runner(Reader):
 
         Gives `allow(moment)`, which frees the timers that are due by that moment.
         """
-        return self._dispatcher.holding_timers()
+        return self.services.holds.hold()
 
     def wait(
         self,
@@ -193,13 +245,13 @@ class Runner(Reader):
         timeout: timedelta | float = WAIT,
     ) -> None:
         """Wait until an event's commands have left; if "settled", those of their replies too."""
-        self._poll(lambda: waits.has_reached(self._desk, receipt, until), timeout)
+        self._poll(lambda: waits.has_reached(self.services, receipt, until), timeout)
 
     def wait_for(
         self, saga: Saga | str, saga_id: SagaId, *, timeout: timedelta | float = WAIT
     ) -> Instance:
         """Wait until an instance has completed."""
-        return self._poll(self._end_of(saga, saga_id), timeout)
+        return self._poll(lambda: self._if_ended(saga, saga_id), timeout)
 
     def result(
         self, saga: Saga | str, saga_id: SagaId, *, timeout: timedelta | float = WAIT
@@ -207,15 +259,17 @@ class Runner(Reader):
         """Wait for a transaction: `Success(entity)`, or `Failure(why)` once it has been undone."""
         return self._result(self.wait_for(saga, saga_id, timeout=timeout))
 
-    def _end_of(self, saga: Saga | str, saga_id: SagaId) -> Callable[[], Instance | None]:
-        key, reviews = key_of(saga, saga_id), self._dispatcher.reviews
-        return lambda: self.instance(*key) if waits.has_ended(self._desk, key, reviews) else None
+    def _if_ended(self, saga: Saga | str, saga_id: SagaId) -> Instance | None:
+        key = key_of(saga, saga_id)
+        return self.instance(*key) if waits.has_ended(self.services, key) else None
 
     def _result(self, instance: Instance) -> Result[Any, str]:
-        definition = self._desk.catalog.program(instance.saga).versions.get(instance.saga_version)
-        if definition is None or instance.state is None or type(instance.state) is dict:
+        saga = self.services.repository.registry[instance.saga]
+        compiled = saga.versions.get(instance.saga_version)
+        if compiled is None or instance.state is None or isinstance(instance.state, dict):
             raise SagaError(f"The result of {instance.id!r} was pruned, or cannot be read here.")
-        return definition.saga.result(instance.state)
+        entity = compiled.saga.entity
+        return entity.result(instance.state) if entity else Success(instance.state)
 
     def _poll(self, check: Callable[[], T | None], timeout: timedelta | float) -> T:
         pauses = waits.pauses(timeout)
@@ -225,18 +279,25 @@ class Runner(Reader):
 
     def close(self) -> None:
         """Let running handlers finish, store their outcomes, and close the store."""
-        if self._desk.closed or self._desk.is_inherited():
+        repository = self.services.repository
+        if self._is_closed or repository.is_inherited():
             return
-        if INSIDE.get() is self._dispatcher:  # The runner closes once that handler has returned.
+        if self._workers.is_inside():  # The runner closes once that handler has returned.
             self.stop()
-            return Thread(target=self.close, name="saga-closer").start()
-        try:
-            self.stop()
-            self._dispatcher.close()
-        finally:
-            self._desk.closed = True
-            self._crew.close()
-            self.store.close()
+            closer = Thread(
+                target=Context().run, args=[self.close], name="saga-closer", daemon=False
+            )
+            return closer.start()
+        atexit.unregister(self._stop_at_exit)
+        with ExitStack() as closing:
+            closing.callback(self.store.close)
+            closing.callback(self.services.executor.close)
+            closing.callback(self.services.pool.close)
+            closing.callback(setattr, repository, "closed", True)
+            if self._background:
+                self._background[0].stop()
+            self._workers.close(_AFTER_GIVING_UP if self._gave_up else inf)
+        self._is_closed = True
 
     def __enter__(self) -> Self:
         return self

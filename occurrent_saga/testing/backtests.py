@@ -13,7 +13,7 @@ from ..model.inputs import Envelope, Timeout
 from ..model.moments import require_zone
 from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
-from ..runtime.views import Status
+from ..operations.views import Status
 from .simulation import Applied, Engine, Simulation
 from .values import snapshot
 

@@ -52,13 +52,15 @@ def audited(saga: Saga) -> Saga:
         state = detached(saga, state)
         return _audit(saga, partial(saga.on_input, state, input, metadata), state, input)
 
-    filters = tuple(partial(_sealed, accepts) for accepts in saga.filters)
-    return evolve(saga, on_start=on_start, on_input=on_input, filters=filters)
+    filters = tuple(partial(_sealed, accepts) for accepts in saga.routing.filters)
+    return evolve(
+        saga, on_start=on_start, on_input=on_input, routing=evolve(saga.routing, filters=filters)
+    )
 
 
 def detached(saga: Saga, state: Any) -> Any:
     """A copy for code that may change it. A state that holds its events is the library's own."""
-    return state if saga.attach else deepcopy(state)
+    return state if saga.memory else deepcopy(state)
 
 
 def _audit(

@@ -82,6 +82,11 @@ class Play:
         return self.saga.step_of(self.state) if self.saga_id else None
 
     @property
+    def is_uncertain(self) -> bool:
+        supervision = self.saga.supervision
+        return bool(supervision and supervision.attention(self.state))
+
+    @property
     def timers(self) -> dict[str, datetime]:
         return self.simulation.timers(self.saga_id)
 
@@ -125,7 +130,7 @@ class Play:
         elif isinstance(move, Signal):
             if not self.saga_id:
                 raise Impossible(f"No instance has started that could take {source(move)}.")
-            if isinstance(move, Resolved) and not self.saga.attention(self.state):
+            if isinstance(move, Resolved) and not self.is_uncertain:
                 raise Impossible("No call has an unknown outcome, so there is nothing to decide.")
             simulation.signal(self.saga_id, move)
         elif self.saga.outline.kind == "transaction":

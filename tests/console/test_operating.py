@@ -9,10 +9,13 @@ from returns.result import Failure, Success
 
 from examples import showcase
 from occurrent_saga import Admin, Reader, Runner, SqliteStore, Status, Succeeded, transaction
-from occurrent_saga.console.remedies import remedies
+from occurrent_saga.console.remedies import command_line
 from tests.console import hostile
 
-reconciling = evolve(showcase.checkout, reconciler=lambda doubt: Succeeded())
+reconciling = evolve(
+    showcase.checkout,
+    supervision=evolve(showcase.checkout.supervision, reconciler=lambda doubt: Succeeded()),
+)
 
 
 def worker(db):
@@ -110,10 +113,10 @@ def test_every_command_that_is_suggested_works_as_pasted(cli, db, reader):
     with worker(db) as runner:
         runner.publish(showcase.OrderPaid("--it's $odd", 1))
     suggested = [
-        remedy.command(instance)
+        command_line(action, instance)
         for instance in reader.instances()
         if not instance.id[-1].isdigit()
-        for remedy in remedies(instance)
+        for action in reader.actions(instance.saga, instance.id)
     ]
     assert len(suggested) > 15
     reader.store.close()
@@ -136,5 +139,5 @@ def test_a_step_with_no_undo_is_only_offered_to_be_undone_by_other_means():
     with Runner([paying.step("ship", lambda *_: Failure("no")).build()]) as runner:
         runner.begin("t", 1, id="r")
         runner.run_pending()
-        (offered,) = remedies(Reader(runner.store).instance("t", "r"))
-    assert (offered.action, offered.label) == ("succeeded", "I have undone it by other means")
+        (offered,) = Reader(runner.store).actions("t", "r")
+    assert (offered.name, offered.label) == ("succeeded", "I have undone it by other means")

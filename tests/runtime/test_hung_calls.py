@@ -24,7 +24,7 @@ def test_the_reconciler_is_not_asked_while_the_call_still_runs(start, clock):
 
 
 def test_no_more_calls_begin_while_too_many_of_a_step_hang(start, clock, monkeypatch):
-    monkeypatch.setattr("occurrent_saga.runtime.crew.MOST_STRAYS", 2)
+    monkeypatch.setattr("occurrent_saga.runtime.executor.MOST_TIMED_OUT", 2)
     answered = Event()
     hanging = transaction("t").step("pay", lambda *_: answered.wait(60), time_limit=timedelta(0))
     runner = start(hanging.build())

@@ -19,7 +19,7 @@ from occurrent_saga import (
     Status,
     saga,
 )
-from occurrent_saga.runtime import shift
+from occurrent_saga.runtime import worker
 from occurrent_saga.stores import RewoundError
 from tests.runtime.support import HOUR, Count, Do, Opened, Sent, Told, boom, eventually, puppet
 
@@ -40,7 +40,7 @@ def test_limit_bounds_the_work_of_one_call(runner, sent, clock):
 def test_sagas_that_trigger_each_other_for_ever_do_not_wedge_the_loop(
     runner, sent, clock, monkeypatch
 ):
-    monkeypatch.setattr(shift, "CHAIN", 50)
+    monkeypatch.setattr(worker, "CHAIN", 50)
     sent.script["ping"] = lambda command, _: Reply(Opened(command.key + "'", send=("ping",)))
     runner.publish_all([Opened("a", send=("ping",)), Opened("b", send=("other",))])
     assert runner.run_pending() == clock.now()
@@ -48,7 +48,7 @@ def test_sagas_that_trigger_each_other_for_ever_do_not_wedge_the_loop(
 
 
 def test_a_long_backlog_is_not_taken_for_an_endless_chain(runner, sent, clock, monkeypatch):
-    monkeypatch.setattr(shift, "CHAIN", 5)
+    monkeypatch.setattr(worker, "CHAIN", 5)
     sent.script["A"] = sent.script["x"] = lambda command, _: Reply(Told(command.key, send=("y",)))
     runner.publish_all(Opened(str(n), send=("x",), arm=(("A", HOUR),)) for n in range(150))
     assert (runner.run_pending(), len(sent)) == (clock.now() + HOUR, 300)
@@ -63,8 +63,8 @@ def test_waiting_on_a_duplicate_waits_for_the_originals_commands(runner):
 
 
 def test_a_timer_that_rearms_at_once_wedges_neither_loop_nor_publish(start, clock, monkeypatch):
-    monkeypatch.setattr(shift, "CHAIN", 50)
-    monkeypatch.setattr("occurrent_saga.runtime.engine.TIMERS_IN_A_ROW", 50)
+    monkeypatch.setattr(worker, "CHAIN", 50)
+    monkeypatch.setattr("occurrent_saga.engine.events.TIMERS_IN_A_ROW", 50)
     again = lambda *_: [StartTimeout("A", timedelta(0))]  # noqa: E731
     spin = saga("spin").correlate_all(lambda e: e.key).starts_on(Opened).on_start(again)
     runner = start(spin.react_on_timeout("A", again).build())
@@ -245,8 +245,7 @@ def test_a_limit_does_not_starve_timers(runner, sent, clock):
 
 
 def test_a_wide_fan_out_is_sent_whole_and_its_entry_read_once(start, sent, clock, monkeypatch):
-    monkeypatch.setattr(shift, "CHAIN", 5)
-    monkeypatch.setattr("occurrent_saga.runtime.outbox._IN_MEMORY", 5)
+    monkeypatch.setattr(worker, "CHAIN", 5)
     sent.script["x"] = lambda _, context: Reply(Told("other")) if context.attempt > 1 else boom()
     start().publish(Opened("k", send=("x",) * 40))
     runner, reads = start(retry=Retry(first=timedelta(0))), []
@@ -299,7 +298,7 @@ def test_a_claim_that_the_store_lost_leads_to_no_second_call(start):
             if self.claims == 2:
                 self.claimed_again.set()
             work = super().poll(worker, *terms)
-            self.claims += len(work.rows)
+            self.claims += len(work.claims)
             return work
 
     sent = Sent(x=lambda *_: time.sleep(0.2))

@@ -20,7 +20,6 @@ from occurrent_saga import (
     transaction,
 )
 from occurrent_saga.runtime import cache
-from occurrent_saga.runtime.engine import Process
 from tests.runtime.support import DAY, Do, Opened, Told, puppet
 
 
@@ -88,7 +87,7 @@ def test_pruning_removes_history_but_still_knows_duplicates_and_late_starts(runn
 def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
     def held():
         gc.collect()
-        return sum(type(each) is Process for each in gc.get_objects())
+        return sum(type(each) is cache.Loaded for each in gc.get_objects())
 
     monkeypatch.setattr(cache, "_GENERATION_BYTES", 100_000)
     before = held()

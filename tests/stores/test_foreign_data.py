@@ -7,7 +7,7 @@ from attrs import field, frozen, validators
 
 from occurrent_saga import Runner, UnreadableError, stateless
 from occurrent_saga.codec import Serializer
-from tests.stores.test_shortcuts import Colour, holder
+from tests.stores.test_round_trips import Colour, holder
 
 
 class Priced(pydantic.BaseModel):

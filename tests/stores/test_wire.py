@@ -228,8 +228,8 @@ def test_older_code_keeps_a_newer_field_unset():
         name: str = ""
 
     new, old = Serializer([Patch]), Serializer([Older])
-    leftovers = old.leftovers()
-    value = old.read(msgspec.json.decode(new.write(Patch(name="n"))[0]), leftovers)
-    assert new.read(msgspec.json.decode(old.restored(value, leftovers))).model_fields_set == {
+    unknown_fields = old.unknown_fields()
+    value = old.read(msgspec.json.decode(new.write(Patch(name="n"))[0]), unknown_fields)
+    assert new.read(msgspec.json.decode(old.restored(value, unknown_fields))).model_fields_set == {
         "name"
     }

@@ -7,7 +7,8 @@ from typing import Annotated, Literal, TypeAlias
 from typer import Argument, Option
 
 from ... import Admin, Reader, Runner
-from ..remedies import Action, granted, perform, remedies
+from ...model.features import ActionName
+from ..remedies import granted, perform
 from ..words import RequestError, counted, span
 from .options import Actor, App, Id, SagaName, StoreAt, Yes, duration_option, reading, running
 from .reading import summary
@@ -47,7 +48,7 @@ def retry(
     say(f"Retried {counted(count, 'instance')}.")
 
 
-def _asking(action: Action, help: str) -> Callable[..., None]:
+def _asking(action: ActionName, help: str) -> Callable[..., None]:
     def command(
         saga: SagaName,
         id: Id,
@@ -141,7 +142,7 @@ def prune(
 
 
 def _request(
-    action: Action,
+    action: ActionName,
     saga: str,
     id: str,
     version: int | None,
@@ -158,8 +159,8 @@ def _request(
     with running(app, store) as runner:
         if not yes:
             summary(instance, runner.clock.now())
-            remedy = next((it for it in remedies(instance) if it.action == action), None)
-            confirm(f"{remedy.consequence} Go ahead?" if remedy else f"Ask for {action}?", yes)
+            offer = next((it for it in runner.actions(saga, id) if it.name == action), None)
+            confirm(f"{offer.consequence} Go ahead?" if offer else f"Ask for {action}?", yes)
             version = instance.version if version is None else version
         perform(runner, actor, action, saga, id, version, entity)
         _report(runner, saga, id)

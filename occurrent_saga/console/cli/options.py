@@ -17,7 +17,7 @@ import typer
 from typer import Argument, Option
 
 from ... import Reader, Runner, Saga, SqliteStore, Store
-from ...runtime.release import outlines
+from ...operations.editions import outlines
 from ..words import RequestError, duration
 
 _APP = "A saga, a list of sagas, or a dict of Runner's arguments, as module:attribute."

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from ... import Instance, Status
 from ..census import COUNTED, census
-from ..remedies import doubt_of, needing_attention, remedies
+from ..remedies import command_line, doubt_of, needing_attention
 from ..story import Entry, condition, length, note, records, run_of, tell
 from ..values import inline
 from ..words import RequestError, clipped, counted, relative, stamp
@@ -106,10 +106,10 @@ def show(
             return say(f"{saga} {id} has not started, or nothing is left of it but this record.")
         summary(instance, reader.clock.now())
         if instance.reason or instance.attempts:
-            for remedy in remedies(instance):
+            for action in reader.actions(saga, id):
                 say()
-                say((f"{remedy.label}: ", "heading"), remedy.consequence)
-                say("  ", remedy.command(instance))
+                say((f"{action.label}: ", "heading"), action.consequence)
+                say("  ", command_line(action, instance))
 
 
 def _entry(entry: Entry, tracebacks: bool) -> None:

@@ -17,6 +17,7 @@ from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Re
 from starlette.routing import Route
 
 from ... import AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
+from ...model.features import ActionName
 from .. import remedies, story, values, words
 from . import pages
 
@@ -75,12 +76,12 @@ def trace_window(
         name = actor_of(request)
         if actions is None or not name:
             raise HTTPException(403, "Actions are not switched on for you.")
-        if action not in get_args(remedies.Action):
+        if action not in get_args(ActionName):
             raise HTTPException(400, f"There is no action {action!r}.")
         runner = actions if isinstance(actions, Runner) else actions.sync
         (saga, id), shown = pages.key(request.query_params), pages.number(version, "version")
         try:
-            remedies.perform(runner, name, cast(remedies.Action, action), saga, id, shown, entity)
+            remedies.perform(runner, name, cast(ActionName, action), saga, id, shown, entity)
         except StoreError:
             raise
         except SagaError as refusal:

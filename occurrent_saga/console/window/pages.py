@@ -7,9 +7,9 @@ from msgspec import json
 from starlette.exceptions import HTTPException
 
 from ... import Reader, Status
-from ...runtime.release import outlines
+from ...operations.editions import outlines
 from ..census import COUNTED, census
-from ..remedies import doubt_of, needing_attention, remedies
+from ..remedies import command_line, doubt_of, needing_attention
 from ..story import length, records, run_of, tell
 from ..words import RequestError, duration
 from .picture import draw
@@ -97,7 +97,8 @@ def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
             "outline": outline,
             "picture": draw(*route(found, outline, recent)),
             "path_limit": depth if total > depth else None,
-            "remedies": remedies(found),
+            "actions": reader.actions(saga, id),
+            "command_line": command_line,
             "doubt": doubt_of(found),
             "run": run_of(found),
             "failure": next(failures, None) if found.attempts else None,

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import frozen
 
-from ... import BranchOutline, Instance, Outline, Record, Status, StepOutline, Timeout
+from ... import BranchOutline, Instance, Outline, Record, Status, StepOutline
 from ..story import input_name, run_of
-from ..values import name_of, type_of
+from ..values import name_of
 
 Look: TypeAlias = Literal["ahead", "past", "here", "stuck", "undone", "failed", "end"]
 _MOST = 12
@@ -115,17 +115,12 @@ def _flow(instance: Instance, steps: tuple[StepOutline, ...], moves: list[Record
 
 
 def _branch(branches: tuple[BranchOutline, ...], move: Record) -> BranchOutline | None:
-    """The store keeps no note of the branch, so it is told from the input and where it led."""
-    fired, stayed = isinstance(move.input, Timeout), move.state == move.before
-    fitting = [
-        it
-        for it in branches
-        if move.kind == "applied"
-        and (it.kind == "timeout") == fired
-        and (it.then == "stay" if stayed else it.then != "stay" and it.target == move.step)
-    ]
-    named = [it for it in fitting if fired or type_of(move.input) in it.events]
-    return next(iter(named if named or stayed else fitting), None)
+    """The one that the journal names. A release may since have moved it within its step."""
+    if move.branch is None:
+        return None
+    position, label = move.branch
+    alike = [branch for branch in branches if branch.label == label]
+    return min(alike, key=lambda branch: abs(branch.position - position), default=None)
 
 
 def _observed(instance: Instance, moves: list[Record]) -> Route:

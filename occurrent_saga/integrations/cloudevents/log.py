@@ -10,11 +10,11 @@ from typing import IO, Any, TypeAlias
 from attrs import frozen
 from msgspec import json
 
+from ...codec import MAX_BYTES
 from ...model.errors import UnreadableError
 from ...model.inputs import Envelope
-from ...runtime.reader import Reader
+from ...operations.reader import Reader
 from ...runtime.runner import Runner
-from ...codec import MAX_BYTES
 from .reading import MAX_MESSAGE, from_cloudevent, structured
 from .writing import parts_of
 

@@ -14,13 +14,13 @@ from cloudevents.core.base import BaseCloudEvent
 from cloudevents.core.exceptions import CloudEventValidationError
 from cloudevents.core.v1.event import CloudEvent
 
+from ...codec import MAX_BYTES
+from ...engine.messages import checked_headers, checked_id
 from ...model.errors import UnreadableError
 from ...model.inputs import Envelope, Signal, Timeout
 from ...model.moments import require_zone
 from ...runtime.async_runner import AsyncRunner
-from ...runtime.messages import checked_headers, checked_id
 from ...runtime.runner import Runner
-from ...codec import MAX_BYTES
 from .attributes import (
     BARE,
     CAUSATION,

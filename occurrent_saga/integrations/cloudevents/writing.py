@@ -11,11 +11,11 @@ from urllib.parse import quote
 from attrs import evolve
 from cloudevents.core.v1.event import CloudEvent
 
+from ...codec import Serializer
 from ...model.errors import EncodingError, UnreadableError
 from ...model.handlers import Context
 from ...model.inputs import NO_METADATA, Envelope
 from ...model.storage import Codec
-from ...codec import Serializer
 from .attributes import (
     BARE,
     CAUSATION,

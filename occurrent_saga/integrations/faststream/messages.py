@@ -8,10 +8,10 @@ from typing import Any, TypeAlias, TypeVar
 from attrs import evolve, frozen
 from cloudevents.core.base import BaseCloudEvent
 
+from ...engine.messages import checked_headers
 from ...model.inputs import Envelope
 from ...model.storage import stored_name
 from ...runtime.async_runner import AsyncRunner
-from ...runtime.messages import checked_headers
 from ..cloudevents.attributes import CORRELATION
 from ..cloudevents.reading import (
     BATCHED,

@@ -43,7 +43,10 @@ def pin(
 
 class _Probe:
     def __init__(self, saga: Saga, specimens: list[Any], separators: list[str]) -> None:
-        self._correlator, self._separators = saga.correlators[type(specimens[0])], separators
+        self._correlator, self._separators = (
+            saga.routing.correlators[type(specimens[0])],
+            separators,
+        )
         self._specimens = specimens
         self.examples: dict[str, Any] = {}
         """An event for each id that was seen."""

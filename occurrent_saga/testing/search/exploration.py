@@ -141,11 +141,11 @@ class _Search:
         for each in applied:
             self._steps.add(saga.step_of(each.transition.state))
             self._branches.add(each.transition.branch)
-            if each is walk.applied[0] or saga.transient:
+            if each is walk.applied[0] or saga.routing.per_event:
                 starts = saga.outline.starts
                 self._branches.update(it for it in starts if is_named(type(each.input), it.events))
         self._met.update(walk.marks)
-        if walk.completed and not saga.transient:
+        if walk.completed and not saga.routing.per_event:
             return
         for mark in walk.marks if saga.outline.kind == "core" else ():
             self._probes.setdefault(mark, 0)

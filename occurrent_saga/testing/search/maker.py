@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 from typing_extensions import is_typeddict
 
-from ...model.types import members, subclasses
 from ...codec.names import Names
 from ...codec.records import is_record
+from ...model.types import members, subclasses
 from ..script import START
 from ..values import construct, leaves
 from .dice import Dice

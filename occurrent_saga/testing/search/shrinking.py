@@ -7,8 +7,8 @@ from typing import Any
 
 from returns.result import Success
 
-from ...model.inputs import Begun
 from ...codec.records import is_record
+from ...model.inputs import Begun
 from ..values import changed, leaves
 from .maker import usual
 from .world import World

@@ -112,7 +112,11 @@ class Walk(Play):
     def _possible(self) -> list[tuple[type, Any]]:
         """The types of event that can come now, each with the command that it would answer."""
         world = self._world
-        free = [] if self.saga.transient else [it for it in world.events if it not in world.answers]
+        free = (
+            []
+            if self.saga.routing.per_event
+            else [it for it in world.events if it not in world.answers]
+        )
         answers = [(cls, command) for command in self._open for cls in self._answers(command)]
         return [*((cls, None) for cls in free), *answers]
 
@@ -127,14 +131,14 @@ class Walk(Play):
             begin: list[Option] = [self._begun] * (Begun in saga.starts)
             return [*begin, *(self._event(cls, None) for cls in starts)], []
         possible = self._possible()
-        if saga.transient:
+        if saga.routing.per_event:
             return [self._event(*each) for each in possible], []
         if self.completed:
             return [], []
         if self._is_overdue():
             return [], _just(timedelta(0))
         cancel = _just(CancelRequested()) * (CancelRequested in saga.events)
-        if saga.attention(self.state):
+        if self.is_uncertain:
             decisions: list[Option] = [partial(self._success, Succeeded), *_just(FailedNoEffect())]
             return decisions, [*_just(RetryRequested()), *cancel]
         if saga.outline.kind == "transaction":

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from hypothesis import strategies as st
 
+from ...codec.names import Names
+from ...codec.records import is_record
 from ...dsl.run import Run, RunStep, UndoStep
 from ...model.errors import EncodingError
 from ...model.inputs import NO_HEADERS, Begun, Envelope, Metadata, Signal
 from ...model.saga import Saga
 from ...model.storage import Codec, stored_name
 from ...model.types import ByType, classes
-from ...codec.names import Names
-from ...codec.records import is_record
 from ..script import START, Fault
 from ..simulation import Engine
 from ..values import changed, fields
@@ -54,9 +54,9 @@ class World:
         self.maker = Maker(self.strategies, names, literals(saga))
         self._id, self.pins = "any", dict[type, Pins]()
         self.specimens = {cls: self._specimens(cls, sampler) for cls in self._event_classes()}
-        if not saga.transient:
+        if not saga.routing.per_event:
             self._correlate()
-        self.events = [cls for cls in self.specimens if saga.transient or cls in self.pins]
+        self.events = [cls for cls in self.specimens if saga.routing.per_event or cls in self.pins]
         self.starts = [cls for cls in self.events if issubclass(cls, saga.starts)]
         self.replies: ByType[list[type]] = ByType(
             (command, self._among(classes(tuple(it) if isinstance(it, Iterable) else it)))

@@ -1,0 +1,92 @@
+"""Knowing that a value reads back equal, without reading it back.
+
+Writing already refuses each part that does not fit its annotation. What else can go wrong depends
+only on how types are nested, as long as no code of the user's builds them. So a value is sure to
+read back if another with the same nesting of types, its signature, once did.
+"""
+
+from collections.abc import Callable, Container, Hashable, Iterable
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
+from types import NoneType
+from typing import Any
+from uuid import UUID
+
+from ..model.types import members
+from .names import Names
+from .records import is_record
+
+JSON_EXACT = frozenset({str, int, bool, NoneType})
+_LEAVES = JSON_EXACT | {float, bytes, UUID, date, timedelta, Decimal}
+_TEXT = frozenset({str})
+_MOST_PROOFS = 10_000
+
+
+class _Unprovable(Exception):
+    pass
+
+
+def _unprovable(_: object) -> Hashable:
+    raise _Unprovable
+
+
+class RoundTripCache(dict[type, Callable[[Any], Hashable]]):
+    """For each class, the function that gives the signature of a value of it."""
+
+    def __init__(self, names: Names, converted: Container[type]) -> None:
+        self._names, self._converted = names, converted
+        self._exact = {cls for cls in JSON_EXACT if cls not in converted}
+        self.proven: dict[Hashable, bool] = {}
+        """For each signature that has read back, whether such a value is immutable throughout."""
+
+    def signature(self, value: Any) -> Hashable | None:
+        try:
+            return self[type(value)](value)
+        except _Unprovable:
+            return None
+
+    def prove(self, signature: Hashable) -> None:
+        """Note that a value with this signature has read back."""
+        if len(self.proven) < _MOST_PROOFS:
+            self.proven[signature] = _is_immutable(signature)
+
+    def __missing__(self, cls: Any) -> Callable[[Any], Hashable]:
+        sign = self[cls] = _unprovable if cls in self._converted else self._signer(cls)
+        return sign
+
+    def _signer(self, cls: Any) -> Callable[[Any], Hashable]:
+        def of_items(items: Iterable[Any]) -> Hashable:
+            return cls, frozenset([self[type(it)](it) for it in items]) if items else None
+
+        if cls in _LEAVES:
+            return type
+        if cls is tuple or cls is list:
+            return of_items
+        if cls is dict:
+            return lambda it: (of_items if _TEXT.issuperset(map(type, it)) else _unprovable)(
+                it.values()
+            )
+        if issubclass(cls, Enum):
+            return lambda it: (cls, it._name_)
+        if cls is datetime:
+            return lambda it: (cls, str(it.tzinfo))
+        if not (is_record(cls) and (record := self._names.record(cls)).plain):
+            return _unprovable
+        # Writing has checked the fields whose annotations leave nothing open.
+        names = [it.name for it in record.fields if not self._exact.issuperset(members(it.form))]
+
+        def of_fields(value: Any) -> Hashable:
+            parts: list[Hashable] = [cls]
+            for name in names:
+                part = getattr(value, name)
+                parts.append(self[type(part)](part))
+            return tuple(parts)
+
+        return of_fields if names else type
+
+
+def _is_immutable(signature: Any) -> bool:
+    if isinstance(signature, tuple | frozenset):
+        return all(map(_is_immutable, signature))
+    return signature is not list and signature is not dict

@@ -1,0 +1,70 @@
+"""The rules by which sagas run, as one pure function: `step(saga, instance, input, now)`."""
+
+from ..model.events import Event
+from ..model.moments import to_micros
+from .answers import raised, returned
+from .change import Change, NeedHistory, Refusal
+from .correlation import route
+from .inputs import (
+    Call,
+    CallEnded,
+    CallStarting,
+    CancelRequest,
+    Ending,
+    EventArrived,
+    EventRejected,
+    Input,
+    MigrateRequest,
+    Proceed,
+    ResolveRequest,
+    RetryRequest,
+    SkipRequest,
+    TimerDue,
+    Unstorable,
+    WorkerDied,
+)
+from .instance import InstanceState, dump_instance, load_instance
+from .journal import JournalEntry, StoredEntry, read_entry
+from .messages import Message, encode
+from .registry import Registry, SagaVersions
+from .requests import allowed_actions
+from .step import step
+
+__all__ = [
+    "Call",
+    "CallEnded",
+    "CallStarting",
+    "CancelRequest",
+    "Change",
+    "Ending",
+    "Event",
+    "EventArrived",
+    "EventRejected",
+    "Input",
+    "InstanceState",
+    "JournalEntry",
+    "Message",
+    "MigrateRequest",
+    "NeedHistory",
+    "Proceed",
+    "Refusal",
+    "Registry",
+    "ResolveRequest",
+    "RetryRequest",
+    "SagaVersions",
+    "SkipRequest",
+    "StoredEntry",
+    "TimerDue",
+    "Unstorable",
+    "WorkerDied",
+    "allowed_actions",
+    "dump_instance",
+    "encode",
+    "load_instance",
+    "raised",
+    "read_entry",
+    "returned",
+    "route",
+    "step",
+    "to_micros",
+]

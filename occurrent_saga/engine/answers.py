@@ -1,0 +1,123 @@
+"""What a handler's return value or exception comes to."""
+
+from collections.abc import Callable
+from datetime import datetime
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+
+from msgspec.structs import replace
+from returns.io import IOResult
+from returns.result import Failure
+
+from ..codec import Serializer
+from ..model.errors import StoreError
+from ..model.handlers import DuplicateRequest, Reply, result_of, unwrapped
+from ..model.inputs import Envelope, FailedNoEffect, Metadata, Signal, Succeeded, Unresolved
+from ..model.moments import to_micros
+from ..model.storage import stored_name
+from .faults import Fault, describe, printable
+from .inputs import Call, CallEnded, Ending
+from .messages import Message, Timing, encode
+
+DONE = Ending.DONE
+_COLLECTIONS = (list, tuple, set, frozenset)
+
+
+def returned(
+    call: Call,
+    answer: object,
+    events: Serializer,
+    is_taken: Callable[[type], bool],
+    started: int,
+    now: datetime,
+) -> CallEnded:
+    """`events` encodes a reply's events. `is_taken` says whether some saga takes a class."""
+    try:
+        if interpret := call.handler.interpret:
+            answer = interpret(call.command, _result(answer))
+        elif type(answer) is not Reply:
+            answer = _result(unwrapped(answer))
+        if call.reconciles:
+            if not isinstance(answer, Succeeded | FailedNoEffect | Unresolved):
+                raise TypeError(f"The reconciler returned {type(answer).__name__}, not a decision.")
+            return CallEnded(call, DONE, started, decision=answer)
+        if isinstance(answer, Reply):
+            timing = Timing(call.attempt, started, to_micros(now))
+            replies = [
+                reply(call, number, item, events, now, timing)
+                for number, item in enumerate(answer.events)
+            ]
+            return CallEnded(call, DONE, started, replies)
+        if isinstance(answer, Failure):
+            fault = Fault(subject_of(call), "Failure", printable(str(answer.failure())), "")
+            return CallEnded(call, Ending.REFUSED, started, fault=fault)
+        if event := _unwrapped_event(answer, is_taken):
+            why = (
+                f"The handler returned {event}, which is not published unless it is given to "
+                "Reply. Return Reply(event), or None. The call has been made."
+            )
+            fault = Fault(subject_of(call), "UnwrappedEvent", why, "")
+            return CallEnded(call, Ending.UNWRAPPED_EVENT, started, fault=fault)
+    except Exception as error:
+        return CallEnded(call, Ending.UNUSABLE, started, fault=describe(error, subject_of(call)))
+    return CallEnded(call, DONE, started)
+
+
+def raised(call: Call, error: BaseException, started: int) -> CallEnded:
+    """For any error but `DuplicateRequest`, which counts as returned."""
+    assert not isinstance(error, DuplicateRequest)
+    ending = Ending.STORE_FAULT if isinstance(error, StoreError) else Ending.RAISED
+    return CallEnded(call, ending, started, fault=describe(error, subject_of(call)))
+
+
+def subject_of(call: Call) -> str:
+    return "the reconciler" if call.reconciles else stored_name(type(call.command))
+
+
+def _result(answer: object) -> object:
+    if type(answer) is GeneratorType or type(answer) is AsyncGeneratorType:
+        raise TypeError("The handler is a generator, so none of it ran. Make it a function.")
+    if type(answer) is CoroutineType:
+        answer.close()
+        raise TypeError("The handler's answer holds a coroutine that never ran. Await it.")
+    return result_of(answer) if isinstance(answer, IOResult) else answer
+
+
+def _unwrapped_event(answer: object, is_taken: Callable[[type], bool]) -> str | None:
+    """The name of an event that the answer is or holds, and that would be lost."""
+    items = (
+        answer if isinstance(answer, _COLLECTIONS) and type(answer) in _COLLECTIONS else [answer]
+    )
+    for item in map(unwrapped, items):
+        if item is not None and (
+            isinstance(item, Envelope | Reply | Signal) or is_taken(type(item))
+        ):
+            name = type(item).__name__
+            return name if item is answer else f"a {type(answer).__name__} of {name}"
+    return None
+
+
+def reply(
+    call: Call, number: int, item: object, events: Serializer, now: datetime, timing: Timing
+) -> Message:
+    """An event of a reply, or a signal for the call's own instance.
+
+    It inherits the headers of the command's cause, and not those given to the command alone.
+    """
+    cause = call.outgoing.cause
+    command_id = call.context().command_id
+    value = item.event if type(item) is Envelope else item
+    is_signal = isinstance(value, Signal)
+    # The calls of one run share its time, so each keeps its derived id if it is made anew.
+    time = cause.time if is_signal and call.handler.interpret else None
+    key = call.outgoing.effect.request_id or command_id
+    usual = Metadata("", "reply", time, cause.headers, cause.correlation_id, key)
+    id = f"{command_id}-{number}"
+    if not is_signal:
+        return encode(events, item, id, now, usual)
+    serializer = call.compiled.serializer
+    message = encode(serializer, item, id, now, usual, logged=False, call=timing)
+    if call.unknown_fields:
+        call.unknown_fields.inherit(call.command, value)
+        body = serializer.restored(value, call.unknown_fields)
+        return replace(message, event=replace(message.event, body=body))
+    return message

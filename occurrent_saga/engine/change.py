@@ -1,0 +1,157 @@
+"""What `step` gives, and the few things that every rule does to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from ..model.effects import Transition
+from ..model.errors import UnreadableError
+from ..model.events import Event
+from ..model.inputs import NO_METADATA, Metadata
+from ..model.moments import to_moment
+from ..model.text import to_json
+from .faults import Fault, Side, describe
+from .inputs import Call
+from .instance import InstanceState
+from .journal import History, InputEntry, JournalEntry, Outgoing, Parked, StoredEntry, Waiting
+from .messages import Disposition, Message
+from .observations import ALWAYS_OBSERVED, Kind, Observation
+from .registry import SagaVersions
+
+
+class NeedHistory(Struct, frozen=True):
+    """Add the entries from `first` to `last` to `history`, and call `step` again."""
+
+    first: int
+    last: int
+
+
+class Refusal(Struct, frozen=True):
+    """Why a request cannot be granted. Nothing has changed."""
+
+    reason: str
+
+
+class Stop(BaseException):
+    """Ends a step with no change. It is no `Exception`, so nothing takes it for a saga's fault."""
+
+    def __init__(self, answer: NeedHistory | Refusal) -> None:
+        self.answer = answer
+
+
+def refuse(reason: str) -> Stop:
+    return Stop(Refusal(reason))
+
+
+class Change(Struct):
+    """The result of one input. Store `instance`, `entries` and `replies` in one commit.
+
+    The rules fill it in during one call of `step`. It is never changed after that.
+    """
+
+    saga: SagaVersions
+    instance: InstanceState
+    now: int
+    history: History
+
+    entries: Sequence[StoredEntry] = ()
+    """To append to the journal."""
+    disposition: Disposition | None = None
+    """What became of an event."""
+    call: Call | None = None
+    """The call to make, after `Proceed`."""
+    replies: Sequence[Message] = ()
+    """The events to publish, after `CallEnded`."""
+    observations: Sequence[Observation] = ()
+    applied: Sequence[tuple[Message, Transition]] = ()
+    """Each input that the saga was given, and its answer."""
+    error: Exception | None = None
+    """What parked the instance, if that was an exception."""
+
+
+def update(change: Change, **progress: Any) -> None:
+    instance = change.instance
+    change.instance = replace(instance, progress=replace(instance.progress, **progress))
+
+
+def append(
+    change: Change,
+    entry: JournalEntry,
+    event: Event | None = None,
+    logged: bool = False,
+    commands: Sequence[Outgoing] = (),
+) -> int:
+    """Add an entry to the journal, about the input `event`, and give its position."""
+    position = change.instance.version + 1
+    change.instance = replace(change.instance, version=position)
+    add_entry(change, stored_entry(position, entry, event, logged, commands))
+    return position
+
+
+def stored_entry(
+    position: int,
+    entry: JournalEntry,
+    event: Event | None,
+    logged: bool,
+    commands: Sequence[Outgoing],
+) -> StoredEntry:
+    if event and not logged:
+        assert isinstance(entry, InputEntry)
+        entry = replace(entry, input=Raw(event.body), meta=replace(event, body=""))
+    return StoredEntry(position, entry, to_json(entry).decode(), event, logged, commands)
+
+
+def add_entry(change: Change, stored: StoredEntry) -> None:
+    if isinstance(change.entries, list):
+        change.entries.append(stored)
+    else:
+        change.entries = [stored]
+
+
+def observe(
+    change: Change, kind: Kind, name: str, metadata: Metadata = NO_METADATA, **more: Any
+) -> None:
+    if change.saga.observed or kind in ALWAYS_OBSERVED:
+        at = to_moment(change.now)
+        made = Observation(kind, at, change.saga.name, change.instance.id, name, metadata, **more)
+        if isinstance(change.observations, list):
+            change.observations.append(made)
+        else:
+            change.observations = [made]
+
+
+def park(change: Change, side: Side, fault: Fault) -> None:
+    update(change, troubles={**change.instance.progress.troubles, side: fault})
+    append(change, Parked(change.now, fault, side))
+    observe(change, "parked", fault.subject, error=fault.kind)
+
+
+def fail(change: Change, side: Side, subject: str, error: Exception) -> None:
+    """Park the instance, or leave it for the newer release that wrote what cannot be read."""
+    fault = describe(error, subject)
+    change.instance = instance = change.instance.without_state()
+    if isinstance(error, UnreadableError) and is_outranked(change):
+        change.instance = replace(instance, needs=instance.requirements.edition)
+        observe(change, "left", subject, error=fault.kind)
+    else:
+        change.error = error
+        park(change, side, fault)
+
+
+def is_outranked(change: Change) -> bool:
+    """Whether a newer release has written the instance."""
+    return change.instance.requirements.edition > change.saga.edition
+
+
+def is_left(change: Change) -> bool:
+    """Whether the instance waits for a newer release."""
+    return change.instance.needs > change.saga.edition
+
+
+def queue(change: Change, entry: Waiting, event: Event | None, logged: bool) -> None:
+    """Put an input behind those that wait."""
+    position = append(change, entry, event, logged)
+    progress = change.instance.progress
+    update(change, waiting=progress.waiting + 1, inbox=progress.inbox or position)

@@ -1,0 +1,213 @@
+"""The rules for events and timers.
+
+- An input is applied whole or not at all. One that fails parks its instance, and stays first among
+  those that wait.
+- Inputs are applied in the order they came, each after the timers that were due by its time.
+"""
+
+from msgspec.structs import replace
+
+from ..model.errors import ReactionError, UnreadableError
+from ..model.events import Event
+from ..model.ids import digest
+from ..model.inputs import Timeout
+from .change import Change, append, fail, is_left, observe, park, queue, update
+from .early import admit_early, ask_about_order, hold
+from .inputs import EventArrived, EventRejected, TimerDue, Unstorable
+from .journal import Ignored, StoredEntry, Waiting
+from .messages import (
+    APPLIED,
+    IGNORED,
+    PARKED,
+    STARTED,
+    WAITING,
+    Disposition,
+    Message,
+    metadata_of,
+    time_of,
+)
+from .observations import Kind
+from .reading import compiled_for, inbox, message_of
+from .transitions import decide, enact, prepare
+
+TIMERS_IN_A_ROW = 10_000
+_INPUTS_AT_ONCE = 1000
+
+
+def on_event(change: Change, input: EventArrived) -> None:
+    if input.versions is not None:
+        instance = change.instance
+        version = instance.requirements.version or change.saga.latest.saga.version
+        if version in change.saga.versions and version not in input.versions:
+            change.disposition = IGNORED if instance.started else hold(change, input.message)
+            return
+    change.disposition = receive(change, input.message)
+
+
+def on_rejected(change: Change, input: EventRejected) -> None:
+    progress = change.instance.progress
+    if progress.ended and input.side != "routing":
+        change.disposition = IGNORED
+        return
+    queue(change, Waiting(change.now), input.event, logged=True)
+    change.disposition = WAITING
+    if not (progress.troubles or progress.waiting):
+        change.disposition = PARKED
+        change.error = input.error
+        park(change, input.side, input.fault)
+
+
+def on_timer(change: Change, input: TimerDue) -> None:
+    while resume(change):
+        pass
+    due = change.instance.due
+    if due is not None and due <= input.until and not change.instance.progress.waiting:
+        _fire(change, input.in_a_row)
+
+
+def on_unstorable(change: Change, input: Unstorable) -> None:
+    progress = change.instance.progress
+    if progress.troubles:
+        return
+    if progress.waiting:
+        park(change, "input", replace(input.fault, subject="a waiting input"))
+    elif input.side == "timer" and progress.timers:
+        park(change, "timer", replace(input.fault, subject=_next_timer(change)))
+
+
+def receive(change: Change, message: Message) -> Disposition:
+    """Apply an input, or put it behind those that wait."""
+    progress = change.instance.progress
+    if progress.ended:
+        disposition: Disposition | None = IGNORED
+    elif progress.troubles or progress.waiting:
+        return _wait(change, message, WAITING)
+    else:
+        disposition = _consume(change, message)
+    if disposition is None:
+        return _wait(change, message, PARKED if change.instance.progress.troubles else WAITING)
+    if disposition is IGNORED:
+        observe(change, "ignored", message.name, message.metadata)
+    elif disposition is STARTED and progress.has_early:
+        admit_early(change, message)
+        resume(change)
+    return disposition
+
+
+def resume(change: Change) -> bool:
+    """Apply a batch of the inputs that wait. True if more could be applied at once."""
+    progress = change.instance.progress
+    if not progress.waiting or progress.troubles or is_left(change):
+        return False
+    try:
+        batch = list(inbox(change, _INPUTS_AT_ONCE))
+    except UnreadableError as error:
+        fail(change, "input", "a waiting input", error)
+        return False
+    for stored in batch:
+        try:
+            message = message_of(change, stored)
+        except Exception as error:
+            fail(change, "input", "a waiting input", error)
+            return False
+        assert isinstance(stored.entry, Waiting)
+        if stored.entry.in_doubt and not ask_about_order(change, message):
+            return False
+        had_early = change.instance.progress.has_early
+        disposition = _consume(change, message)
+        if disposition is None:
+            return False
+        drop_input(change, stored)
+        if disposition is STARTED and had_early:
+            admit_early(change, message)
+            return resume(change)
+        if change.instance.progress.ended:
+            break
+    return change.instance.progress.waiting > 0
+
+
+def drop_input(change: Change, first: StoredEntry) -> None:
+    waiting = max(change.instance.progress.waiting - 1, 0)
+    position = first.position + 1 if waiting else 0
+    update(change, waiting=waiting, inbox=position, order_in_doubt=False)
+
+
+def _consume(change: Change, message: Message) -> Disposition | None:
+    """None if it could not be applied, and must wait."""
+    if change.instance.progress.timers:
+        time = min(time_of(message.event), message.event.arrived)
+        fired = 0
+        while (due := change.instance.due) is not None and due <= time:
+            if not _fire(change, fired):
+                return None
+            fired += 1
+        if change.instance.progress.ended:
+            return IGNORED
+    starting = not change.instance.requirements.version
+    prepared = None
+    try:
+        compiled = compiled_for(change.saga, change.instance)
+        if isinstance(message.value, compiled.saga.starts if starting else compiled.saga.events):
+            prepared = prepare(change, compiled, decide(change, compiled, message), message)
+    except Exception as error:
+        fail(change, "input", message.name, error)
+        return None
+    if prepared:
+        enact(change, compiled, prepared)
+        if change.saga.observed:
+            observe_applied(change, "started" if starting else "applied", message.name, message)
+        return STARTED if starting else APPLIED
+    if starting:
+        return hold(change, message)
+    append(change, Ignored(change.now, call=message.call), message.event, message.logged)
+    return IGNORED
+
+
+def _next_timer(change: Change) -> str:
+    timers = change.instance.progress.timers
+    return min(timers, key=lambda name: timers[name].due)
+
+
+def _fire(change: Change, in_a_row: int) -> bool:
+    instance = change.instance
+    name = _next_timer(change)
+    timer = instance.progress.timers[name]
+    try:
+        compiled = compiled_for(change.saga, instance)
+        if name not in compiled.saga.outline.timers:
+            raise UnreadableError(
+                f"Timer {name!r} has no handler. Add .react_on_timeout({name!r}, ...)."
+            )
+        if in_a_row >= TIMERS_IN_A_ROW:
+            raise ReactionError(f"Timer {name!r} keeps being armed for a time that has passed.")
+        body, value = compiled.serializer.write(Timeout(instance.id, name))
+        event = Event(
+            source="timer",
+            id=digest(change.saga.name, instance.id, timer.source, timer.cause, name),
+            body=body,
+            time=timer.due,
+            arrived=change.now,
+            correlation=timer.correlation or timer.cause,
+            causation=timer.cause,
+            headers=timer.headers,
+        )
+        message = Message(value, event, metadata_of(event), logged=False)
+        prepared = prepare(change, compiled, decide(change, compiled, message), message, name)
+    except Exception as error:
+        fail(change, "timer", name, error)
+        return False
+    enact(change, compiled, prepared)
+    observe_applied(change, "timer_fired", name, message)
+    return True
+
+
+def observe_applied(change: Change, kind: Kind, name: str, message: Message) -> None:
+    observe(change, kind, name, message.metadata)
+    if change.instance.progress.ended:
+        observe(change, "completed", name, message.metadata)
+
+
+def _wait(change: Change, message: Message, disposition: Disposition) -> Disposition:
+    queue(change, Waiting(change.now, call=message.call), message.event, message.logged)
+    observe(change, "waiting", message.name, message.metadata)
+    return disposition

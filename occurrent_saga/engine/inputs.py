@@ -1,0 +1,194 @@
+"""Everything that can happen to an instance, as one closed union."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from attrs import field, frozen
+from msgspec import Struct
+
+from ..codec import UnknownFields
+from ..model.events import Event, Key
+from ..model.handlers import Context, Handler
+from ..model.inputs import Decision
+from ..model.saga import HasSteps
+from .faults import Fault, Side
+from .journal import Outgoing
+from .messages import Message
+from .registry import CompiledSaga
+
+
+class EventArrived(Struct, frozen=True, gc=False):
+    """An event, or a signal, for this instance."""
+
+    message: Message
+    versions: frozenset[int] | None = None
+    """The versions of the saga that chose this instance, if there are several."""
+
+
+class EventRejected(Struct, frozen=True):
+    """An event could not be routed, or what follows from it could not be stored. Park on it."""
+
+    event: Event
+    side: Side
+    fault: Fault
+    error: Exception | None = None
+
+
+class TimerDue(Struct, frozen=True, gc=False):
+    """Fire the earliest timer, if it is due by `until`."""
+
+    until: int
+    in_a_row: int = 0
+    """How many of this instance's timers the caller has fired while its clock stood still."""
+
+
+class Proceed(Struct, frozen=True, gc=False):
+    """Apply the inputs that wait, and give the next call to make.
+
+    The caller must have no call under way for this instance, and nobody else may either.
+    """
+
+    calls: bool = True
+    """If false, only apply inputs. That is safe at any time."""
+    reconcile: bool = False
+    """Whether the call may be a question to the saga's reconciler."""
+
+
+class WorkerDied(Struct, frozen=True, gc=False):
+    """The worker that had this instance is gone."""
+
+    repeatable: bool
+    """Whether it would have made the next call without storing the intent first."""
+
+
+class Unstorable(Struct, frozen=True, gc=False):
+    """The store refuses what the next timer or waiting input leads to. Park on it."""
+
+    side: Side
+    fault: Fault
+
+
+class Call(Struct, frozen=True):
+    """A call for the runner to make: `handler.fn(command, context())`."""
+
+    key: Key
+    compiled: CompiledSaga
+    handler: Handler
+    command: Any
+    outgoing: Outgoing
+    attempt: int
+    """With `outgoing`, it tells a late outcome from that of the current call."""
+    name: str
+    """The kind of call."""
+    needs_intent: bool = False
+    """Whether `CallStarting` must be stored before the call is made."""
+    unknown_fields: UnknownFields | None = None
+    reconciles: bool = False
+    """It asks a reconciler, and its command is the `Uncertainty`."""
+
+    def context(self) -> Context:
+        outgoing = self.outgoing
+        return Context(*self.key, self.attempt, outgoing.cause, outgoing.number, outgoing.effect)
+
+
+class CallStarting(Struct, frozen=True):
+    """Record the intent to make a call. It is refused if the call is no longer wanted."""
+
+    call: Call
+
+
+class Ending(Enum):
+    DONE = auto()
+    REFUSED = auto()
+    """The handler returned `Failure`."""
+    RAISED = auto()
+    STORE_FAULT = auto()
+    """It raised a `StoreError`, which alone must not park the instance."""
+    UNUSABLE = auto()
+    """It returned something that cannot be used. Asking again would not help."""
+    UNWRAPPED_EVENT = auto()
+    """It returned an event outside a `Reply`."""
+    INTERRUPTED = auto()
+    """The runner was interrupted, and does not know how far the call got."""
+    NOT_STARTED = auto()
+    POSTPONED = auto()
+    """Not started either, and to be tried a little later."""
+
+
+class CallEnded(Struct, frozen=True):
+    """A call's outcome. `returned` and `raised` make one."""
+
+    call: Call
+    ending: Ending
+    started: int = 0
+    replies: Sequence[Message] = ()
+    fault: Fault | None = None
+    decision: Decision | None = None
+    """A reconciler's."""
+    under_way_at: int = 0
+    """For a reconciler's: when the runner last saw the uncertain call running."""
+
+
+class RetryRequest(Struct, frozen=True):
+    actor: str
+    only_safe: bool = False
+    """Leave alone what rests on a doubt: a call that may have happened, or an early event."""
+
+
+class SkipRequest(Struct, frozen=True):
+    actor: str
+
+
+class CancelRequest(Struct, frozen=True):
+    actor: str
+
+
+class ResolveRequest(Struct, frozen=True):
+    actor: str
+    decision: Decision
+    action: str = "resolve"
+    """What the audit record calls it."""
+
+
+@frozen
+class Snapshot:
+    """What a migration is given, and gives back changed. `commands` are those yet to leave."""
+
+    saga_id: str
+    state: Any
+    timers: Mapping[str, datetime] = field(hash=False)
+    commands: tuple[Any, ...] = ()
+
+    def rename_step(self, old: str, new: str) -> "Snapshot":
+        """The same instance of a flow or transaction, with its timer, after a step's renaming."""
+
+        def renamed(value: Any) -> Any:
+            return value.renamed(old, new) if isinstance(value, HasSteps) else value
+
+        names = {f"step:{old}": f"step:{new}"}
+        timers = {names.get(name, name): due for name, due in self.timers.items()}
+        return Snapshot(
+            self.saga_id, renamed(self.state), timers, tuple(map(renamed, self.commands))
+        )
+
+
+class MigrateRequest(Struct, frozen=True):
+    actor: str
+    to_version: int
+    fn: Callable[[Snapshot], Snapshot]
+
+
+Request: TypeAlias = RetryRequest | SkipRequest | CancelRequest | ResolveRequest | MigrateRequest
+Input: TypeAlias = (
+    EventArrived
+    | EventRejected
+    | TimerDue
+    | Proceed
+    | WorkerDied
+    | Unstorable
+    | CallStarting
+    | CallEnded
+    | Request
+)

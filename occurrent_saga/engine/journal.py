@@ -1,0 +1,218 @@
+"""An instance's journal: everything that happened to it, in order, from position 1.
+
+Waiting inputs and unsent commands are read from it by position, so neither list is ever rewritten.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from msgspec import Raw, Struct, json
+from msgspec.structs import replace
+
+from ..model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt
+from ..model.events import Event
+from ..model.inputs import Metadata
+from ..model.moments import EARLIEST, LATEST, MICROSECOND, to_micros, to_moment
+from .faults import Fault, Side
+from .messages import Timing, checked_headers, checked_id, metadata_of
+
+UNREAD: Any = object()
+"""Stands for a value that is still only text."""
+
+ABSENT = Raw()
+
+
+class StoredEffect(Struct, frozen=True, gc=False, omit_defaults=True):
+    """It has one of `issue`, `cancel` and `arm`."""
+
+    issue: Raw = ABSENT
+    target: str | None = None
+    request_id: str | None = None
+    headers: dict[str, str] | None = None
+    cancel: str = ""
+    arm: str = ""
+    due: int = 0
+    after: int | None = None
+
+    def effect(self, read: Callable[[Any], Any]) -> Effect:
+        """`read` turns JSON data into a command."""
+        if self.issue:
+            command = read(json.decode(self.issue))
+            return Issue(
+                command, target=self.target, request_id=self.request_id, headers=self.headers
+            )
+        if self.cancel:
+            return CancelTimeout(self.cancel)
+        if self.after is None:
+            return StartTimeoutAt(self.arm, to_moment(self.due))
+        return StartTimeout(self.arm, self.after * MICROSECOND)
+
+
+def stored_issue(issue: Issue, command: str) -> StoredEffect:
+    target, request_id, headers = issue.target, issue.request_id, issue.headers
+    return StoredEffect(
+        Raw(command),
+        None if target is None else checked_id(target, "A command's target"),
+        None if request_id is None else checked_id(request_id, "A command's request_id"),
+        None if headers is None else json.decode(checked_headers(headers)),
+    )
+
+
+@lru_cache(maxsize=1024, typed=True)
+def stored_cancel(name: str) -> StoredEffect:
+    return StoredEffect(cancel=checked_id(name, "A timer's name"))
+
+
+def stored_timer(effect: StartTimeout | StartTimeoutAt, now: int) -> StoredEffect:
+    name = stored_cancel(effect.name).cancel
+    if isinstance(effect, StartTimeout):
+        after = effect.after // MICROSECOND
+        stored = StoredEffect(arm=name, due=now + after, after=after)
+    else:
+        stored = StoredEffect(arm=name, due=to_micros(effect.at))
+    if not EARLIEST <= stored.due <= LATEST:
+        raise ValueError(f"Timer {name!r} would be due outside the years 1 to 9999.")
+    return stored
+
+
+class _Entry(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="kind", tag=str.lower):
+    at: int
+
+
+class InputEntry(_Entry, frozen=True):
+    """An entry about an input. An event of the log is only named, and any other is held here."""
+
+    input: Raw = ABSENT
+    meta: Event | None = None
+    """All but the body, which is `input`."""
+    call: Timing | None = None
+    """Of the call that gave this input."""
+
+
+class Applied(InputEntry, frozen=True):
+    effects: Sequence[StoredEffect] = ()
+    state: Raw = ABSENT
+    step: str | None = None
+    timer: str | None = None
+    """The one whose firing is the input."""
+    branch: tuple[int, str] | None = None
+    """The position and label, in the outline, of the step's branch that was taken."""
+
+
+class Migrated(Applied, frozen=True):
+    """Its input has no content, and only passes metadata on to the timers that it arms."""
+
+
+class Requeued(InputEntry, frozen=True):
+    """An unsent command, written again by a migration, with the cause that makes its key."""
+
+    effects: Sequence[StoredEffect] = ()
+    number: int = 0
+    """Among the commands of that cause."""
+
+
+class Waiting(InputEntry, frozen=True):
+    """The input must wait its turn."""
+
+    in_doubt: bool = False
+    """It came just before the start, and an operator must say whether it belongs after it."""
+
+
+class Early(InputEntry, frozen=True):
+    """The event came before the start, and is held."""
+
+
+class Unapplied(InputEntry, frozen=True):
+    """The held event belongs before the start, and is never applied."""
+
+
+class Ignored(InputEntry, frozen=True):
+    """The instance's version does not take the event."""
+
+
+class Failed(_Entry, frozen=True):
+    """An attempt at a call. An error of a class that it has had before is stored in brief."""
+
+    trouble: Fault
+    step: str | None = None
+    call: Timing | None = None
+
+
+class Parked(_Entry, frozen=True):
+    trouble: Fault
+    side: Side = "command"
+
+
+class Audit(_Entry, frozen=True):
+    audit: dict[str, str]
+    """The operator's `actor`, `action` and `detail`."""
+
+
+class Ended(_Entry, frozen=True):
+    """A saga's instance for one event is done, and is only kept for its audit entries."""
+
+
+JournalEntry: TypeAlias = (
+    Applied
+    | Migrated
+    | Requeued
+    | Waiting
+    | Early
+    | Unapplied
+    | Ignored
+    | Failed
+    | Parked
+    | Audit
+    | Ended
+)
+
+
+class Outgoing(Struct, frozen=True, gc=False):
+    """A command in the journal."""
+
+    position: int
+    number: int
+    """Among the commands of its cause."""
+    effect: StoredEffect
+    cause: Metadata
+    command: Any = UNREAD
+    """Kept only if no handler can change it. Any other is read anew for each attempt."""
+
+
+class StoredEntry(Struct, frozen=True, gc=False):
+    """An entry at its position. To store it, keep `text`, and `event` if that is `logged`."""
+
+    position: int
+    entry: JournalEntry
+    text: str
+    event: Event | None = None
+    """The input that it is about."""
+    logged: bool = False
+    """Whether that is an event of the log."""
+    commands: Sequence[Outgoing] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + (len(self.event.body) if self.event else 0)
+
+
+History: TypeAlias = Mapping[int, StoredEntry | None]
+"""Entries of one instance, by position. None stands for one that the store no longer has."""
+
+_decode_entry = json.Decoder(JournalEntry).decode
+
+
+def read_entry(position: int, text: str, event: Event | None) -> StoredEntry:
+    """`event` is the event of the log that it was stored with, if there was one."""
+    entry = _decode_entry(text)
+    logged = event is not None
+    if isinstance(entry, InputEntry) and entry.meta:
+        event = replace(entry.meta, body=str(entry.input, "utf-8"))
+    commands = []
+    if event and isinstance(entry, Applied | Requeued):
+        issues = [effect for effect in entry.effects if effect.issue]
+        cause = metadata_of(event)
+        first = entry.number if isinstance(entry, Requeued) else 0
+        commands = [Outgoing(position, *numbered, cause) for numbered in enumerate(issues, first)]
+    return StoredEntry(position, entry, text, event, logged, commands)

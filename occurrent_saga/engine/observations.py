@@ -1,0 +1,49 @@
+"""What a runner tells its observer and its log."""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from attrs import field, frozen
+
+from ..model.inputs import NO_METADATA, Metadata
+
+Kind: TypeAlias = Literal[
+    "published",
+    "duplicate",
+    "started",
+    "applied",
+    "timer_fired",
+    "completed",
+    "held",
+    "unapplied",
+    "waiting",
+    "ignored",
+    "dispatched",
+    "failed",
+    "refused",
+    "parked",
+    "left",
+    "audit",
+]
+
+ALWAYS_OBSERVED: frozenset[Kind] = frozenset({"failed", "parked", "left", "unapplied"})
+"""The kinds that are made even with no observer, for the log."""
+
+
+@frozen
+class Observation:
+    """One thing that happened, told after its commit. It holds no payload."""
+
+    kind: Kind
+    at: datetime
+    saga: str | None
+    saga_id: str | None
+    name: str
+    """Of the event's or command's type, the timer or the operator's action."""
+    metadata: Metadata = field(default=NO_METADATA, repr=False)
+    """Of the input, or of the input that caused the command. A timer's `time` is its due time."""
+    attempt: int | None = None
+    started: datetime | None = None
+    """When the handler was called."""
+    error: str | None = None
+    """The class of the error. Its message, which may quote a payload, is only in the store."""

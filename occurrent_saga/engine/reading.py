@@ -1,0 +1,194 @@
+"""Reading an instance's state, inputs and commands from its text and its journal."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from msgspec import json
+from msgspec.structs import replace
+
+from ..codec import UnknownFields
+from ..model.errors import UnreadableError
+from ..model.events import Event
+from ..model.history import EventHistory, MissingEvents
+from ..model.inputs import NO_METADATA, Metadata
+from .change import Change, NeedHistory, Stop
+from .instance import EarlierEvents, InstanceState
+from .journal import UNREAD, Applied, InputEntry, Outgoing, StoredEntry, Waiting
+from .messages import Message, metadata_of
+from .registry import CompiledSaga, SagaVersions
+
+T = TypeVar("T")
+
+
+def compiled_for(saga: SagaVersions, instance: InstanceState) -> CompiledSaga:
+    """The version that the instance runs on, or would start on."""
+    needed = instance.requirements
+    if not needed.version:
+        return saga.latest
+    compiled = saga.versions.get(needed.version)
+    if compiled is None:
+        raise UnreadableError(f"Version {needed.version} of {saga.name!r} is not registered.")
+    if compiled.fingerprint != needed.fingerprint and compiled.saga.outline.rigid:
+        raise UnreadableError(f"The steps of {saga.name!r} differ from those it began on.")
+    return compiled
+
+
+def entries(change: Change, first: int, expected: int = 1) -> Iterator[StoredEntry]:
+    """From a position to the present end. If they must be fetched, `expected` are asked for."""
+    last = change.instance.version
+    last_stored = last - len(change.entries)
+    for position in range(first, last + 1):
+        if position > last_stored:
+            yield change.entries[position - last_stored - 1]
+        elif position not in change.history:
+            raise Stop(NeedHistory(position, min(max(position, first + expected - 1), last_stored)))
+        elif stored := change.history[position]:
+            yield stored
+        else:
+            raise UnreadableError("This instance's history has been pruned, or is damaged.")
+
+
+def inbox(change: Change, limit: int | None = None) -> Iterator[StoredEntry]:
+    """The first inputs that wait."""
+    progress = change.instance.progress
+    count = progress.waiting if limit is None else min(progress.waiting, limit)
+    found = entries(change, progress.inbox, count)
+    return islice((stored for stored in found if type(stored.entry) is Waiting), count)
+
+
+def unsent(change: Change) -> Iterator[Outgoing]:
+    progress = change.instance.progress
+    left = progress.unsent
+    for stored in entries(change, progress.outbox) if left else ():
+        commands = stored.commands
+        first = 0
+        if commands and stored.position == progress.outbox:
+            first = max(progress.sent - commands[0].number, 0)
+        for index in range(first, len(commands)):
+            yield commands[index]
+            if not (left := left - 1):
+                return
+
+
+def first_unsent(change: Change) -> Outgoing:
+    progress = change.instance.progress
+    stored = change.history.get(progress.outbox)
+    if stored and len(stored.commands) == 1 and stored.commands[0].number == progress.sent:
+        return stored.commands[0]
+    return next(unsent(change))
+
+
+def command_of(change: Change, outgoing: Outgoing, unknown: UnknownFields | None = None) -> Any:
+    if outgoing.command is not UNREAD:
+        return outgoing.command
+    serializer = compiled_for(change.saga, change.instance).serializer
+    return serializer.read(json.decode(outgoing.effect.issue), unknown)
+
+
+def value_of(
+    change: Change, event: Event, logged: bool, unknown: UnknownFields | None = None
+) -> Any:
+    saga = change.saga
+    serializer = saga.events if logged else compiled_for(saga, change.instance).serializer
+    return serializer.read(json.decode(event.body), unknown)
+
+
+def message_of(change: Change, stored: StoredEntry) -> Message:
+    assert stored.event and isinstance(stored.entry, InputEntry)
+    value = value_of(change, stored.event, stored.logged)
+    return Message(value, stored.event, metadata_of(stored.event), stored.logged, stored.entry.call)
+
+
+def origin(change: Change) -> Metadata:
+    """Of the instance's first input. An operator's input carries on its headers and correlation."""
+    first = next((stored.event for stored in entries(change, 1) if stored.event), None)
+    return metadata_of(first) if first else NO_METADATA
+
+
+def may_have_unknown_fields(change: Change) -> bool:
+    """Whether another release may have written fields that this one does not know."""
+    instance = change.instance
+    edition = instance.requirements.edition
+    return instance.progress.has_unknown_fields or edition not in (0, change.saga.edition)
+
+
+def state_of(change: Change, compiled: CompiledSaga) -> Any:
+    instance = change.instance
+    if instance.state is not UNREAD:
+        return instance.state
+    saga = compiled.saga
+    if (instance.step or None) not in compiled.steps:
+        raise UnreadableError(f"Saga {saga.name!r} has no step {instance.step!r}.")
+    unknown = compiled.serializer.unknown_fields() if may_have_unknown_fields(change) else None
+    state = compiled.serializer.read(json.decode(instance.text or "null"), unknown)
+    if saga.memory:
+        state = saga.memory.attach(state, _events_in_memory(change), instance.progress.received)
+    change.instance = replace(instance, state=state, unknown_fields=unknown, earlier=None)
+    return state
+
+
+def _events_in_memory(change: Change) -> EventHistory:
+    instance = change.instance
+    earlier = instance.earlier
+    if earlier is None:
+        events = EventHistory([], missing=instance.progress.received)
+        start = change.history.get(1)
+        if start and type(start.entry) is Applied:  # Most reactions that look back want only this.
+            events.supply(received_events(change, 1))
+        return events
+    events = earlier.events
+    newer = instance.progress.received - earlier.count
+    values = _applied_values(change, earlier.version + 1, instance.version - earlier.version)
+    for count, value in enumerate(islice(values, newer), earlier.count):
+        events = events.extended(count, value)
+    return events
+
+
+def received_events(change: Change, count: int) -> list[Any]:
+    """The first inputs that the instance has applied, timers aside."""
+    return list(islice(_applied_values(change, 1, count), count))
+
+
+def _applied_values(change: Change, first: int, expected: int) -> Iterator[Any]:
+    for stored in entries(change, first, expected):
+        if stored.event and type(stored.entry) is Applied and not stored.entry.timer:
+            yield value_of(change, stored.event, stored.logged)
+
+
+def with_events(change: Change, compiled: CompiledSaga, state: Any, run: Callable[[], T]) -> T:
+    """Call a user's function that may read the events in `state`, until it has all that it reads.
+
+    An answer from a run that missed some is never used, even if the function caught the error.
+    """
+    if compiled.saga.memory is None:
+        return run()
+    events = compiled.saga.memory.events(state)
+    while True:
+        try:
+            answer = run()
+            if not events.wanted:
+                return answer
+        except (MissingEvents, Exception):
+            if not events.wanted:
+                raise
+        wanted, events.wanted = events.wanted, 0
+        events.supply(received_events(change, wanted))
+
+
+def earlier_events(
+    saga: SagaVersions, latest: InstanceState, committed: InstanceState
+) -> EarlierEvents | None:
+    """A copy of the events in `latest`, as far as its ancestor `committed` had received them.
+
+    Set as the `earlier` of any newer copy of that instance, it saves reading them again.
+    """
+    compiled = saga.versions.get(latest.requirements.version)
+    memory = compiled and compiled.saga.memory
+    count = committed.progress.received
+    if memory and latest.state is not UNREAD:
+        events = memory.events(latest.state)
+        if events.missing <= count:
+            return EarlierEvents(events.prefix(count), count, committed.version)
+    earlier = committed.earlier
+    return earlier and replace(earlier, events=earlier.events.prefix(earlier.count))

@@ -1,0 +1,187 @@
+"""A runner's sagas and handlers, checked against each other and made ready to run."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
+from operator import or_
+from typing import Any, TypeAlias, get_origin
+
+from ..codec import Serializer
+from ..model.errors import DefinitionError, UnreadableError
+from ..model.handlers import Context, Handler, Retry
+from ..model.inputs import Signal, Timeout
+from ..model.saga import Saga
+from ..model.storage import Codec, stored_name
+from ..model.types import ByType, classes, parametrised, subclasses
+
+Handlers: TypeAlias = Mapping[Any, Callable[[Any, Context], object] | Handler]
+
+
+class CompiledSaga:
+    """One version of a saga, with its handlers and the serializer of its own values."""
+
+    def __init__(
+        self,
+        saga: Saga,
+        handlers: ByType[Handler],
+        keys: tuple[Any, ...],
+        codec: Codec,
+        fallback: Handler | None,
+    ) -> None:
+        """`keys` are those of `handlers`, as they were written."""
+        self.saga = saga
+        self.codec = codec | saga.codec
+        self.fingerprint = saga.outline.fingerprint
+        self.steps = {None, *(step.name for step in saga.outline.steps)}
+        self.signals = tuple(cls for cls in saga.events if issubclass(cls, Signal))
+        commands = saga.commands or (() if saga.own_handlers else handlers.registered)
+        self.types = (Timeout, *self.signals, *saga.stored_types, *_with_arguments(commands, keys))
+        self.serializer = Serializer(self.types, self.codec)
+        self._handlers = handlers
+        self._fallback = fallback
+
+    def call_name(self, command: object) -> str:
+        """Names the kind of call that a command needs. Each kind has its share of the workers."""
+        own = self.saga.own_handlers
+        return own.name_of(command) if own else stored_name(type(command))
+
+    def handler_for(self, command: object) -> Handler:
+        own = self.saga.own_handlers
+        handler = own.by_name.get(own.name_of(command)) if own else self._handlers[type(command)]
+        handler = handler or self._fallback
+        if handler is None:
+            name = type(command).__name__
+            raise UnreadableError(f"{name} has no handler. Add handlers={{{name}: ...}}.")
+        return handler
+
+    def handler_named(self, call_name: str) -> Handler | None:
+        if own := self.saga.own_handlers:
+            return own.by_name.get(call_name)
+        return self._handlers[self.serializer.names.classes.get(call_name, object)]
+
+    def may_handle(self, name: str) -> bool:
+        """Whether commands stored under this name can be read, and have a handler."""
+        cls = self.serializer.names.classes.get(name)
+        return cls is not None and (cls in self.saga.stored_types or bool(self._handlers[cls]))
+
+
+class SagaVersions:
+    """Every version of one saga that a runner has, and the runner's settings for it."""
+
+    def __init__(
+        self, versions: list[CompiledSaga], events: Serializer, retry: Retry, observed: bool
+    ) -> None:
+        self.versions = {compiled.saga.version: compiled for compiled in versions}
+        self.latest = self.versions[max(self.versions)]
+        self.name = self.latest.saga.name
+        self.per_event = self.latest.saga.routing.per_event
+        self.events = events
+        self.retry = retry
+        self.observed = observed
+        """If false, the engine makes only the observations that are worth a log line."""
+        self.edition = 0
+        """This code's rank among the releases that share a store. Set once, before any work."""
+
+    def takes(self, cls: type) -> bool:
+        return any(issubclass(cls, compiled.saga.events) for compiled in self.versions.values())
+
+
+class Registry:
+    """Raises `DefinitionError` for sagas and handlers that do not fit together.
+
+    With no `handlers`, unlike with an empty mapping, no command is expected to have one. `fallback`
+    handles every command that has none.
+    """
+
+    def __init__(
+        self,
+        sagas: Iterable[Saga],
+        handlers: Handlers | None = None,
+        *,
+        codec: Codec | None = None,
+        retry: Retry | None = None,
+        observed: bool = False,
+        fallback: Callable[[Any, Context], object] | None = None,
+    ) -> None:
+        sagas = list(sagas)
+        codec = codec or Codec()
+        pairs = [
+            (cls, handler if isinstance(handler, Handler) else Handler(handler))
+            for form, handler in (handlers or {}).items()
+            for cls in classes(form)
+        ]
+        handled = [cls for cls, _ in pairs]
+        self.handlers = None if handlers is None else ByType(pairs)
+        if problems := list(_problems(sagas, handled, self.handlers)):
+            raise DefinitionError(*problems)
+        event_codec = reduce(or_, (saga.codec for saga in sagas), Codec()) | codec
+        self.events = Serializer([form for it in sagas for form in event_types(it)], event_codec)
+        Serializer(handled, codec)  # Refuses two commands under one name.
+        keys = tuple(handlers or ())
+        compiled = [
+            CompiledSaga(saga, ByType(pairs), keys, codec, fallback and Handler(fallback))
+            for saga in sagas
+        ]
+        self.sagas = {
+            name: SagaVersions(
+                versions=[version for version in compiled if version.saga.name == name],
+                events=self.events,
+                retry=retry or Retry(),
+                observed=observed,
+            )
+            for name in dict.fromkeys(saga.name for saga in sagas)
+        }
+        self.compiled = [it for saga in self.sagas.values() for it in saga.versions.values()]
+
+    def __getitem__(self, name: str) -> SagaVersions:
+        if name not in self.sagas:
+            known = ", ".join(map(repr, self.sagas)) or "none"
+            raise DefinitionError(f"This runner has no saga {name!r}. It has {known}.")
+        return self.sagas[name]
+
+    def takes(self, cls: type) -> bool:
+        return any(saga.takes(cls) for saga in self.sagas.values())
+
+
+def _problems(
+    sagas: list[Saga], handled: list[type], handlers: ByType[Handler] | None
+) -> Iterator[str]:
+    for cls in {cls for cls in handled if handled.count(cls) > 1}:
+        yield f"{cls.__name__} has two handlers. Keep one."
+    seen = set()
+    for saga in sagas:
+        if not isinstance(saga, Saga):
+            yield f"A {type(saga).__name__} is not a saga. Call .build() on it."
+            continue
+        if (saga.name, saga.version) in seen:
+            yield f"Saga {saga.name!r} version {saga.version} is given twice. Keep one."
+        seen.add((saga.name, saga.version))
+        for cls in saga.commands:
+            if handlers is not None and not _is_handled(cls, handlers):
+                yield (
+                    f"Saga {saga.name!r} issues {stored_name(cls)}, which has no handler. "
+                    f"Add handlers={{{cls.__name__}: ...}}."
+                )
+
+
+def _is_handled(cls: type, handlers: ByType[Handler]) -> bool:
+    """A base class is covered by a handler of its own, or by one for each kind of it."""
+    kinds = subclasses(cls)
+    return handlers[cls] is not None or (
+        bool(kinds) and all(_is_handled(kind, handlers) for kind in kinds)
+    )
+
+
+def event_types(saga: Saga) -> list[Any]:
+    """The types of the published events that a saga takes."""
+    published = [cls for cls in saga.events if not issubclass(cls, Signal)]
+    return _with_arguments(published, saga.stored_types)
+
+
+def _with_arguments(named: Iterable[type], forms: tuple[Any, ...]) -> list[Any]:
+    """Some classes, and each of `forms` that parametrises one of them or a subclass."""
+    bases = tuple(named)
+    origins = ((get_origin(form), form) for form in parametrised(forms))
+    return [
+        *bases,
+        *(form for cls, form in origins if isinstance(cls, type) and issubclass(cls, bases)),
+    ]

@@ -1,0 +1,208 @@
+"""The rules for an operator's retry, skip and cancel, and which of them an instance allows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..model.features import Action
+from ..model.inputs import CancelRequested, CommandFailed, RetryRequested
+from ..model.outline import Outline
+from ..model.storage import stored_name
+from .calls import pop_command
+from .change import Change, refuse, update
+from .early import drop_early
+from .events import drop_input, observe_applied, receive
+from .faults import Side
+from .inputs import CancelRequest, RetryRequest, SkipRequest
+from .instance import EMPTY, InstanceState, Progress
+from .reading import command_of, compiled_for, first_unsent, inbox
+from .signals import audit, operator_signal
+from .transitions import decide, enact, ended, prepare
+
+_DECISIONS = (
+    Action("succeeded", "It took effect", "Counts the call as done."),
+    Action("no-effect", "It had no effect", "Counts the call as never made."),
+)
+
+
+def allowed_actions(outline: Outline, instance: InstanceState) -> list[Action]:
+    """What an operator can ask now, the likeliest first. It needs none of the saga's code."""
+    return list(_actions(outline, instance))
+
+
+def _actions(outline: Outline, instance: InstanceState) -> Iterator[Action]:
+    progress = instance.progress
+    if progress.troubles:
+        side = _side_to_skip(progress)
+        what = f"{'event' if side == 'routing' else side} {progress.troubles[side].subject}"
+        if side == "command" and progress.calling:
+            retry = f"Sends {what} again, though it may have had its effect. Check that first."
+        elif side == "input" and progress.order_in_doubt:
+            retry = f"Applies {what}, as having happened after the start."
+        else:
+            retry = f"Tries {what} again. Fix the cause first."
+        yield Action("retry", "Retry", retry)
+        if not _why_not_skip(outline, instance):
+            yield Action("skip", "Skip", f"Drops {what} for good, and goes on.")
+    elif progress.attention:
+        yield from progress.actions or _DECISIONS
+    elif progress.retry_at is not None:
+        yield Action("retry", "Retry now", "Sends the failing command without waiting any longer.")
+    if not _why_not_cancel(instance):
+        yield Action("cancel", "Cancel it", _what_cancel_does(outline, instance))
+
+
+def _what_cancel_does(outline: Outline, instance: InstanceState) -> str:
+    if _winds_down(outline, instance):
+        if any(step.kind == "command" for step in outline.steps):
+            return (
+                "Undoes the finished steps, once the outcome of the present one is known. "
+                "One that has no undo is then yours to reverse."
+            )
+        return "Sends it CancelRequested, so that it winds itself down."
+    progress = instance.progress
+    counts = {
+        "timer": len(progress.timers),
+        "unsent command": progress.unsent,
+        "waiting input": progress.waiting,
+    }
+    lost = " and ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
+    return f"Ends it for good, dropping {lost}." if lost else "Ends it for good."
+
+
+def on_retry(change: Change, request: RetryRequest) -> None:
+    progress = change.instance.progress
+    if "routing" in progress.troubles:
+        # The caller routes the event anew in the same commit, so its stand-in has no more use.
+        progress = replace(ended(progress), troubles=EMPTY)
+        change.instance = replace(change.instance, progress=progress)
+        audit(change, request.actor, "retry")
+    elif progress.troubles or progress.retry_at is not None:
+        _clear_troubles(change, request.only_safe)
+        audit(change, request.actor, "retry")
+    elif progress.attention:
+        unsafe = "Its last call must not be repeated blindly. Use resolve or reconcile."
+        message = operator_signal(change, RetryRequested(), if_pointless=unsafe)
+        audit(change, request.actor, "retry")
+        receive(change, message)
+    elif change.instance.needs:
+        raise refuse("It waits for the newer release that wrote it. Run that release again.")
+    else:
+        raise refuse("It is not parked, and has no command to retry.")
+
+
+def _clear_troubles(change: Change, only_safe: bool) -> None:
+    progress = change.instance.progress
+    in_doubt = {"command": progress.calling, "input": progress.order_in_doubt}
+    staying = {
+        side: fault for side, fault in progress.troubles.items() if only_safe and in_doubt.get(side)
+    }
+    if staying and staying == progress.troubles:
+        raise refuse("What parked it is in doubt. Look into it, and retry it by its id.")
+    fault = progress.troubles.get("command")
+    if fault and "command" not in staying:
+        # With no word from an operator on this very call, a `once` handler must not repeat it.
+        was_tried = (progress.attempts > 0 or progress.maybe_sent) and not fault.is_refusal
+        update(change, attempts=0, calling=False, maybe_sent=only_safe and was_tried)
+    update(change, troubles=staying or EMPTY, retry_at=None)
+
+
+def _side_to_skip(progress: Progress) -> Side:
+    return "command" if "command" in progress.troubles else next(iter(progress.troubles))
+
+
+def _why_not_skip(outline: Outline, instance: InstanceState) -> str | None:
+    if instance.progress.troubles:
+        if outline.rigid:
+            return "It cannot go on without what parked it. Fix the cause, and retry."
+        return None
+    if instance.progress.attention:
+        return "Its last call has an unknown outcome, which cannot be skipped. Use resolve."
+    return "It is not parked."
+
+
+def on_skip(change: Change, request: SkipRequest) -> None:
+    if why := _why_not_skip(change.saga.latest.saga.outline, change.instance):
+        raise refuse(why)
+    progress = change.instance.progress
+    side = _side_to_skip(progress)
+    subject = progress.troubles[side].subject
+    if side == "command":
+        pop_command(change)
+    elif side == "timer":
+        timers = {name: timer for name, timer in progress.timers.items() if name != subject}
+        update(change, timers=timers or EMPTY)
+    elif first := next(inbox(change, 1), None):
+        drop_input(change, first)
+        if progress.order_in_doubt and first.event:
+            drop_early(change, first.event, first.logged)
+    troubles = {other: fault for other, fault in progress.troubles.items() if other != side}
+    update(change, troubles=troubles or EMPTY)
+    if side == "routing" or (change.saga.per_event and not change.instance.started):
+        change.instance = replace(change.instance, progress=ended(change.instance.progress))
+    audit(change, request.actor, "skip", f"{side} {subject}")
+
+
+_WINDING_DOWN = "It is already being wound down."
+
+
+def _why_not_cancel(instance: InstanceState) -> str | None:
+    if instance.is_done:
+        return "It has already completed."
+    return _WINDING_DOWN if instance.progress.winding_down else None
+
+
+def _winds_down(outline: Outline, instance: InstanceState) -> bool:
+    """Whether a cancel is the saga's to carry out."""
+    takes_it = stored_name(CancelRequested) in outline.events
+    return takes_it and instance.started and not instance.progress.ended
+
+
+def on_cancel(change: Change, request: CancelRequest) -> None:
+    instance = change.instance
+    if why := _why_not_cancel(instance):
+        raise refuse(why)
+    is_live = instance.started and not instance.progress.ended
+    if is_live and _winds_down(compiled_for(change.saga, instance).saga.outline, instance):
+        return _wind_down(change, request.actor)
+    progress = instance.progress
+    detail = f"dropped {progress.unsent} unsent commands and {progress.waiting} waiting inputs"
+    needed = instance.requirements
+    if not instance.started and "routing" not in progress.troubles:
+        needed = replace(needed, version=change.saga.latest.saga.version)  # To count as completed.
+    instance = instance.without_commands().without_state()
+    change.instance = replace(instance, progress=ended(instance.progress), requirements=needed)
+    update(change, troubles=EMPTY, attention=None, actions=(), reconcile_at=None)
+    audit(change, request.actor, "cancel", detail)
+
+
+def _wind_down(change: Change, actor: str) -> None:
+    compiled = compiled_for(change.saga, change.instance)
+    message = operator_signal(change, CancelRequested(), if_pointless=_WINDING_DOWN)
+    withdrawn = _never_called(change)
+    audit(change, actor, "cancel")
+    # It goes ahead of inputs that wait, as one of them may be what it must get past.
+    enact(change, compiled, prepare(change, compiled, decide(change, compiled, message), message))
+    observe_applied(change, "applied", message.name, message)
+    troubles = change.instance.progress.troubles
+    on_command = {"command": troubles["command"]} if "command" in troubles else EMPTY
+    update(change, troubles=on_command, order_in_doubt=False)
+    if withdrawn is not None:
+        pop_command(change)
+        failure = CommandFailed(withdrawn, "cancelled", certain=True)
+        receive(change, operator_signal(change, failure))
+
+
+def _never_called(change: Change) -> Any:
+    """The saga's own unsent command, if it is the only one and is sure never to have been tried."""
+    progress = change.instance.progress
+    was_tried = progress.calling or progress.attempts or progress.maybe_sent
+    compiled = compiled_for(change.saga, change.instance)
+    if progress.unsent != 1 or was_tried or progress.troubles or progress.waiting:
+        return None
+    if not compiled.saga.own_handlers or CommandFailed not in compiled.signals:
+        return None
+    command = command_of(change, first_unsent(change))
+    # Only a call whose intent is stored first is known not to have been made.
+    return command if compiled.handler_for(command).once else None

@@ -1,0 +1,48 @@
+"""What every request of an operator needs: an audit record, and perhaps a signal for the saga."""
+
+from msgspec.structs import replace
+
+from ..model.errors import reraise_if_interrupt
+from ..model.ids import digest
+from ..model.inputs import Signal
+from ..model.moments import to_moment
+from .change import Change, append, observe, refuse, update
+from .faults import printable
+from .journal import Audit
+from .messages import Message, encode
+from .reading import compiled_for, origin, state_of
+from .transitions import decide, prepare
+
+
+def audit(change: Change, actor: str, action: str, detail: str = "") -> None:
+    update(change, audited=True)
+    record = {"actor": printable(actor), "action": action, "detail": detail}
+    append(change, Audit(change.now, record))
+    observe(change, "audit", action)
+
+
+def operator_signal(change: Change, signal: Signal, *, if_pointless: str | None = None) -> Message:
+    """A signal from an operator, once a trial run has shown that the saga can take it.
+
+    The request is refused with `if_pointless` if the saga would do nothing.
+    """
+    instance = change.instance
+    try:
+        usual = replace(origin(change), source="operator", causation_id=None)
+        id = digest(change.saga.name, instance.id, instance.version)
+        compiled = compiled_for(change.saga, instance)
+        now = to_moment(change.now)
+        message = encode(compiled.serializer, signal, id, now, usual, logged=False)
+        trial = Change(change.saga, instance.without_state(), change.now, change.history)
+        trial.entries = change.entries
+        state = state_of(trial, compiled)
+        transition = decide(trial, compiled, message)
+        after = prepare(trial, compiled, transition, message).instance
+    except Exception as error:
+        reraise_if_interrupt(error)
+        raise refuse(str(error)) from error
+    has_events = compiled.saga.memory is not None
+    is_same = transition.state is state or (not has_events and transition.state == state)
+    if if_pointless and is_same and after.text == instance.text and not transition.effects:
+        raise refuse(if_pointless)
+    return message

@@ -1,0 +1,86 @@
+"""The engine's one entry point."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ..model.errors import UnreadableError, reraise_if_interrupt
+from . import calls, events, migration, reconciling, requests
+from .change import Change, NeedHistory, Refusal, Stop, append
+from .inputs import (
+    CallEnded,
+    CallStarting,
+    CancelRequest,
+    EventArrived,
+    EventRejected,
+    Input,
+    MigrateRequest,
+    Proceed,
+    Request,
+    ResolveRequest,
+    RetryRequest,
+    SkipRequest,
+    TimerDue,
+    Unstorable,
+    WorkerDied,
+)
+from .instance import EMPTY, InstanceState
+from .journal import Ended, History
+from .registry import SagaVersions
+
+T = TypeVar("T")
+
+_RULES: dict[type, Callable[[Change, Any], None]] = {
+    EventArrived: events.on_event,
+    EventRejected: events.on_rejected,
+    TimerDue: events.on_timer,
+    Unstorable: events.on_unstorable,
+    Proceed: calls.on_proceed,
+    WorkerDied: calls.on_worker_died,
+    CallStarting: calls.on_starting,
+    CallEnded: calls.on_ended,
+    RetryRequest: requests.on_retry,
+    SkipRequest: requests.on_skip,
+    CancelRequest: requests.on_cancel,
+    ResolveRequest: reconciling.on_resolve,
+    MigrateRequest: migration.on_migrate,
+}
+
+
+def step(
+    saga: SagaVersions, instance: InstanceState, input: Input, now: int, history: History = EMPTY
+) -> Change | NeedHistory | Refusal:
+    """What one input does to an instance. It uses no I/O, clock or randomness.
+
+    `now` is in microseconds since 1970. `history` has any of the instance's journal entries. A
+    saga's error parks the instance, and is not raised.
+    """
+    change = Change(saga, instance, now, history)
+    try:
+        _RULES[type(input)](change, input)
+    except Stop as stop:
+        return stop.answer
+    except UnreadableError as error:
+        reraise_if_interrupt(error)
+        if not isinstance(input, Request):
+            raise
+        return Refusal(str(error))
+    after = change.instance
+    if after.progress.audited and saga.per_event and after.is_done and after is not instance:
+        append(change, Ended(now))
+    if change.entries and after.requirements.edition < saga.edition:
+        needed = replace(after.requirements, edition=saga.edition)
+        change.instance = replace(change.instance, requirements=needed)
+    return change
+
+
+def query(
+    saga: SagaVersions, instance: InstanceState, read: Callable[[Change], T], history: History
+) -> T | NeedHistory:
+    """Run one of the functions that read an instance, such as `unsent` or `inbox`."""
+    try:
+        return read(Change(saga, instance, 0, history))
+    except Stop as stop:
+        assert isinstance(stop.answer, NeedHistory)
+        return stop.answer

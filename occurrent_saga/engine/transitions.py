@@ -1,0 +1,217 @@
+"""Running one input through the saga, and taking on its new state and its effects.
+
+`decide` and `prepare` change nothing that is stored, so if they raise, the input is not applied at
+all. `enact` cannot fail.
+"""
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from ..model.effects import CancelTimeout, Issue, Transition
+from ..model.features import Attention
+from ..model.storage import stored_name
+from .change import Change, add_entry, observe, stored_entry, update
+from .instance import EMPTY, InstanceState, Progress, Requirements, Timer
+from .journal import (
+    ABSENT,
+    UNREAD,
+    Applied,
+    Outgoing,
+    StoredEffect,
+    StoredEntry,
+    stored_cancel,
+    stored_issue,
+    stored_timer,
+)
+from .messages import Message
+from .reading import state_of, value_of, with_events
+from .registry import CompiledSaga
+
+
+class Prepared(Struct, frozen=True, gc=False):
+    """A transition in the form in which it will be stored."""
+
+    instance: InstanceState
+    entry: StoredEntry
+    transition: Transition
+    cause: Message
+    attention: Attention | None
+
+
+def decide(change: Change, compiled: CompiledSaga, message: Message) -> Transition:
+    """The saga's answer to an input."""
+    saga = compiled.saga
+    if not change.instance.requirements.version:
+        return saga.on_start(message.value, message.metadata, True)
+    state = state_of(change, compiled)
+    value = message.value
+    if (unknown := change.instance.unknown_fields) is not None:
+        value = value_of(change, message.event, message.logged, unknown)
+    if saga.memory and saga.memory.events(state).missing:
+        return with_events(
+            change, compiled, state, lambda: saga.on_input(state, value, message.metadata, True)
+        )
+    return saga.on_input(state, value, message.metadata, True)
+
+
+def prepare(
+    change: Change,
+    compiled: CompiledSaga,
+    transition: Transition,
+    cause: Message,
+    timer: str | None = None,
+    kind: type[Applied] = Applied,
+) -> Prepared:
+    """`timer` is the one whose firing is the cause."""
+    saga = compiled.saga
+    before = change.instance
+    state = transition.state
+    unknown = before.unknown_fields
+    saved = saga.memory.detach(state) if saga.memory else state
+    text = compiled.serializer.write(saved, copy=False)[0]
+    if unknown:
+        unknown.inherit(None if saga.memory else before.state, saved)
+        text = compiled.serializer.restored(saved, unknown)
+    step = saga.step_of(state)
+    effects, commands, progress, command_types = _effects(
+        change, compiled, transition, cause, timer, kind
+    )
+    if saga.is_terminal(state):
+        progress = ended(progress)
+    attention = None
+    if supervision := saga.supervision:
+        attention = supervision.attention(state)
+        if supervision.is_winding_down(state) != progress.winding_down:
+            progress = replace(progress, winding_down=not progress.winding_down)
+
+    taken = transition.branch
+    branch = (taken.position, taken.label) if taken and taken.step else None
+    entry = kind(change.now, ABSENT, None, cause.call, effects, Raw(text), step, timer, branch)
+    position = before.version + 1
+    needed = before.requirements
+    requirements = Requirements(
+        saga.version,
+        needed.fingerprint if needed.version == saga.version else compiled.fingerprint,
+        needed.edition if needed.edition > change.saga.edition else change.saga.edition,
+        stored_name(type(saved)),
+        tuple(progress.timers) if progress.timers else (),
+        command_types,
+    )
+    if unknown:
+        progress = replace(progress, has_unknown_fields=True)
+    if unknown or progress.ended:
+        state, unknown = UNREAD, None
+    after = InstanceState(
+        before.id,
+        position,
+        step or "",
+        text,
+        progress,
+        requirements,
+        before.needs,
+        before.held,
+        state,
+        unknown,
+    )
+    stored = stored_entry(position, entry, cause.event, cause.logged, commands)
+    return Prepared(after, stored, transition, cause, attention)
+
+
+def _effects(
+    change: Change,
+    compiled: CompiledSaga,
+    transition: Transition,
+    cause: Message,
+    fired: str | None,
+    kind: type[Applied],
+) -> tuple[list[StoredEffect], list[Outgoing], Progress, tuple[str, ...] | None]:
+    """The effects as stored, the commands among them, the progress, and the unsent types."""
+    instance = change.instance
+    progress = instance.progress
+    unknown = instance.unknown_fields
+    position = instance.version + 1
+    timers = dict(progress.timers) if progress.timers else {}
+    if fired:
+        del timers[fired]
+    types = instance.requirements.commands if progress.unsent else ()
+    outbox, call = progress.outbox, progress.call
+    effects = []
+    commands: list[Outgoing] = []
+    for effect in transition.effects:
+        if isinstance(effect, Issue):
+            body, command = compiled.serializer.write(effect.command, learn=True)
+            if unknown:
+                body = compiled.serializer.restored(effect.command, unknown)
+            if not (commands or progress.unsent):
+                outbox, call = position, compiled.call_name(command)
+            if types is not None and (name := stored_name(type(command))) not in types:
+                types += (name,)
+            stored = stored_issue(effect, body)
+            kept = command if command is effect.command and not unknown else UNREAD
+            commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept))
+        elif isinstance(effect, CancelTimeout):
+            stored = stored_cancel(effect.name)
+            timers.pop(stored.cancel, None)
+        else:
+            stored = stored_timer(effect, change.now)
+            event = cause.event
+            timers[stored.arm] = Timer(
+                stored.due, event.source, event.id, event.correlation, event.headers
+            )
+        effects.append(stored)
+    progress = replace(
+        progress,
+        received=progress.received + (kind is Applied and not fired),
+        timers=timers or EMPTY,
+        unsent=progress.unsent + len(commands),
+        outbox=outbox,
+        call=call,
+    )
+    return effects, commands, progress, types
+
+
+def ended(progress: Progress) -> Progress:
+    """An instance that has ended takes no input and has no timers. Its commands still leave."""
+    if progress.waiting or progress.has_early:
+        progress = replace(progress, has_early=False, waiting=0, inbox=0, order_in_doubt=False)
+    return replace(progress, ended=True, timers=EMPTY)
+
+
+def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:
+    change.instance = prepared.instance
+    add_entry(change, prepared.entry)
+    if isinstance(change.applied, list):
+        change.applied.append((prepared.cause, prepared.transition))
+    else:
+        change.applied = [(prepared.cause, prepared.transition)]
+    if prepared.attention or prepared.instance.progress.attention:
+        _note_attention(change, compiled, prepared.attention)
+
+
+def _note_attention(change: Change, compiled: CompiledSaga, attention: Attention | None) -> None:
+    progress = change.instance.progress
+    if attention is None:
+        update(change, attention=None, actions=(), reconcile_at=None)
+        return
+    if attention.reason != progress.attention:
+        update(change, uncertain_since=change.now, under_way_at=0)
+        observe(
+            change, "parked", f"step {change.instance.step!r}", error="its outcome is not known"
+        )
+    update(change, attention=attention.reason, actions=attention.actions, reconcile_at=None)
+    supervision = compiled.saga.supervision
+    if supervision and supervision.reconciler:
+        key = attention.uncertainty.idempotency_key
+        if key != progress.uncertain_key:
+            update(change, uncertain_key=key, reconciled=0)
+        plan_reconciling(change)
+
+
+def plan_reconciling(change: Change) -> None:
+    """The reconciler is first asked about a call at once, and then as retries are made."""
+    asked = change.instance.progress.reconciled
+    retry = change.saga.retry
+    at = None
+    if asked < retry.attempts:
+        at = retry.next_attempt(change.now, asked, change.instance.id) if asked else change.now
+    update(change, reconcile_at=at)

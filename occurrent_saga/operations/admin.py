@@ -1,0 +1,321 @@
+"""What an operator can do. Each request is one commit, and leaves an audit record."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import copy_context
+from datetime import timedelta
+from itertools import islice
+from typing import overload
+
+from attrs import field, frozen
+from msgspec import json
+from returns.result import Failure, Result, Success
+
+from ..engine.change import Refusal
+from ..engine.correlation import route
+from ..engine.early import DOUBT_WINDOW
+from ..engine.inputs import (
+    CancelRequest,
+    EventRejected,
+    MigrateRequest,
+    Proceed,
+    Request,
+    ResolveRequest,
+    RetryRequest,
+    SkipRequest,
+    Snapshot,
+)
+from ..engine.instance import read_requirements
+from ..engine.migration import CALL_UNDER_WAY
+from ..engine.reading import inbox, message_of
+from ..engine.reconciling import reconciling_call
+from ..model.errors import ConflictError, SagaError, UnreadableError
+from ..model.events import Key
+from ..model.features import SagaId
+from ..model.inputs import Decision
+from ..model.moments import MICROSECOND, before, require_duration
+from ..runtime.async_runner import AsyncRunner
+from ..runtime.cache import Loaded
+from ..runtime.directory import live_editions
+from ..runtime.executor import Control
+from ..runtime.observe import log
+from ..runtime.rows import read, scan
+from ..runtime.runner import Runner
+from ..runtime.unit_of_work import BATCH, UnitOfWork
+from ..stores.interface import RefusedError
+from ..stores.values import ACTIVE, PARKED, VISIBLE, Batch, Query
+from .reader import key_of
+from .views import Instance
+
+Answer = Result[Instance | None, str]
+"""The instance afterwards, or None if nothing is left of it; or why nothing was done."""
+
+_APPLY_INPUTS = Proceed(calls=False)
+
+
+@frozen
+class MigrationReport:
+    """`refused` gives the reason for each instance that stays as it was."""
+
+    migrated: int
+    refused: Mapping[str, str] = field(hash=False)
+    dry_run: bool
+
+
+class _Refused(SagaError):
+    """Ends a request with no commit."""
+
+
+class Admin:
+    """With `at_version`, a request is refused unless the instance is still at that version.
+
+    Commands that a request frees are sent by the next `run_pending`, or by a started runner.
+    """
+
+    def __init__(self, runner: Runner | AsyncRunner, *, actor: str) -> None:
+        if not isinstance(actor, str) or not actor.strip():
+            raise ValueError("Admin needs actor=, the name that its audit records will carry.")
+        self.actor = actor
+        self._runner = runner if isinstance(runner, Runner) else runner.sync
+        self._repository = self._runner.services.repository
+        self._store = self._repository.store
+        self._sagas = self._repository.registry.sagas
+
+    @overload
+    def retry(self, saga_name: str) -> Result[int, str]: ...
+    @overload
+    def retry(
+        self, saga_name: str, saga_id: SagaId, *, at_version: int | None = None
+    ) -> Answer: ...
+    def retry(
+        self, saga_name: str, saga_id: SagaId | None = None, *, at_version: int | None = None
+    ) -> Answer | Result[int, str]:
+        """Try again what parked an instance.
+
+        With no id, it retries all of a saga's and gives their number. That leaves alone each call
+        that may have happened and must not be repeated, and each early event that is in doubt.
+        """
+        if saga_id is not None:
+            return self._request(key_of(saga_name, saga_id), at_version, RetryRequest(self.actor))
+        if saga_name not in self._sagas:
+            return Failure(f"This runner has no saga {saga_name!r}.")
+        request = RetryRequest(self.actor, only_safe=True)
+        parked = scan(self._store, Query(statuses=(PARKED,), saga=saga_name))
+        answers = (self._request(row.key, None, request) for row in parked)
+        return Success(sum(isinstance(answer, Success) for answer in answers))
+
+    def skip(self, saga_name: str, saga_id: SagaId, *, at_version: int | None = None) -> Answer:
+        """Drop the input, timer or command that parked an instance, and go on."""
+        return self._request(key_of(saga_name, saga_id), at_version, SkipRequest(self.actor))
+
+    def cancel(self, saga_name: str, saga_id: SagaId, *, at_version: int | None = None) -> Answer:
+        """End an instance, dropping its timers, inputs and unsent commands.
+
+        A saga that takes `CancelRequested`, as every transaction does, is sent that instead.
+        """
+        return self._request(key_of(saga_name, saga_id), at_version, CancelRequest(self.actor))
+
+    def resolve(
+        self, saga_name: str, saga_id: SagaId, decision: Decision, *, at_version: int
+    ) -> Answer:
+        """Decide an uncertain call, from evidence gathered when the instance was `at_version`."""
+        if type(at_version) is not int:
+            return Failure("A decision needs at_version=, the version that the evidence is for.")
+        request = ResolveRequest(self.actor, decision)
+        return self._request(key_of(saga_name, saga_id), at_version, request)
+
+    def reconcile(self, saga_name: str, saga_id: SagaId) -> Answer:
+        """Ask the saga's reconciler about an uncertain call, and act on its decision."""
+        key = key_of(saga_name, saga_id)
+        try:
+            row = self._repository.transact(lambda unit: self._find(unit, key, None).row)
+            assert row
+            call = read(self._store, self._sagas[saga_name], row, reconciling_call)
+        except (_Refused, UnreadableError) as refusal:
+            return _failure(key, refusal)
+        if call is None:
+            return _failure(key, "It has no call of unknown outcome, or its saga no reconciler.")
+        outcome = self._runner.services.executor.perform(call, Control(copy_context()))
+        if outcome.decision is None:
+            why = outcome.fault.error if outcome.fault else "It could not be called."
+            return _failure(key, f"The reconciler failed: {why}")
+        request = ResolveRequest(self.actor, outcome.decision, action="reconcile")
+        return self._request(key, row.version, request)
+
+    def migrate(
+        self,
+        saga_name: str,
+        fn: Callable[[Snapshot], Snapshot],
+        *,
+        from_version: int,
+        to_version: int | None = None,
+        dry_run: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> Result[MigrationReport, str]:
+        """Move live instances to `to_version`, or the highest. Run it again to take up the rest."""
+        self._repository.check_open()
+        if (saga := self._sagas.get(saga_name)) is None:
+            return Failure(f"This runner has no saga {saga_name!r}.")
+        to_version = to_version or saga.latest.saga.version
+        if from_version == to_version or not {from_version, to_version} <= saga.versions.keys():
+            return Failure(
+                f"The runner needs both versions of {saga_name!r}, and they must differ."
+            )
+        if to_version < from_version:
+            return Failure("A migration goes to a newer version.")
+        request = MigrateRequest(self.actor, to_version, fn)
+
+        def work(unit: UnitOfWork, keys: Sequence[Key]) -> list[tuple[str, str | None]]:
+            """Gives each id with the reason for its refusal, if there is one."""
+            unit.load(keys, fresh=True)
+            results = []
+            for key in keys:
+                loaded = unit.loaded[key]
+                instance = loaded.instance
+                if instance.requirements.version == from_version and not instance.progress.ended:
+                    results.append((key[1], _migrate(unit, loaded, request)))
+            if dry_run:
+                unit.discard()
+            return results
+
+        rows = scan(self._store, Query(statuses=(ACTIVE, PARKED), saga=saga_name))
+        keys = (it.key for it in rows if read_requirements(it.requirements).version == from_version)
+        migrated = 0
+        refused: dict[str, str] = {}
+        while batch := list(islice(keys, 200)):
+            results: list[tuple[str, str | None]] = []
+            self._repository.transact_all(
+                batch, work, results, on_failure=lambda key, error: [(key[1], str(error))]
+            )
+            migrated += sum(why is None for _, why in results)
+            refused |= {id: why for id, why in results if why}
+            if progress:
+                progress(len(batch))
+        return Success(MigrationReport(migrated=migrated, refused=refused, dry_run=dry_run))
+
+    def retire(self, saga_name: str) -> Result[int, str]:
+        """Stop keeping events for a saga that is gone, and give the number that are dropped.
+
+        If this runner has the saga, only its newer releases are retired, as after a rollback, and
+        no event is dropped. A runner that starts with what was retired brings it back.
+        """
+        self._repository.check_open()
+        own = self._sagas.get(saga_name)
+        while True:
+            registrations = self._store.editions()
+            gone = [
+                edition
+                for edition in live_editions(registrations)
+                if edition.saga == saga_name and (own is None or edition.number > own.edition)
+            ]
+            with suppress(ConflictError):
+                for generation, edition in enumerate(gone, len(registrations) + 1):
+                    self._store.register(edition._replace(generation=generation, retired=True))
+                break
+        if own:
+            return (
+                Success(0)
+                if gone
+                else Failure(
+                    f"This runner has the newest release of {saga_name!r}, so it is not gone."
+                )
+            )
+        if not any(edition.saga == saga_name for edition in registrations):
+            return Failure(f"The store has no saga {saga_name!r}.")
+        dropped = 0
+        while kept := self._store.kept(saga_name, BATCH):
+            with suppress(ConflictError):
+                self._store.commit(Batch(routed=kept, durable=True))
+                dropped += len(kept)
+        log.warning(
+            "%s retired saga %r, and dropped %d kept events.", self.actor, saga_name, dropped
+        )
+        return Success(dropped)
+
+    def prune(
+        self, older_than: timedelta, *, forget_after: timedelta | None = None
+    ) -> Result[int, str]:
+        """Remove the history of instances completed `older_than` ago, and give their number.
+
+        Their ids and their events' stay, so that duplicates and late starts are still recognised:
+        for ever, or until they are `forget_after` old.
+        """
+        self._repository.check_open()
+        now = self._repository.now()
+        cutoff = before(now, require_duration(older_than, "older_than"))
+        forget = None
+        if forget_after is not None:
+            if require_duration(forget_after, "forget_after") < older_than:
+                return Failure("forget_after must be at least as long as older_than.")
+            forget = before(now, forget_after)
+        held_since = {saga: before(now, window) - 1 for saga, window in self._windows().items()}
+        return Success(self._store.prune(cutoff, forget, held_since))
+
+    def _windows(self) -> dict[str, timedelta]:
+        """For each saga, how long an early event may still count, under any live release."""
+        windows: dict[str, timedelta] = {}
+        for edition in live_editions(self._store.editions()):
+            recorded = json.decode(edition.doc).get("hold_early")
+            window = DOUBT_WINDOW if recorded is None else recorded * MICROSECOND
+            windows[edition.saga] = max(window, windows.get(edition.saga, window))
+        return windows
+
+    def _find(self, unit: UnitOfWork, key: Key, at_version: int | None) -> Loaded:
+        self._repository.check_open()
+        if key[0] not in self._sagas:
+            raise _Refused("This runner has no such saga.")
+        unit.load([key], fresh=True)
+        loaded = unit.loaded[key]
+        if loaded.row is None or loaded.row.status not in VISIBLE:
+            raise _Refused("There is no such instance.")
+        if at_version not in (None, loaded.row.version):
+            raise _Refused(f"It is at version {loaded.row.version}, not {at_version}. Look again.")
+        return loaded
+
+    def _request(self, key: Key, at_version: int | None, request: Request) -> Answer:
+        def grant(unit: UnitOfWork) -> bool:
+            loaded = self._find(unit, key, at_version)
+            if isinstance(request, RetryRequest) and "routing" in loaded.instance.progress.troubles:
+                self._route_again(unit, loaded)
+            if isinstance(refusal := unit.step(loaded, request, unit.now), Refusal):
+                raise _Refused(refusal.reason)
+            return resume(unit)
+
+        def resume(unit: UnitOfWork) -> bool:
+            """Apply a batch of the inputs that wait. True if there are more."""
+            unit.load([key])
+            waiting = unit.loaded[key].instance.progress.waiting
+            after = unit.apply(unit.loaded[key], _APPLY_INPUTS, unit.now).instance
+            return after.work == ("inputs", None) and after.progress.waiting != waiting
+
+        try:
+            has_more = self._repository.transact(grant)
+        except (_Refused, UnreadableError, RefusedError) as refusal:
+            return _failure(key, refusal)
+        with suppress(RefusedError):  # A worker parks the instance for that.
+            while has_more:
+                has_more = self._repository.transact(resume)
+        return Success(self._runner.instance(*key))
+
+    def _route_again(self, unit: UnitOfWork, stand_in: Loaded) -> None:
+        assert stand_in.row
+        saga = stand_in.saga
+        message = read(self._store, saga, stand_in.row, lambda it: message_of(it, next(inbox(it))))
+        routes = route(saga, message)
+        for id, input in routes:
+            if isinstance(input, EventRejected):
+                raise _Refused(f"Its correlator still fails: {input.error!r}")
+            unit.load([(saga.name, id)])
+            unit.apply(unit.loaded[saga.name, id], input, unit.now)
+
+
+def _migrate(unit: UnitOfWork, loaded: Loaded, request: MigrateRequest) -> str | None:
+    """Gives the reason, if it is refused."""
+    if loaded.row and loaded.row.owner:
+        return CALL_UNDER_WAY
+    answer = unit.step(loaded, request, unit.now)
+    return answer.reason if isinstance(answer, Refusal) else None
+
+
+def _failure(key: Key, why: object) -> Failure[str]:
+    return Failure(f"Saga {key[0]!r} instance {key[1]!r}: {why}")

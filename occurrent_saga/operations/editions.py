@@ -1,0 +1,201 @@
+"""The releases that share a store, and where this code stands among them.
+
+Each distinct set of definitions for a saga is an edition. Editions are ranked by their highest
+version, then by their classes' schema versions, and then by when the store first saw them.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from enum import Enum
+from itertools import count
+from typing import Any
+
+from attrs import asdict
+from msgspec import json
+
+from ..codec import Serializer
+from ..codec.enums import is_numbered_by_position, misreading, values_of
+from ..engine.early import DOUBT_WINDOW
+from ..engine.instance import read_requirements
+from ..engine.registry import CompiledSaga, Registry, SagaVersions, event_types
+from ..model.ids import digest
+from ..model.moments import MICROSECOND
+from ..model.outline import Outline
+from ..model.storage import schema_of
+from ..model.text import to_json
+from ..model.types import subclasses
+from ..runtime.directory import live_editions
+from ..stores.interface import Store
+from ..stores.values import Edition
+
+_VERSION, _RANK = 2**30, 2**8
+"""An edition's number is version * _VERSION + rank * _RANK, with room between for latecomers."""
+
+_PIN = (
+    "Write out the numbers that its members had, in place of auto(). Or first start a runner once "
+    "with the previous release's sagas, handlers and classes, which records them"
+)
+
+
+def outlines(store: Store) -> dict[tuple[str, int], Outline]:
+    """The newest outline that the store has seen for each saga and version."""
+    return {
+        (edition.saga, data["version"]): Outline.from_data(data)
+        for edition in sorted(store.editions())
+        for data in json.decode(edition.doc)["outlines"]
+    }
+
+
+def rank(registry: Registry, registrations: list[Edition]) -> list[Edition]:
+    """Set each saga's edition. Gives the registrations to add, for what the store lacks."""
+    generation = max((edition.generation for edition in registrations), default=0)
+    live = {(edition.saga, edition.number) for edition in live_editions(registrations)}
+    new: list[Edition] = []
+    for name, saga in registry.sagas.items():
+        doc = _describe(registry, saga)
+        known = {it.number: json.decode(it.doc) for it in registrations if it.saga == name}
+        saga.edition = _number(saga.latest.saga.version, doc, known)
+        recorded = known.get(saga.edition, doc)
+        # These do not set editions apart, and a wider one only keeps more.
+        widest = recorded | {
+            "takes": sorted({*doc["takes"], *recorded.get("takes", ())}),
+            "hold_early": max(doc["hold_early"], recorded.get("hold_early", 0)),
+        }
+        if (name, saga.edition) not in live or widest != recorded:
+            text = to_json(widest).decode()
+            new.append(Edition(name, saga.edition, text, generation + len(new) + 1))
+    return new
+
+
+def _number(version: int, doc: dict[str, Any], known: dict[int, dict[str, Any]]) -> int:
+    same = [
+        number
+        for number, other in known.items()
+        if other["hash"] == doc["hash"] and doc["handled"] in (None, other["handled"])
+    ]
+    if recorded := [number for number in same if _has_enums(known[number], doc)]:
+        return max(recorded)
+    if same:
+        return next(number for number in count(max(same)) if number not in known)
+    floor = version * _VERSION
+    peers = {number: other for number, other in known.items() if floor <= number < floor + _VERSION}
+    if newer := [number for number, other in peers.items() if _is_behind(doc, other)]:
+        return next(number for number in range(min(newer), floor, -1) if number not in known)
+    return max(peers, default=floor) + _RANK
+
+
+def _layout(compiled: CompiledSaga, types: Iterable[Any]) -> dict[str, Any]:
+    return Serializer(types, compiled.codec).names.layout()
+
+
+def _longest_hold(saga: SagaVersions) -> timedelta:
+    """How long before its start an event may come, and still be applied or asked about."""
+    declared = (compiled.saga.routing.hold_early for compiled in saga.versions.values())
+    return max(DOUBT_WINDOW if window is None else window for window in declared)
+
+
+def _taken_names(saga: SagaVersions) -> list[str]:
+    """The names, present and former, of the events that a saga takes and of their subclasses."""
+    classes = [cls for compiled in saga.versions.values() for cls in compiled.saga.events]
+    for cls in classes:
+        classes += [] if cls is object else subclasses(cls)
+    schemas = map(schema_of, classes)
+    return sorted({name for schema in schemas for name in (schema.name, *schema.former)})
+
+
+def _describe(registry: Registry, saga: SagaVersions) -> dict[str, Any]:
+    definitions = [saga.versions[version] for version in sorted(saga.versions)]
+    shown = [asdict(each.saga.outline) for each in definitions]
+    layouts = _layouts(saga)
+    handled = None
+    if registry.handlers is not None:
+        handled = digest(_layout(saga.latest, registry.handlers.registered))
+    enums = {
+        scope: {name: values_of(cls) for name, cls in found.items()}
+        for scope, found in _enums(saga).items()
+    }
+    schemas = {name: shape[0] for layout in layouts for name, shape in layout.items()}
+    return {
+        "hash": digest(shown, layouts),
+        "handled": handled,
+        "schemas": schemas,
+        "outlines": shown,
+        "enums": enums,
+        "takes": _taken_names(saga),
+        "hold_early": _longest_hold(saga) // MICROSECOND,
+    }
+
+
+def _enums(saga: SagaVersions) -> dict[str, dict[str, type[Enum]]]:
+    """The enums of a saga's events, and those of each version, which reads only its own data."""
+    found: dict[str, dict[str, type[Enum]]] = {"events": {}}
+    for version, compiled in saga.versions.items():
+        found["events"] |= Serializer(event_types(compiled.saga), compiled.codec).names.enums()
+        found[str(version)] = Serializer(compiled.types, compiled.codec).names.enums()
+    return found
+
+
+def _has_enums(edition: dict[str, Any], doc: dict[str, Any]) -> bool:
+    """Whether an edition records all the enums of `doc`, with the same values."""
+    return "enums" in edition and all(
+        edition["enums"].get(scope, {}).get(name) == values
+        for scope, enums in doc["enums"].items()
+        for name, values in enums.items()
+    )
+
+
+def enum_faults(registry: Registry, saga: SagaVersions, store: Store) -> Iterator[tuple[str, str]]:
+    """A cause and a remedy for each enum whose stored values could be misread."""
+    editions = [json.decode(it.doc) for it in store.editions() if it.saga == saga.name]
+    unverified = _unverified(registry, saga, store, editions)
+    for scope, enums in _enums(saga).items():
+        for name, cls in enums.items():
+            for edition in editions:
+                if fault := misreading(cls, edition.get("enums", {}).get(scope, {}).get(name, {})):
+                    yield fault
+            if name in unverified and is_numbered_by_position(cls):
+                cause = (
+                    f"{cls.__name__} is numbered by position, and was stored by a release "
+                    "that did not record its numbers, so they may have shifted."
+                )
+                yield cause, _PIN
+
+
+def _unverified(
+    registry: Registry, saga: SagaVersions, store: Store, editions: list[dict[str, Any]]
+) -> set[str]:
+    """The classes that may have changed, if the store's editions record no enums yet.
+
+    Such an edition has only digests, which cover the order of each enum's members: one of the
+    saga's own classes, and one of its handlers' commands.
+    """
+    names: set[str] = set()
+    if not any("enums" in edition for edition in editions):
+        layouts = _layouts(saga)
+        if all(edition["hash"] != digest(edition["outlines"], layouts) for edition in editions):
+            names.update(name for edition in editions for name in edition["schemas"])
+    workers = [edition for edition in editions if edition["handled"]]
+    if registry.handlers is not None and workers and not any("enums" in it for it in workers):
+        layout = _layout(saga.latest, registry.handlers.registered)
+        requirements = (
+            read_requirements(it.requirements) for it in store.groups() if it.saga == saga.name
+        )
+        changed = all(edition["handled"] != digest(layout) for edition in workers)
+        if changed and any(needed.commands != () for needed in requirements):
+            names.update(layout.keys() - _describe(registry, saga)["schemas"].keys())
+    return names
+
+
+def _layouts(saga: SagaVersions) -> list[dict[str, Any]]:
+    return [
+        _layout(compiled, types)
+        for compiled in (saga.versions[version] for version in sorted(saga.versions))
+        for types in (compiled.saga.events, (*compiled.saga.commands, *compiled.saga.stored_types))
+    ]
+
+
+def _is_behind(doc: dict[str, Any], other: dict[str, Any]) -> bool:
+    """A lower schema version shows that code is older, even if the store met it later."""
+    ours, theirs = doc["schemas"], other["schemas"]
+    gaps = [theirs[name] - ours[name] for name in ours.keys() & theirs.keys()]
+    return any(gap > 0 for gap in gaps) and not any(gap < 0 for gap in gaps)

@@ -1,0 +1,304 @@
+"""Reading a store, with or without the definitions that wrote it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from itertools import islice
+from typing import Any
+
+from attrs import evolve
+from msgspec import json
+
+from ..codec import Serializer, with_masked_repr
+from ..engine import journal
+from ..engine.faults import Fault, Side
+from ..engine.instance import InstanceState, read_requirements
+from ..engine.messages import checked_id, metadata_of
+from ..engine.reading import compiled_for, received_events
+from ..engine.registry import CompiledSaga, Registry
+from ..engine.requests import allowed_actions
+from ..model.errors import UnreadableError
+from ..model.events import Key
+from ..model.features import Action, SagaId
+from ..model.history import EventHistory
+from ..model.inputs import Envelope, Timeout
+from ..model.moments import FOREVER, before, to_micros, to_moment
+from ..model.saga import Saga
+from ..model.text import is_storable
+from ..runtime.clock import Clock, SystemClock
+from ..runtime.rows import instance_of, read, scan
+from ..stores.interface import Store
+from ..stores.values import ACTIVE, COMPLETED, EARLY, VISIBLE, Query, Row, Span
+from .editions import outlines
+from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
+
+_PAGE = 500
+_SENDING = (ACTIVE, COMPLETED)
+_EAGER_EVENTS = 1000
+
+
+def key_of(saga: str | Saga, saga_id: SagaId) -> Key:
+    return saga if isinstance(saga, str) else saga.name, checked_id(saga_id, "An instance's id")
+
+
+class Reader:
+    """Changes nothing. A value whose class it does not know is given as its JSON data."""
+
+    def __init__(self, store: Store, *, clock: Clock | None = None) -> None:
+        self.store = store
+        self.clock = clock or SystemClock()
+        self._registry: Registry | None = None
+
+    def instance(self, saga: str | Saga, saga_id: SagaId) -> Instance | None:
+        """An instance as it is now, or None if it has not started."""
+        row = self._row(saga, saga_id)
+        return self._instance(row, eager=True) if row and row.status in VISIBLE else None
+
+    def instances(
+        self,
+        saga: str | Saga | None = None,
+        *,
+        status: Status | None = None,
+        step: str | None = None,
+        stalled_for: timedelta | None = None,
+        id_prefix: str | None = None,
+        overdue: bool = False,
+        backlog: bool = False,
+        retrying: bool = False,
+        after: Key | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Instance]:
+        """Instances in order of saga and id, from the one that follows `after`, fetched as read.
+
+        `stalled_for` keeps those unchanged for that long, and not completed unless that is asked.
+        `overdue` and `backlog` keep those that `stats` counts as such, and `retrying` those with a
+        command that has failed and will be tried again.
+        """
+        statuses: tuple[str, ...] = VISIBLE if status is None else (Status(status).value,)
+        now = to_micros(self.clock.now())
+        changed_by = None
+        backlog |= retrying
+        if backlog and status is None:
+            statuses = _SENDING
+        if stalled_for is not None:
+            changed_by = before(now, stalled_for)
+            statuses = statuses if status else tuple(it for it in statuses if it != COMPLETED)
+        name = saga.name if isinstance(saga, Saga) else saga
+        if not all(is_storable(text) for text in (name, step, id_prefix, *(after or ())) if text):
+            return iter(())
+        query = Query(
+            statuses=statuses,
+            saga=name,
+            step=step,
+            id_prefix=id_prefix,
+            changed_by=changed_by,
+            due_by=now if overdue else None,
+            ready_by=FOREVER if backlog else None,
+            delayed=True if retrying else None,
+        )
+        rows = scan(self.store, query, after, min(limit or _PAGE, _PAGE))
+        return (self._instance(row, eager=False) for row in islice(rows, limit))
+
+    def actions(self, saga: str | Saga, saga_id: SagaId) -> list[Action]:
+        """What an operator can ask of an instance now, the likeliest first."""
+        row = self._row(saga, saga_id)
+        if row is None or row.status not in VISIBLE:
+            return []
+        instance = instance_of(row)
+        known = {key[1]: it for key, it in outlines(self.store).items() if key[0] == row.saga}
+        outline = known.get(instance.requirements.version) or known[max(known)]
+        return allowed_actions(outline, instance)
+
+    def history(self, saga: str | Saga, saga_id: SagaId) -> list[Record]:
+        """Each input that was applied, with its effects and the state that followed."""
+        return [it for it in self.timeline(saga, saga_id) if it.kind == "applied"]
+
+    def audits(self, saga: str | Saga, saga_id: SagaId) -> list[Audit]:
+        """What operators have done to an instance."""
+        return [it.audit for it in self.timeline(saga, saga_id) if it.audit]
+
+    def timeline(self, saga: str | Saga, saga_id: SagaId, first: int = 1) -> Iterator[Record]:
+        """The history from version `first`, with the failures, waits and audits in between.
+
+        When `first` is past the start, the first change of state has no `before`.
+        """
+        row = self._row(saga, saga_id)
+        if row is None:
+            return
+        compiled = self._compiled(row)
+        read_own = _lenient(compiled.serializer if compiled else None)
+        memory = compiled.saga.memory if compiled and first == 1 else None
+        events = EventHistory([])
+        received = 0
+        state = step = None
+        tracebacks: dict[str, str] = {}
+        for stored in self._entries(row, first):
+            entry = stored.entry
+            record = _record(stored, tracebacks)
+            if stored.event and not isinstance(entry, journal.Migrated | journal.Requeued):
+                read_input = self._read_event if stored.logged else read_own
+                input = read_input(json.decode(stored.event.body))
+                if isinstance(entry, journal.Applied) and entry.timer:
+                    input = Timeout(row.id, entry.timer)
+                elif memory and isinstance(entry, journal.Applied):
+                    events = events.extended(received, input)
+                    received += 1
+                record = evolve(record, input=input, metadata=metadata_of(stored.event))
+            if isinstance(entry, journal.Applied | journal.Requeued):
+                record = evolve(record, effects=tuple(it.effect(read_own) for it in entry.effects))
+            if isinstance(entry, journal.Applied):
+                record = evolve(record, before=state, step_before=step, branch=entry.branch)
+                state = read_own(json.decode(entry.state))
+                state = memory.attach(state, events, received) if memory else state
+                step = entry.step
+                record = evolve(record, state=state, step=step)
+            yield record
+
+    def _entries(self, row: Row, first: int) -> Iterator[journal.StoredEntry]:
+        """Fetched in pages that grow as the reader goes on. A pruned journal has none."""
+        size = 16
+        while first <= row.version:
+            span = Span(row.saga, row.id, row.born, first, min(first + size - 1, row.version))
+            if not (page := self.store.journal([span])[0]):
+                return
+            yield from (journal.read_entry(it.position, it.doc, it.event) for it in page)
+            first = span.last + 1
+            size = min(4 * size, 2 * _PAGE)
+
+    def events(self, after: int = 0) -> Iterator[Envelope]:
+        """The event log in the order it was stored. `time` is the publisher's, or the arrival's."""
+        while page := self.store.log(after, _PAGE):
+            after = page[-1][0]
+            for _, event in page:
+                metadata = metadata_of(event)
+                yield Envelope(
+                    self._read_event(json.decode(event.body)),
+                    id=event.id,
+                    source=event.source,
+                    time=metadata.time,
+                    headers=dict(metadata.headers),
+                    correlation_id=event.correlation,
+                    causation_id=event.causation,
+                )
+
+    def stats(self) -> Stats:
+        """Counts by saga, status and step, with what is overdue, unsent, kept or held."""
+        count = self.store.count
+        now = to_micros(self.clock.now())
+        groups = sorted({(it.saga, it.status, it.step) for it in self.store.groups()})
+        tallies = tuple(
+            Tally(
+                saga=saga,
+                status=Status(status),
+                step=step or None,
+                count=count(Query(statuses=(status,), saga=saga, step=step)),
+            )
+            for saga, status, step in groups
+            if status in VISIBLE
+        )
+        held, unapplied = Counter[str](), Counter[str]()
+        for (saga, status), events in self.store.count_held().items():
+            (held if status == EARLY else unapplied)[saga] += events
+        sagas = dict.fromkeys(tally.saga for tally in tallies)
+        return Stats(
+            tallies=tallies,
+            overdue={it: count(Query(saga=it, due_by=now)) for it in sagas},
+            backlog={
+                it: count(Query(statuses=_SENDING, saga=it, ready_by=FOREVER)) for it in sagas
+            },
+            waiting=self.store.count_kept(),
+            held=dict(held),
+            unapplied=dict(unapplied),
+        )
+
+    def _read_event(self, data: Any) -> Any:
+        return _lenient(self._registry.events if self._registry else None)(data)
+
+    def _row(self, saga: str | Saga, saga_id: SagaId) -> Row | None:
+        key = key_of(saga, saga_id)
+        return next(iter(self.store.load([key])), None) if is_storable(key[0]) else None
+
+    def _compiled(self, row: Row) -> CompiledSaga | None:
+        saga = self._registry.sagas.get(row.saga) if self._registry else None
+        return saga.versions.get(read_requirements(row.requirements).version) if saga else None
+
+    def _state(self, row: Row, instance: InstanceState, eager: bool) -> Any:
+        data = json.decode(row.state or "null")
+        saga = self._registry.sagas.get(row.saga) if self._registry else None
+        if saga is None or row.state is None:
+            return with_masked_repr(data)
+
+        def fetch(count: int) -> list[Any]:
+            return read(self.store, saga, row, lambda it: received_events(it, count))
+
+        with suppress(UnreadableError):
+            compiled = compiled_for(saga, instance)
+            state = compiled.serializer.read(data)
+            if memory := compiled.saga.memory:
+                events = EventHistory([], instance.progress.received, fetch)
+                if eager and events.missing <= _EAGER_EVENTS:
+                    events.events()  # So that the state outlives the store.
+                return memory.attach(state, events, instance.progress.received)
+            return state
+        return with_masked_repr(json.decode(row.state))
+
+    def _instance(self, row: Row, eager: bool) -> Instance:
+        instance = instance_of(row)
+        progress = instance.progress
+        troubles = tuple(_trouble(side, fault) for side, fault in progress.troubles.items())
+        reasons = [*(f"{it.subject}: {it.error}" for it in troubles), progress.attention]
+        reasons.append("It waits for the newer release that wrote it." if row.needs else None)
+        return Instance(
+            saga=row.saga,
+            id=row.id,
+            status=Status(row.status),
+            state=self._state(row, instance, eager),
+            step=row.step or None,
+            version=row.version,
+            timers={name: to_moment(timer.due) for name, timer in progress.timers.items()},
+            reason="\n".join(filter(None, reasons)) or None,
+            troubles=troubles,
+            waiting=progress.waiting,
+            unsent=progress.unsent,
+            attempts=progress.attempts,
+            retry_at=None if progress.retry_at is None else to_moment(progress.retry_at),
+            started=to_moment(row.born),
+            changed=to_moment(row.changed),
+            saga_version=instance.requirements.version,
+            fingerprint=instance.requirements.fingerprint,
+        )
+
+
+def _lenient(serializer: Serializer | None) -> Callable[[Any], Any]:
+    def read_data(data: Any) -> Any:
+        try:
+            return serializer.read(data) if serializer else with_masked_repr(data)
+        except UnreadableError:
+            return with_masked_repr(data)
+
+    return read_data
+
+
+def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
+    """With the fields that need no classes. `tracebacks` has the last one of each kind of error."""
+    entry = stored.entry
+    kind: Any = entry.__struct_config__.tag
+    record = Record(kind=kind, version=stored.position, at=to_moment(entry.at))
+    if isinstance(entry, journal.InputEntry | journal.Failed) and (call := entry.call):
+        started, ended = to_moment(call.started), to_moment(call.ended)
+        record = evolve(record, attempt=call.attempt, started=started, ended=ended)
+    if isinstance(entry, journal.Failed):
+        fault = entry.trouble
+        tracebacks[fault.kind] = traceback = fault.traceback or tracebacks.get(fault.kind, "")
+        trouble = evolve(_trouble("command", fault), traceback=traceback)
+        return evolve(record, trouble=trouble, step=entry.step)
+    if isinstance(entry, journal.Parked):
+        return evolve(record, trouble=_trouble(entry.side, entry.trouble))
+    if isinstance(entry, journal.Audit):
+        return evolve(record, audit=Audit(record.at, **entry.audit))
+    return record
+
+
+def _trouble(side: Side, fault: Fault) -> Trouble:
+    return Trouble(side=side, subject=fault.subject, error=fault.error, traceback=fault.traceback)

@@ -1,0 +1,159 @@
+"""What a store holds, as frozen values for people and tools to read."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from enum import Enum
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from ..engine.messages import Disposition
+from ..model.effects import Effect, Issue
+from ..model.inputs import Metadata
+
+
+class Status(Enum):
+    ACTIVE = "active"
+    PARKED = "parked"
+    """It needs an operator."""
+    COMPLETED = "completed"
+
+
+@frozen
+class Trouble:
+    """An error that parked an instance, or failed an attempt. `subject` names what was at fault."""
+
+    side: Literal["input", "timer", "routing", "command"]
+    subject: str
+    error: str
+    traceback: str = field(repr=False)
+
+
+@frozen(kw_only=True)
+class Instance:
+    saga: str
+    id: str
+    status: Status
+    state: Any
+    """None if it never started, or has been pruned."""
+    step: str | None
+    version: int
+    """Grows with each entry of its timeline."""
+    timers: Mapping[str, datetime] = field(hash=False)
+    reason: str | None
+    """Why it is parked, or that it waits for a newer release."""
+    troubles: tuple[Trouble, ...] = field(repr=False)
+    waiting: int
+    """How many inputs wait their turn."""
+    unsent: int
+    """How many commands are yet to leave. The first has failed `attempts` times."""
+    attempts: int = field(repr=False)
+    retry_at: datetime | None = field(repr=False)
+    started: datetime = field(repr=False)
+    changed: datetime = field(repr=False)
+    saga_version: int = field(repr=False)
+    fingerprint: str = field(repr=False)
+
+
+@frozen
+class Audit:
+    at: datetime
+    actor: str
+    action: str
+    detail: str
+
+
+@frozen(kw_only=True)
+class Record:
+    """One entry of an instance's timeline. Fields that its `kind` has no use for are empty."""
+
+    kind: Literal[
+        "applied",
+        "waiting",
+        "early",
+        "unapplied",
+        "ignored",
+        "failed",
+        "parked",
+        "audit",
+        "migrated",
+        "requeued",
+        "ended",
+    ]
+    version: int
+    at: datetime
+    input: Any = None
+    metadata: Metadata | None = field(default=None, repr=False)
+    effects: tuple[Effect, ...] = ()
+    before: Any = field(default=None, repr=False)
+    state: Any = None
+    step_before: str | None = field(default=None, repr=False)
+    step: str | None = None
+    branch: tuple[int, str] | None = field(default=None, repr=False)
+    """The position and label of the branch of `step_before` that was taken, if one was."""
+    attempt: int | None = field(default=None, repr=False)
+    """With `started` and `ended`: of the call that failed, or that gave this input."""
+    started: datetime | None = field(default=None, repr=False)
+    ended: datetime | None = field(default=None, repr=False)
+    trouble: Trouble | None = None
+    audit: Audit | None = None
+
+    @property
+    def commands(self) -> tuple[Any, ...]:
+        return tuple(effect.command for effect in self.effects if isinstance(effect, Issue))
+
+
+@frozen
+class Tally:
+    saga: str
+    status: Status
+    step: str | None
+    count: int
+
+
+@frozen
+class Stats:
+    """Each mapping is by saga. The last three leave out the sagas that have none."""
+
+    tallies: tuple[Tally, ...]
+    overdue: Mapping[str, int] = field(hash=False)
+    """Instances with a timer past its time."""
+    backlog: Mapping[str, int] = field(hash=False)
+    """Instances with commands to send."""
+    waiting: Mapping[str, int] = field(factory=dict, hash=False)
+    """Events that are kept for a worker that has the saga."""
+    held: Mapping[str, int] = field(factory=dict, hash=False)
+    """Events that wait for their instance's start."""
+    unapplied: Mapping[str, int] = field(factory=dict, hash=False)
+    """Events that came before their instance's start, and were never applied."""
+
+
+@frozen
+class Delivery:
+    saga: str
+    """Empty if the store has no saga yet, and the event is kept for the first that come."""
+    saga_id: str | None
+    """None if the event is kept for a worker, which has yet to find its instance."""
+    disposition: Disposition
+
+
+@frozen
+class Receipt:
+    """The event is stored. `deliveries` has an item for each instance that it was for."""
+
+    id: str
+    source: str
+    correlation_id: str
+    duplicate: bool
+    deliveries: tuple[Delivery, ...]
+
+    def __getitem__(self, saga: str) -> Disposition:
+        """What one saga did with the event."""
+        other = Disposition.DUPLICATE if self.duplicate else Disposition.IGNORED
+        return next((it.disposition for it in self.deliveries if it.saga in (saga, "")), other)
+
+
+@frozen
+class Totals:
+    stored: int
+    duplicates: int

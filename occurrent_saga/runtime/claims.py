@@ -1,0 +1,261 @@
+"""A worker's claims on instances, and the commits that it makes under them.
+
+An instance is claimed for as long as one of its calls is waiting, running or unrecorded. So its
+commands leave in order, and an outcome is only stored while the claim still holds.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..engine.answers import subject_of
+from ..engine.change import Change
+from ..engine.faults import describe
+from ..engine.inputs import Call, CallEnded, CallStarting, Ending, Proceed, Unstorable, WorkerDied
+from ..engine.messages import Message
+from ..model.errors import StoreError
+from ..model.events import Key
+from ..stores.interface import LockedError, RefusedError, RewoundError
+from ..stores.values import Claim, Quota, Scope, Work
+from .cache import Loaded
+from .observe import log
+from .repository import Repository
+from .routing import Router
+from .unit_of_work import UnitOfWork
+
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.5
+_APPLY_INPUTS = Proceed(calls=False)
+
+
+class Job(Struct):
+    """An instance in a worker's hands: just claimed, or with a call to make or to record."""
+
+    key: Key
+    worker: str
+    claim: Claim | None = None
+    call: Call | None = None
+    kind: str = ""
+    outcome: CallEnded | None = None
+    seconds: float = 0
+    """How long the call took."""
+    unsent: int = 0
+    """How many commands the instance had left, with this one."""
+    pause: float = 0
+    retry_at: float = 0
+    """If its commit found a lock: when to try that again."""
+
+
+class Claims:
+    """For use by one thread, except for `holds` and `record_intent`."""
+
+    def __init__(self, repository: Repository, router: Router, reconcile: bool) -> None:
+        self._repository = repository
+        self._store = repository.store
+        self._router = router
+        self._proceed = Proceed(reconcile=reconcile)
+        self._worker: str | None = None
+        self._known_at: int | None = 0
+        """The count of rewinds at which `held` was last known to be all of the claims."""
+        self.held: dict[Key, Job] = {}
+        """The jobs of the present `_worker`."""
+        self.postponed: list[Job] = []
+
+    def poll(self, scope: Scope, quotas: list[Quota]) -> tuple[list[Job], Work]:
+        repository = self._repository
+        if self._worker is None or not self._store.holds(self._worker):
+            self.leave()
+            self._worker = self._store.join()
+        worker = self._worker
+        # A rewind may bring back claims that were given up. And a poll that was cut short may have
+        # taken rows that we never saw.
+        rewinds = repository.rewinds
+        is_known = self._known_at == rewinds or self.release_unknown()
+        self._known_at = None
+        try:
+            work = self._store.poll(worker, scope, quotas)
+        except RewoundError:
+            repository.rewind()
+            return self.poll(scope, quotas)
+        jobs = []
+        for claim in work.claims:
+            # A rewind may also have lost the claim of a call that is out. It gets no second one.
+            if (key := (claim.saga, claim.id)) not in self.held:
+                jobs.append(job := Job(key, worker, claim))
+                self.held[key] = job
+        self._known_at = rewinds if is_known else None
+        return jobs, work
+
+    def keep_only(self, jobs: list[Job]) -> None:
+        """After an interruption, which may have lost track of other claims."""
+        self._known_at = None
+        self.held = {job.key: job for job in jobs if job.worker == self._worker}
+
+    def release_unknown(self) -> bool:
+        """Give up every claim that is not `held`. False if some could not be reached."""
+        try:
+            if self._worker:
+                self._store.release(self._worker, self.held.keys())
+        except LockedError:
+            return False
+        return True
+
+    def holds(self, job: Job) -> bool:
+        return self._store.holds(job.worker)
+
+    def record_intent(self, job: Job) -> bool:
+        """Store that a call is about to be made. False if it must not be."""
+
+        def work(unit: UnitOfWork) -> bool:
+            assert job.call
+            for loaded in self._load(unit, [job]).values():
+                if isinstance(unit.step(loaded, CallStarting(job.call), unit.now), Change):
+                    unit.write_claim(job.key, job.worker, repeatable=not job.call.handler.once)
+                    unit.batch.durable = job.call.handler.once
+                    return True
+            return False
+
+        try:
+            return self._repository.transact(work, wait=False)
+        except LockedError:
+            return False
+
+    def take_postponed(self) -> list[Job]:
+        """Those whose commit is to be tried again now."""
+        now = monotonic()
+        due = [job for job in self.postponed if job.retry_at <= now]
+        self.postponed = [job for job in self.postponed if job.retry_at > now]
+        return due
+
+    def advance(self, jobs: list[Job], keep: bool, into: list[Job], *, wait: bool = False) -> None:
+        """Store the jobs' outcomes, taking them off the list.
+
+        With `keep`, each instance that has a further call stays claimed, and its job goes `into`.
+        """
+        contended = self._repository.contended
+        while jobs:
+            # One that meets races or locks is committed apart, so that it delays no other.
+            worker = jobs[0].worker
+            group = [job for job in jobs if job.worker == worker]
+            if len(group) > 1 and (contended or group[0].pause or group[-1].pause):
+                now = monotonic()
+                calm = [it for it in group if not it.pause and contended.get(it.key, 0) < now]
+                group = calm or group[:1]
+            may_keep = keep and self._store.holds(worker)
+            done: list[tuple[Job, Job | None]] = []
+            try:
+                self._repository.transact_all(
+                    group,
+                    partial(self._work, may_keep),
+                    done,
+                    on_failure=self._on_failure,
+                    wait=wait,
+                )
+            finally:
+                self._finish(jobs, done, into)
+
+    def _finish(self, jobs: list[Job], done: list[tuple[Job, Job | None]], into: list[Job]) -> None:
+        for job, following in done:
+            if following is job:
+                self.postponed.append(job)
+            elif following:
+                into.append(following)
+                self.held[job.key] = following
+            elif job.worker == self._worker:
+                self.held.pop(job.key, None)
+        finished = {id(job) for job, _ in done} if len(done) < len(jobs) else None
+        jobs[:] = [job for job in jobs if id(job) not in finished] if finished is not None else []
+
+    def _load(self, unit: UnitOfWork, jobs: Sequence[Job]) -> dict[Key, Loaded]:
+        """The instances that are still theirs. Of a cached copy, the commit checks that."""
+        unit.batch.worker = worker = jobs[0].worker
+        revisions = {it.key: (it.claim.born, it.claim.revision) for it in jobs if it.claim}
+        unit.load([job.key for job in jobs], revisions=revisions)
+        ours = {}
+        cold = []
+        for job in jobs:
+            loaded = unit.loaded[job.key]
+            if loaded.row and (loaded.row.owner == worker or loaded.is_cached):
+                ours[job.key] = loaded
+                progress = loaded.instance.progress
+                if progress.unsent and progress.outbox not in loaded.history:
+                    cold.append((loaded, progress.outbox, progress.outbox))
+        if cold:
+            unit.read_ahead(cold)
+        return ours
+
+    def _work(
+        self, keep: bool, unit: UnitOfWork, jobs: Sequence[Job], keep_replies: bool = False
+    ) -> list[tuple[Job, Job | None]]:
+        """Gives each job with the one that follows it."""
+        ours = self._load(unit, jobs)
+        now = unit.now
+        replies: list[Message] = []
+        for job in jobs:
+            if (loaded := ours.get(job.key)) is None:
+                continue
+            if job.outcome:
+                replies += unit.apply(loaded, job.outcome, now).replies
+                if job.outcome.call.handler.once:
+                    unit.batch.durable = True
+            elif job.claim and job.claim.orphaned:
+                unit.apply(loaded, WorkerDied(job.claim.repeatable), now)
+        if replies:
+            self._router.publish(unit, replies, keep=keep_replies)
+        return [
+            (job, self._next_job(unit, job, ours[job.key], keep) if job.key in ours else None)
+            for job in jobs
+        ]
+
+    def _next_job(self, unit: UnitOfWork, job: Job, loaded: Loaded, keep: bool) -> Job | None:
+        call = None
+        if loaded.instance.work:
+            goes_on = keep and not (job.outcome and job.outcome.ending is Ending.NOT_STARTED)
+            call = unit.apply(loaded, self._proceed if goes_on else _APPLY_INPUTS, unit.now).call
+        if call is None:
+            unit.write_claim(job.key, None, False)
+            return None
+        repeatable = not (call.handler.once or call.reconciles)
+        is_as_claimed = job.claim and job.claim.repeatable == repeatable
+        if not (is_as_claimed and loaded.instance.progress is loaded.stored.progress):
+            unit.write_claim(job.key, job.worker, repeatable)
+        return Job(job.key, job.worker, None, call, unsent=loaded.instance.progress.unsent)
+
+    def _on_failure(self, job: Job, error: StoreError) -> list[tuple[Job, Job | None]]:
+        """If the store refuses it, keep its replies to route later, or else park the instance."""
+        if isinstance(error, RefusedError):
+            fallbacks = [partial(self._park, job, error)]
+            if job.outcome and job.outcome.replies:
+                fallbacks.insert(0, partial(self._work, False, jobs=[job], keep_replies=True))
+            for work in fallbacks:
+                with suppress(LockedError, RefusedError):
+                    return self._repository.transact(work, wait=False)
+            if not job.pause:
+                log.error("Saga %r instance %r cannot be written: %s", *job.key, error)
+        job.pause = min(job.pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
+        job.retry_at = monotonic() + job.pause
+        return [(job, job)]
+
+    def _park(self, job: Job, error: StoreError, unit: UnitOfWork) -> list[tuple[Job, Job | None]]:
+        for loaded in self._load(unit, [job]).values():
+            if outcome := job.outcome:
+                if outcome.replies or outcome.decision:
+                    fault = describe(error, subject_of(outcome.call))
+                    outcome = replace(
+                        outcome, ending=Ending.UNUSABLE, replies=(), decision=None, fault=fault
+                    )
+                unit.apply(loaded, outcome, unit.now)
+            unit.apply(loaded, Unstorable("input", describe(error, "")), unit.now)
+            unit.write_claim(job.key, None, False)
+        return [(job, None)]
+
+    def leave(self) -> None:
+        worker, self._worker = self._worker, None
+        self.held = {}
+        if worker:
+            with suppress(StoreError):  # Then its claims lapse, as a dead worker's do.
+                self._store.leave(worker)

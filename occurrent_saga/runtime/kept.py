@@ -1,0 +1,173 @@
+"""A worker's routing of the events that other processes kept for its sagas."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from ..engine.correlation import route, unroutable
+from ..engine.faults import Fault, describe
+from ..engine.inputs import EventArrived, EventRejected
+from ..engine.messages import decode, type_name
+from ..model.errors import StoreError, UnreadableError
+from ..model.events import Event, Key
+from ..model.moments import FOREVER
+from ..stores.interface import LockedError, RefusedError
+from ..stores.values import ANY_SAGA, Kept
+from .directory import names_of
+from .observe import log
+from .repository import Repository
+from .routing import Router
+from .unit_of_work import BATCH, UnitOfWork
+
+_Routes = list[tuple[Key, EventArrived | EventRejected]]
+_PAUSE = 0.25
+"""Seconds between looks at events that could not be routed."""
+
+
+class KeptEvents:
+    def __init__(self, repository: Repository, router: Router) -> None:
+        self._repository = repository
+        self._router = router
+        self._resume_at: dict[str, float] = {}
+        self._skipped: dict[str, int] = {}
+        self.blocked: set[str] = set()
+        """The sagas whose next event needs a newer release."""
+        self.locked: dict[str, set[Key]] = {}
+        """By saga, the instances whose kept events wait for an open transaction."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some events could not be routed when they were last looked at."""
+        return bool(self._resume_at)
+
+    def is_due(self, sagas: Sequence[str]) -> bool:
+        """`sagas` are those that have kept events."""
+        if self._resume_at:
+            for saga in self._resume_at.keys() - set(sagas):
+                del self._resume_at[saga]
+                self.blocked.discard(saga)
+                self.locked.pop(saga, None)
+        return any(self._resume_at.get(saga, 0) <= monotonic() for saga in sagas)
+
+    def route(self, sagas: Sequence[str]) -> int:
+        """Route a batch for each saga. Gives the time up to which no kept event is left behind."""
+        self._router.refresh()
+        complete_until = FOREVER
+        for saga in sagas:
+            if self._resume_at.get(saga, 0) <= monotonic():
+                complete_until = min(complete_until, self._route_batch(saga))
+        return complete_until
+
+    def _route_batch(self, saga: str) -> int:
+        store = self._repository.store
+        page = store.kept(saga, BATCH + self._skipped.get(saga, 0))
+        items = []
+        for kept in page:
+            if (routes := self._routes(kept)) is None:
+                break
+            items.append((kept, routes))
+        self._note_blocked(saga, page[len(items)].event if len(items) < len(page) else None)
+        locked = self.locked[saga] = set()
+        done: list[Kept] = []
+        if items:
+            work = partial(self._work, locked, None)
+            on_failure = partial(self._on_failure, locked)
+            self._repository.transact_all(items, work, done, on_failure=on_failure, wait=False)
+        self._skipped[saga] = min(len(items) - len(done), 100 * BATCH) if locked else 0
+        is_stuck = not done and (bool(locked) or saga in self.blocked)
+        self._resume_at[saga] = monotonic() + _PAUSE if is_stuck else 0
+        if saga in self.blocked or not page:
+            return FOREVER
+        if saga == ANY_SAGA:
+            return page[0].event.arrived - 1  # They have only been passed on.
+        following = store.kept(saga, 1, after=page[-1].position)
+        return following[0].event.arrived - 1 if following else FOREVER
+
+    def _routes(self, kept: Kept) -> _Routes | None:
+        """None if only a newer release can route it."""
+        if kept.saga == ANY_SAGA:
+            return []
+        directory = self._router.directory
+        saga = self._repository.registry[kept.saga]
+        try:
+            message = decode(saga.events, kept.event)
+        except UnreadableError as error:
+            name = type_name(kept.event)
+            if directory.is_dropped(saga, name):
+                return []
+            if directory.newer(saga.name):
+                return None
+            id, rejected = unroutable(kept.event, name, error)
+            return [((saga.name, id), rejected)]
+        if saga.name in directory.takers(message.value.__class__).others:
+            return None
+        return [((saga.name, id), input) for id, input in route(saga, message)]
+
+    def _work(
+        self,
+        locked: set[Key],
+        refusal: Fault | None,
+        unit: UnitOfWork,
+        items: Sequence[tuple[Kept, _Routes]],
+    ) -> list[Kept]:
+        if unit.is_retry:  # Another worker may have routed some of them.
+            self._router.refresh()
+            positions = _still_kept(unit, items)
+            items = [item for item in items if item[0].position in positions]
+        items = [item for item in items if locked.isdisjoint(key for key, _ in item[1])]
+        unit.load([key for _, routes in items for key, _ in routes], fresh=True)
+        passed_on: list[Kept] = []
+        for kept, routes in items:
+            if kept.saga == ANY_SAGA:
+                passed_on += [Kept(saga, kept.event) for saga in self._sagas_for(kept.event)]
+                unit.batch.generation = self._router.directory.generation
+            for key, input in routes:
+                if refusal:
+                    input = EventRejected(kept.event, "input", refusal)
+                # Its timers run from its arrival, as if its publisher had had the saga.
+                unit.apply(unit.loaded[key], input, kept.event.arrived)
+        unit.batch.kept = passed_on
+        unit.batch.routed = routed = [kept for kept, _ in items]
+        return routed
+
+    def _on_failure(
+        self, locked: set[Key], item: tuple[Kept, _Routes], error: StoreError
+    ) -> list[Kept]:
+        kept, routes = item
+        if isinstance(error, RefusedError):
+            work = partial(self._work, locked, describe(error, type_name(kept.event)), items=[item])
+            with suppress(LockedError, RefusedError):
+                return self._repository.transact(work, wait=False)
+        locked.update(key for key, _ in routes)
+        return []
+
+    def _sagas_for(self, event: Event) -> list[str]:
+        try:
+            names = names_of(decode(self._repository.registry.events, event).value.__class__)
+        except UnreadableError:
+            names = frozenset([type_name(event)])
+        return self._router.directory.taking(names)
+
+    def _note_blocked(self, saga: str, event: Event | None) -> None:
+        if event is None:
+            self.blocked.discard(saga)
+        elif saga not in self.blocked:
+            self.blocked.add(saga)
+            log.warning(
+                "Saga %r: %s needs a newer release, and the saga's later events and timers wait "
+                "for a worker that has it. If that release is withdrawn, call Admin.retire.",
+                saga,
+                type_name(event),
+            )
+
+
+def _still_kept(unit: UnitOfWork, items: Sequence[tuple[Kept, _Routes]]) -> set[int]:
+    first = items[0][0]
+    last = items[-1][0].position
+    positions: set[int] = set()
+    after = first.position - 1
+    while after < last and (page := unit.store.kept(first.saga, len(items), after)):
+        positions.update(kept.position for kept in page)
+        after = page[-1].position
+    return positions

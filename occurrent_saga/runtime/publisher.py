@@ -1,0 +1,249 @@
+"""Taking in events and new runs: checked one by one, and committed in batches."""
+
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from itertools import count
+from secrets import randbits, token_hex
+from time import time_ns
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from attrs import evolve, frozen
+
+from ..engine.inputs import EventArrived
+from ..engine.messages import Message, checked_id, encode
+from ..model.errors import DefinitionError, EncodingError, StoreError, reraise_if_interrupt
+from ..model.features import SagaId
+from ..model.ids import uuid7
+from ..model.inputs import Begun, Envelope, Metadata, Signal, Timeout
+from ..model.moments import to_micros
+from ..model.saga import Saga
+from ..operations.views import Delivery, Receipt, Totals
+from ..stores.interface import LockedError, RefusedError, Store
+from .repository import Repository
+from .routing import Deliveries, Router
+from .unit_of_work import BATCH, BATCH_BYTES, UnitOfWork
+
+R = TypeVar("R")
+
+_BEGIN = Metadata(source="begin")
+_NEVER_EVENTS = (Signal, Timeout, type, type(None))
+
+
+@runtime_checkable
+class Joinable(Protocol):
+    def within(self, transaction: Any, loop: AbstractEventLoop | None) -> Store:
+        """This store, with its commits made part of a transaction that the user has open.
+
+        `loop` is the event loop of an `AsyncRunner`'s caller.
+        """
+
+
+@frozen
+class OnLoop:
+    """A transaction to join, from a caller on an event loop."""
+
+    transaction: object
+    loop: AbstractEventLoop
+
+
+class Publisher:
+    def __init__(self, repository: Repository, router: Router) -> None:
+        self._repository = repository
+        self._router = router
+        # Ids that sort by time keep the writes to their index close together.
+        self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-{{:09x}}".format, count())
+
+    def publish(self, given: object, within: object = None) -> Receipt:
+        joined = self._joined(within)
+        message = self._encode(given)
+        done: list[Deliveries | None] = []
+        self._commit_events([message], done, joined)
+        return self._receipt(message, done[0])
+
+    def publish_each(self, given: Sequence[object]) -> list[Receipt | Exception]:
+        """Publish for many callers in one commit. One's bad event is no concern of the others.
+
+        It waits for no open transaction: an event that would have to gets a `LockedError`.
+        """
+        self._repository.check_open()
+        encoded: list[Message | Exception] = []
+        for item in given:
+            try:
+                encoded.append(self._encode(item))
+            except Exception as error:
+                encoded.append(error)
+        messages = [item for item in encoded if isinstance(item, Message)]
+        done: list[Any] = []
+        try:
+            self._repository.transact_all(
+                messages, self._router.publish, done, on_failure=self._keep_or_tell, wait=False
+            )
+        except Exception as error:
+            done += [error] * (len(messages) - len(done))
+        results = iter(done)
+        answers: list[Receipt | Exception] = []
+        for item in encoded:
+            if isinstance(item, Exception):
+                answers.append(item)
+            elif isinstance(result := next(results), Exception):
+                answers.append(result)
+            else:
+                answers.append(self._receipt(item, result))
+        return answers
+
+    def publish_all(self, events: Iterable[object], within: object = None) -> Totals:
+        commit = partial(self._commit_events, joined=self._joined(within))
+        given = duplicates = 0
+        for done in _in_batches(map(self._encode, events), commit):
+            given += len(done)
+            duplicates += done.count(None)
+        return Totals(stored=given - duplicates, duplicates=duplicates)
+
+    def begin_all(
+        self, saga: Saga | str, entities: Iterable[object], within: object = None
+    ) -> list[str]:
+        joined = self._joined(within)
+        name = saga if isinstance(saga, str) else saga.name
+        compiled = self._repository.registry[name].latest
+        if (feature := compiled.saga.entity) is None:
+            raise DefinitionError(f"Saga {name!r} starts on an event. Publish that.")
+
+        def encoded(given: object) -> Message:
+            now = self._repository.clock.now()
+            envelope = given if type(given) is Envelope else None
+            entity = envelope.event if envelope else given
+            if envelope and envelope.id is not None:
+                id = checked_id(envelope.id, "A run's id")
+            else:
+                id = f"{feature.id_prefix}-{uuid7(to_micros(now), randbits(74))}"
+            feature.check(entity)
+            begun: object = Begun(id, entity)
+            if envelope:
+                begun = evolve(envelope, event=begun, source=_BEGIN.source)
+            return encode(compiled.serializer, begun, id, now, _BEGIN, logged=False)
+
+        def work(unit: UnitOfWork, messages: Sequence[Message]) -> list[str]:
+            ids = [message.event.id for message in messages]
+            is_new = len(ids) == 1 or not any(message.identified for message in messages)
+            unit.load([(name, id) for id in ids], new=is_new)
+            for id, message in zip(ids, messages, strict=True):
+                loaded = unit.loaded[name, id]
+                if not loaded.instance.version:
+                    unit.apply(loaded, EventArrived(message), message.event.arrived)
+            return ids
+
+        def commit(messages: list[Message], done: list[str]) -> None:
+            self._repository.transact_all(messages, work, done, within=joined)
+
+        return [id for done in _in_batches(map(encoded, entities), commit) for id in done]
+
+    def _joined(self, within: object) -> Store | None:
+        self._repository.check_open()
+        if within is None:
+            return None
+        store = self._repository.store
+        if not isinstance(store, Joinable):
+            raise StoreError(f"{type(store).__name__} cannot join your transaction.")
+        if isinstance(within, OnLoop):
+            return store.within(within.transaction, within.loop)
+        return store.within(within, None)
+
+    def _encode(self, given: object) -> Message:
+        event = given.event if type(given) is Envelope else given
+        if isinstance(event, _NEVER_EVENTS):
+            name = getattr(event, "__name__", type(event).__name__)
+            raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
+        repository = self._repository
+        try:
+            return encode(
+                repository.registry.events, given, next(self._ids), repository.clock.now()
+            )
+        except Exception as error:
+            reraise_if_interrupt(error)
+            raise
+
+    def _commit_events(
+        self, messages: list[Message], done: list[Deliveries | None], joined: Store | None
+    ) -> None:
+        self._repository.transact_all(
+            messages,
+            self._router.publish,
+            done,
+            on_failure=lambda message, _: self._keep(message, joined),
+            within=joined,
+        )
+
+    def _keep(self, message: Message, joined: Store | None = None) -> list[Deliveries | None]:
+        """The store refuses what the event leads to. A worker will park the instance at fault."""
+        return self._repository.transact(
+            lambda unit: self._router.publish(unit, [message], keep=True), within=joined
+        )
+
+    def _keep_or_tell(self, message: Message, error: StoreError) -> list[Any]:
+        try:
+            return [error] if isinstance(error, LockedError) else self._keep(message)
+        except RefusedError as refusal:
+            return [refusal]
+
+    def _receipt(self, message: Message, deliveries: Deliveries | None) -> Receipt:
+        duplicate = deliveries is None
+        if deliveries is None:
+            deliveries = self._router.duplicate(message)
+        about = message.metadata
+        made = tuple([Delivery(*delivery) for delivery in deliveries])
+        return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
+
+
+def _in_batches(
+    messages: Iterator[Message], commit: Callable[[list[Message], list[R]], None]
+) -> Iterator[list[R]]:
+    """If `messages` raises, those before the error are committed."""
+    total = 0
+    is_full = True
+    while is_full:
+        batch: list[Message] = []
+        done: list[R] = []
+        size = 0
+        is_full = False
+        try:
+            try:
+                for message in messages:
+                    batch.append(message)
+                    size += len(message.event.body)
+                    if is_full := len(batch) == BATCH or size > BATCH_BYTES:
+                        break
+            finally:
+                if batch:
+                    commit(batch, done)
+        except Exception as error:
+            if total or done:
+                error.add_note(f"The {total + len(done):,} items before it are stored.")
+            raise
+        total += len(done)
+        yield done
+
+
+def enveloped(
+    event: object,
+    id: SagaId | None,
+    source: str,
+    time: datetime | None,
+    headers: Mapping[str, str] | None,
+    correlation_id: str | None,
+    causation_id: str | None,
+) -> object:
+    if not (id is not None or source or time or headers or correlation_id or causation_id):
+        return event
+    if isinstance(event, Envelope):
+        raise TypeError("An Envelope carries its own id, source, time and headers.")
+    return Envelope(
+        event,
+        id=id,
+        source=source,
+        time=time,
+        headers=headers,
+        correlation_id=correlation_id,
+        causation_id=causation_id,
+    )

@@ -1,0 +1,194 @@
+"""Load, decide, commit: the one way in which a runner changes its store.
+
+A commit names the revisions that it was decided on. If another writer came first it is refused
+whole, and decided again on what is stored now. So threads and processes share no lock.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import count
+from random import random
+from time import monotonic, sleep
+from typing import TypeVar
+
+from ..engine.registry import Registry
+from ..model.errors import ConflictError, SagaError, StoreError
+from ..model.events import Key
+from ..stores.interface import LockedError, RefusedError, RewoundError, Store
+from ..stores.values import Queue, Row
+from .cache import Cache
+from .clock import Clock, microsecond_clock
+from .observe import Observer, announce
+from .unit_of_work import BATCH_BYTES, UnitOfWork
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_ATTEMPTS_BEFORE_SPLITTING = 2
+_PAUSE_WHEN_DISPLACED = 0.005
+_CONTENDED_FOR = 5.0
+_MOST_CONTENDED = 100
+_LONG_HISTORY = 100
+
+
+class Repository:
+    def __init__(
+        self, registry: Registry, store: Store, clock: Clock, observer: Observer | None
+    ) -> None:
+        self.registry = registry
+        self.store = store
+        self.clock = clock
+        self.now = microsecond_clock(clock)
+        self.observer = observer
+        self.closed = False
+        self.inputs = 0
+        """How many inputs have been committed here."""
+        self.rewinds = 0
+        """How often the store has said that it may have lost commits."""
+        self.contended: dict[Key, float] = {}
+        """Instances over which a race was lost lately, each with the time to forget that."""
+        self.on_news: Callable[[dict[Queue, int]], None] = lambda queues: None
+        """Told of each commit that moves a timer, keeps an event, or adds to the given queues."""
+        self._cache = Cache()
+        self._turn = 0
+        self._pid = os.getpid()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SagaError("This runner is closed.")
+        if os.getpid() != self._pid:
+            raise SagaError("This runner was made before a fork. Make one in each process.")
+
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def transact(
+        self,
+        work: Callable[[UnitOfWork], R],
+        *,
+        wait: bool = True,
+        within: Store | None = None,
+        can_split: bool = False,
+    ) -> R:
+        """Run `work` and commit what it changed, again and again until no other writer is first.
+
+        `within` is the store as part of a user's transaction. With `can_split`, it gives up early,
+        or if the commit grows too large, so that the caller can try smaller ones.
+        """
+        unit = None
+        for attempt in count(1):
+            cache = self._cache
+            unit = UnitOfWork(
+                self.registry,
+                within or self.store,
+                cache,
+                self.now(),
+                previous=unit,
+                is_careful=within is not None,  # A refused commit may cost the user's transaction.
+                max_bytes=BATCH_BYTES if can_split else None,
+            )
+            unit.batch.wait = wait
+            try:
+                result = work(unit)
+                if cache is not self._cache:
+                    raise RewoundError("The store was rewound during this attempt.")
+                if unit.was_displaced:
+                    sleep(_PAUSE_WHEN_DISPLACED)
+                turn = max(self._turn, unit.now)
+                self._turn = turn + len(unit.loaded)
+                rows = unit.commit(turn)
+                break
+            except ConflictError as error:
+                if isinstance(error, RewoundError):
+                    unit.loaded.clear()
+                    if cache is self._cache:
+                        self.rewind()
+                if can_split and attempt >= _ATTEMPTS_BEFORE_SPLITTING:
+                    self._keep_histories(unit, cache, within)
+                    raise
+                sleep(random() * min(max(attempt - 3, 0), 20) / 1000)
+            except (LockedError, RefusedError):
+                self._keep_histories(unit, cache, within)
+                raise
+        assert unit
+        if within is None:
+            unit.keep_in_cache()
+            self.inputs += unit.inputs
+            self._spread_news(unit, rows)
+        else:
+            self._keep_committed_histories(unit, cache, rows)
+        if unit.observations:
+            announce(unit.observations, self.observer)
+        return result
+
+    def transact_all(
+        self,
+        items: Sequence[T],
+        work: Callable[[UnitOfWork, Sequence[T]], list[R]],
+        into: list[R],
+        *,
+        on_failure: Callable[[T, StoreError], list[R]] | None = None,
+        wait: bool = True,
+        within: Store | None = None,
+    ) -> None:
+        """Commit items in order: all together if that works, or else in halves.
+
+        What `work` gives is added to `into` after each commit. `on_failure` is given each single
+        item that the store refuses, or finds locked.
+        """
+        try:
+            into += self.transact(
+                lambda unit: work(unit, items), wait=wait, within=within, can_split=len(items) > 1
+            )
+        except (ConflictError, LockedError, RefusedError) as error:
+            if wait and isinstance(error, LockedError):
+                raise  # The store has waited for as long as it may.
+            if len(items) == 1 and on_failure:
+                into += on_failure(items[0], error)
+            elif len(items) <= 1:
+                raise
+            else:
+                for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                    self.transact_all(
+                        half, work, into, on_failure=on_failure, wait=wait, within=within
+                    )
+
+    def rewind(self) -> None:
+        """The store may have lost its last commits."""
+        self._cache = Cache()
+        self.rewinds += 1
+        self.on_news({})
+
+    def _keep_histories(self, unit: UnitOfWork, cache: Cache, within: Store | None) -> None:
+        """After a failure, so that the next attempt need not read them again."""
+        self._note_contended(unit)
+        for key, loaded in unit.loaded.items() if within is None else ():
+            cache.put(key, loaded.outdated())
+
+    def _keep_committed_histories(
+        self, unit: UnitOfWork, cache: Cache, rows: list[tuple[Row | None, Row]]
+    ) -> None:
+        """A user's transaction may yet be rolled back, so only what others can see is cached."""
+        read = {old.key: old for old, _ in rows if old and old.version > _LONG_HISTORY}
+        for committed in self.store.load(list(read)) if read else ():
+            loaded = unit.loaded[committed.key]
+            if known := loaded.as_of(committed, read[committed.key]):
+                cache.put(committed.key, known)
+
+    def _note_contended(self, unit: UnitOfWork) -> None:
+        until = monotonic() + _CONTENDED_FOR
+        recent = self.contended | dict.fromkeys(unit.contended, until)
+        self.contended = dict(list(recent.items())[-_MOST_CONTENDED:])
+
+    def _spread_news(self, unit: UnitOfWork, rows: list[tuple[Row | None, Row]]) -> None:
+        if unit.contended:
+            self._note_contended(unit)
+        queues: dict[tuple[str, str, bool], int] = {}
+        is_news = bool(unit.batch.kept or unit.batch.routed)
+        for old, row in rows:
+            if row.ready is not None and row.owner is None:
+                queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
+            elif row.due != (old and old.due):
+                is_news = True
+        if queues or is_news:
+            self.on_news({Queue(*queue): ready for queue, ready in queues.items()})

@@ -1,0 +1,138 @@
+"""An instance as a store's row, and back."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from msgspec import DecodeError
+
+from ..engine.change import Change, NeedHistory
+from ..engine.instance import InstanceState, read_progress, read_requirements, write_requirements
+from ..engine.journal import StoredEntry, read_entry
+from ..engine.registry import SagaVersions
+from ..engine.step import query
+from ..model.events import Key
+from ..model.text import to_json
+from ..stores.interface import Instances, Listings
+from ..stores.values import (
+    ACTIVE,
+    COMPLETED,
+    EARLY,
+    GONE,
+    PARKED,
+    RECONCILE,
+    Entry,
+    Query,
+    Row,
+    Span,
+)
+
+T = TypeVar("T")
+
+LARGEST_PAGE = 1000
+
+
+def instance_of(row: Row) -> InstanceState:
+    return InstanceState(
+        row.id,
+        row.version,
+        row.step,
+        row.state,
+        read_progress(row.progress),
+        read_requirements(row.requirements),
+        row.needs,
+        row.held,
+    )
+
+
+def status_of(saga: SagaVersions, instance: InstanceState) -> str:
+    progress = instance.progress
+    if progress.troubles or progress.attention:
+        return PARKED
+    started = instance.requirements.version
+    if progress.ended:
+        return COMPLETED if started and (progress.unsent or not saga.per_event) else GONE
+    return ACTIVE if started or progress.waiting else EARLY
+
+
+def row_of(
+    saga: SagaVersions,
+    instance: InstanceState,
+    old: Row | None,
+    now: int,
+    turn: int,
+    owner: str | None = None,
+    repeatable: bool = False,
+) -> Row:
+    """The row that follows `old`. `turn` is its place, if it has to queue anew."""
+    progress = to_json(instance.progress).decode()
+    ready = None
+    queue = ""
+    delayed = False
+    if work := instance.work:
+        kind, ready = work
+        queue = instance.progress.call if kind == "call" else RECONCILE * (kind == "reconcile")
+        if not (delayed := ready is not None):
+            ready = turn
+    needs = instance.needs if instance.needs > saga.edition else 0
+    if old and old.version == instance.version:
+        status, requirements, changed, due = old.status, old.requirements, old.changed, old.due
+    else:
+        status = status_of(saga, instance)
+        requirements = write_requirements(instance.requirements)
+        changed = now
+        due = instance.due
+    return Row(
+        saga.name,
+        instance.id,
+        old.born if old else now,
+        old.revision + 1 if old else 1,
+        instance.version,
+        status,
+        instance.step,
+        requirements,
+        changed,
+        due,
+        instance.text,
+        instance.held,
+        ready,
+        queue,
+        delayed,
+        needs,
+        progress,
+        owner,
+        repeatable,
+    )
+
+
+def history_of(span: Span, found: list[Entry]) -> dict[int, StoredEntry | None]:
+    """An entry that the store lacks, or that cannot be parsed, is None."""
+    history: dict[int, StoredEntry | None] = dict.fromkeys(range(span.first, span.last + 1))
+    for entry in found:
+        try:
+            history[entry.position] = read_entry(entry.position, entry.doc, entry.event)
+        except DecodeError:
+            continue
+    return history
+
+
+def read(store: Instances, saga: Any, row: Row, function: Callable[[Change], T]) -> T:
+    """Run one of the engine's reading functions on a row, with the history that it asks for.
+
+    `saga` is the row's `SagaVersions`. It may be None, if the function reads no values.
+    """
+    instance = instance_of(row)
+    history: dict[int, StoredEntry | None] = {}
+    while isinstance(answer := query(saga, instance, function, history), NeedHistory):
+        last = min(max(answer.last, answer.first + 3 * len(history) + 3), row.version)
+        span = Span(row.saga, row.id, row.born, answer.first, last)
+        history |= history_of(span, store.journal([span])[0])
+    return answer
+
+
+def scan(store: Listings, query: Query, after: Key | None = None, page: int = 500) -> Iterator[Row]:
+    while rows := store.select(query, page, after):
+        yield from rows
+        if len(rows) < page:
+            return
+        after = rows[-1].key
+        page = min(page * 2, 5000)

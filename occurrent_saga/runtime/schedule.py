@@ -1,0 +1,109 @@
+"""Deciding how much to claim from which queue.
+
+Queues take turns, so no backlog holds up another kind of call, and due retries are not left behind
+new work. A worker claims about as many calls of a kind as it can begin in the next moments.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
+
+from ..engine.reconciling import RECONCILER
+from ..engine.registry import Registry
+from ..model.moments import FOREVER
+from ..stores.values import RECONCILE, Queue, Quota, Work
+from .unit_of_work import BATCH, BATCH_BYTES
+
+ROUND = 0.02
+"""Seconds that claimed calls may wait, so that slow ones keep no work from other workers."""
+_LOCKED_FOR = 0.05
+"""Seconds after which to look again at rows that another transaction had locked."""
+
+
+class Schedule:
+    def __init__(self, registry: Registry, reconcile: bool) -> None:
+        self._registry = registry
+        self._reconcile = reconcile
+        self._heads: dict[Queue, int] = {}
+        """Each queue's earliest `ready`, from the queue that has waited longest for a turn."""
+        self._locked_until: dict[Queue, float] = {}
+        self._terms: dict[Queue, tuple[str, bool]] = {}
+        self.ahead: dict[str, int] = {}
+        """By kind, how many calls one thread gets through in half a round."""
+
+    def kind(self, saga: str, name: str) -> str:
+        """A command's type is one kind in all sagas. A saga's own calls are its alone."""
+        is_own = name == RECONCILER or self._registry.sagas[saga].latest.saga.own_handlers
+        return f"{saga} {name}" if is_own else name
+
+    def learn(self, heads: Mapping[Queue, int]) -> None:
+        for queue, ready in sorted(heads.items(), key=lambda head: head[1]):
+            if queue not in self._heads and (self._reconcile or queue.name != RECONCILE):
+                self._heads[queue] = ready
+            elif queue in self._heads:
+                self._heads[queue] = min(ready, self._heads[queue])
+
+    def quotas(self, now: int, budget: float, room: Callable[[str], int]) -> list[Quota]:
+        """`room` says how many more calls of a kind the worker can take."""
+        wanted = [
+            (queue, size)
+            for queue, ready in self._heads.items()
+            if (not queue.delayed or ready <= now) and (size := room(self._terms_of(queue)[0])) > 0
+        ]
+        left = int(min(budget, BATCH))
+        quotas = []
+        for served, (queue, size) in enumerate(wanted):
+            share = -(-left // (len(wanted) - served))
+            if limit := min(size, share):
+                until = now if queue.delayed else FOREVER
+                quotas.append(Quota(queue, limit, until, self._terms_of(queue)[1]))
+                left -= limit
+        return quotas
+
+    def polled(self, quotas: list[Quota], work: Work) -> None:
+        """The queues that had their turn go to the back."""
+        served = [quota.queue for quota in quotas]
+        waiting = {
+            it: work.queues[it] for it in self._heads if it in work.queues and it not in served
+        }
+        self._heads = waiting
+        if not work.queues:
+            return
+        self.learn({queue: ready for queue, ready in work.queues.items() if queue not in served})
+        self._heads |= {queue: work.queues[queue] for queue in served if queue in work.queues}
+        if not work.claims:  # Whatever is ready there could not be claimed, so it is locked.
+            stuck = (
+                it.queue for it in quotas if self._heads.get(it.queue, FOREVER + 1) <= it.until
+            )
+            self._locked_until |= dict.fromkeys(stuck, monotonic() + _LOCKED_FOR)
+
+    def next_ready(self, now: int, room: Callable[[str], int] | None = None) -> int | None:
+        """When there is next something to claim. With `room`, only among the kinds that have it."""
+        times = []
+        for queue, ready in self._heads.items():
+            if room is None or room(self._terms_of(queue)[0]) > 0:
+                locked_for = self._locked_until.get(queue, 0) - monotonic()
+                earliest = now + max(int(locked_for * 10**6), 0)
+                times.append(max(ready, earliest) if queue.delayed else earliest)
+        return min(times, default=None)
+
+    def measure(self, calls: Iterable[tuple[str, float, int]]) -> None:
+        """Learn from the kinds, durations and sizes of some calls."""
+        totals: dict[str, list[float]] = {}
+        for kind, seconds, size in calls:
+            total = totals.get(kind) or totals.setdefault(kind, [0, 0, 0])
+            total[0] += 1
+            total[1] += seconds
+            total[2] += size
+        for kind, (count, seconds, size_sum) in totals.items():
+            in_time = ROUND / 2 * count / (seconds or 1e-9)
+            self.ahead[kind] = int(min(in_time, BATCH_BYTES * count / (size_sum or 1), BATCH))
+
+    def _terms_of(self, queue: Queue) -> tuple[str, bool]:
+        """Its kind of call, and whether this runner makes those without storing the intent."""
+        if queue not in self._terms:
+            versions = self._registry.sagas[queue.saga].versions.values()
+            handlers = [compiled.handler_named(queue.name) for compiled in versions]
+            name = RECONCILER if queue.name == RECONCILE else queue.name
+            repeatable = bool(name) and all(not handler.once for handler in handlers if handler)
+            self._terms[queue] = self.kind(queue.saga, name), repeatable and any(handlers)
+        return self._terms[queue]

@@ -1,0 +1,292 @@
+"""One attempt at one commit: load instances, give them to the engine, and store what changed."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from ..engine.change import Change, NeedHistory, Refusal
+from ..engine.inputs import Input
+from ..engine.instance import EMPTY, InstanceState
+from ..engine.observations import Observation
+from ..engine.registry import Registry
+from ..engine.step import step
+from ..model.errors import ConflictError
+from ..model.events import Key
+from ..stores.interface import RefusedError, Store
+from ..stores.values import Batch, Entry, Row, Span
+from .cache import BYTES_PER_ENTRY, HISTORY_BYTES, Cache, Loaded
+from .rows import LARGEST_PAGE, history_of, instance_of, row_of
+
+BATCH = 1000
+"""The most events, timers or outcomes in one commit."""
+BATCH_BYTES = 16 * 2**20
+"""The most that a commit reads or writes, unless it is for a single item."""
+
+
+class UnitOfWork:
+    """Nothing is locked while it decides. Its commit fails if what it read has changed since."""
+
+    __slots__ = (
+        "_cache",
+        "_claims",
+        "_max_bytes",
+        "_previous",
+        "_registry",
+        "_size",
+        "batch",
+        "contended",
+        "inputs",
+        "is_careful",
+        "is_retry",
+        "loaded",
+        "now",
+        "observations",
+        "store",
+        "was_displaced",
+    )
+
+    def __init__(
+        self,
+        registry: Registry,
+        store: Store,
+        cache: Cache,
+        now: int,
+        previous: "UnitOfWork | None",
+        *,
+        is_careful: bool,
+        max_bytes: int | None,
+    ) -> None:
+        """`previous` is the attempt that lost a race, if this is not the first."""
+        self._registry = registry
+        self._cache = cache
+        self._previous = previous
+        self._max_bytes = max_bytes
+        self._size = 0
+        self._claims: dict[Key, tuple[str | None, bool]] = {}
+        self.store = store
+        self.now = now
+        self.is_retry = previous is not None
+        self.is_careful = is_careful or previous is not None
+        """Whether to look everything up first, and not to leave it to the commit to object."""
+        self.batch = Batch()
+        self.loaded: dict[Key, Loaded] = {}
+        self.observations: list[Observation] = []
+        self.inputs = 0
+        """How many inputs sagas have been given."""
+        self.contended: Collection[Key] = ()
+        """The instances that another writer changed during the previous attempt."""
+        self.was_displaced = False
+        """Whether another writer reserved one of them."""
+
+    def load(
+        self,
+        keys: Iterable[Key],
+        *,
+        fresh: bool = False,
+        new: bool = False,
+        revisions: Mapping[Key, tuple[int, int]] = EMPTY,
+    ) -> None:
+        """Fill `loaded`. An instance that is not stored has no `row`.
+
+        With `fresh`, no cached copy is trusted. With `new`, one that is not cached is expected not
+        to exist. `revisions` has the births and revisions that the store has just reported.
+        """
+        loaded = self.loaded
+        take = self._cache.take
+        earlier = self._previous.loaded if self._previous else EMPTY
+        trusting = not (fresh or self.is_careful)
+        wanted: dict[Key, Loaded | None] = {}
+        for key in keys:
+            if key in loaded or key in wanted:
+                continue
+            cached = earlier[key].outdated() if key in earlier else take(key)
+            if cached and cached.row and trusting and not cached.is_outdated:
+                if key in revisions:
+                    cached.is_fresh = revisions[key] == (cached.row.born, cached.row.revision)
+                if cached.is_fresh or key not in revisions:
+                    loaded[key] = cached
+                    continue
+            if new and trusting and not cached:
+                loaded[key] = self._absent(key)
+            else:
+                wanted[key] = cached
+        if wanted:
+            self._fetch(wanted)
+
+    def _fetch(self, wanted: dict[Key, Loaded | None]) -> None:
+        rows = self.store.load(list(wanted), self._max_bytes)
+        if self._previous:
+            rows = self._after_lost_race(rows, self._previous)
+        for row in rows:
+            key = row.saga, row.id
+            if cached := wanted.pop(key):
+                self.loaded[key] = cached.updated(row)
+            else:
+                instance = instance_of(row)
+                saga = self._registry.sagas[row.saga]
+                self.loaded[key] = Loaded(saga, row, instance, instance, {})
+        for key in wanted:
+            self.loaded[key] = self._absent(key)
+
+    def _absent(self, key: Key) -> Loaded:
+        instance = InstanceState(key[1])
+        return Loaded(self._registry.sagas[key[0]], None, instance, instance, {})
+
+    def _after_lost_race(self, rows: list[Row], previous: "UnitOfWork") -> list[Row]:
+        """Reserve the rows over which this has lost twice, so that a busy writer cannot starve it.
+
+        A writer that lost only to a reservation makes none itself, so two never displace each other
+        for ever.
+        """
+        changed = []
+        for row in rows:
+            before = previous.loaded.get(row.key)
+            if before and before.row and before.row.revision != row.revision:
+                if (before.row.version, before.row.progress) == (row.version, row.progress):
+                    self.was_displaced = True
+                else:
+                    changed.append(row.key)
+        self.contended = {*self.contended, *changed}
+        if again := [key for key in changed if key in previous.contended]:
+            return [row for row in rows if row.key not in again] + self.store.reserve(again)
+        return rows
+
+    def step(self, loaded: Loaded, input: Input, now: int) -> Change | Refusal:
+        """Give the engine an input, and whatever history it asks for."""
+        change = step(loaded.saga, loaded.instance, input, now, loaded.history)
+        while type(change) is NeedHistory:
+            if not loaded.saga.latest.saga.memory:  # A reaction may have changed it in place.
+                loaded.instance = loaded.instance.without_state()
+            self.read_ahead([(loaded, change.first, change.last)])
+            change = step(loaded.saga, loaded.instance, input, now, loaded.history)
+        if not isinstance(change, Change):
+            assert isinstance(change, Refusal)
+            loaded.instance = loaded.instance.without_state()
+            return change
+        loaded.instance = instance = change.instance
+        if change.entries:
+            born = loaded.row.born if loaded.row else self.now
+            name = loaded.saga.name
+            for stored in change.entries:
+                event = stored.event if stored.logged else None
+                entry = Entry(name, instance.id, born, stored.position, stored.text, event)
+                self.batch.entries.append(entry)
+                loaded.history[stored.position] = stored
+                size = len(stored.text) + BYTES_PER_ENTRY
+                body = len(event.body) + BYTES_PER_ENTRY if event else 0
+                loaded.history_bytes += size + body
+                if loaded.saga.latest.saga.memory:
+                    loaded.event_bytes += body
+                self._size += size
+            self.inputs += len(change.applied)
+            if self._max_bytes and self._size > self._max_bytes:
+                raise RefusedError("The batch is too large for one commit.")
+        if change.observations:
+            self.observations += change.observations
+        return change
+
+    def apply(self, loaded: Loaded, input: Input, now: int) -> Change:
+        """For an input that is never refused."""
+        change = self.step(loaded, input, now)
+        assert type(change) is Change
+        return change
+
+    def read_ahead(self, wanted: Sequence[tuple[Loaded, int, int]]) -> None:
+        """Fetch parts of many journals in one request, each from one position to another."""
+        spans = []
+        for loaded, first, last in wanted:
+            assert loaded.row
+            last = min(max(last, first + loaded.page - 1), loaded.row.version)
+            spans.append(Span(loaded.row.saga, loaded.row.id, loaded.row.born, first, last))
+        pages = self.store.journal(spans) if spans else []
+        for (loaded, _, _), span, page in zip(wanted, spans, pages, strict=True):
+            if len(page) <= span.last - span.first and loaded.row:
+                self._verify([loaded.row])  # It may have been removed since it was read.
+            loaded.history |= history_of(span, page)
+            bodies = sum([len(it.event.body) + BYTES_PER_ENTRY for it in page if it.event])
+            size = bodies + sum([len(entry.doc) + BYTES_PER_ENTRY for entry in page])
+            loaded.history_bytes += size
+            if loaded.saga.latest.saga.memory:
+                loaded.event_bytes += bodies
+            fitting = HISTORY_BYTES * len(page) // (size or 1)
+            loaded.page = max(min(4 * loaded.page, LARGEST_PAGE, fitting), 1)
+
+    def discard(self) -> None:
+        """Leave the commit with nothing to store."""
+        self.loaded.clear()
+        self.observations.clear()
+        self.batch = Batch()
+
+    def write_claim(self, key: Key, owner: str | None, repeatable: bool) -> None:
+        """Write an instance as the work of `batch.worker`, which keeps it or gives it up."""
+        self._claims[key] = owner, repeatable
+
+    def commit(self, turn: int) -> list[tuple[Row | None, Row]]:
+        """Gives each row that was written, after the one it replaced.
+
+        `turn` is the first of the places to give to the instances that queue anew.
+        """
+        batch = self.batch
+        written = []
+        unverified = []
+        removed = set()
+        for key, loaded in self.loaded.items():
+            instance = loaded.instance
+            stored = loaded.stored
+            old = loaded.row
+            claim = self._claims.get(key)
+            is_same = instance.version == stored.version and instance.progress is stored.progress
+            if is_same and instance.needs == stored.needs and not claim:
+                if old and not loaded.is_fresh:
+                    unverified.append(old)
+                continue
+            if claim:
+                row = row_of(loaded.saga, instance, old, self.now, turn, *claim)
+            else:
+                row = row_of(loaded.saga, instance, old, self.now, turn)
+            turn += 1
+            # Only work that has been done sends an instance to the back of its queue.
+            if old and (is_same or not claim) and _is_queued(old) and _is_queued(row):
+                row = replace(row, ready=old.ready)
+            written.append((loaded, row))
+            if loaded.saga.per_event and instance.is_done and not instance.progress.audited:
+                removed.add(key)  # An instance for one event goes once its commands have left.
+                batch.removed += [row] if old else []
+            elif claim:
+                batch.worked.append(row)
+            elif old:
+                batch.changed.append(row)
+            else:
+                batch.created.append(row)
+        if unverified:
+            self._verify(unverified)
+        if written or batch.events or batch.routed or batch.kept:
+            batch.durable = batch.durable or bool(batch.events or batch.entries or batch.kept)
+            if removed:
+                batch.entries = [it for it in batch.entries if (it.saga, it.id) not in removed]
+            self.store.commit(batch)
+        rows = []
+        for loaded, row in written:
+            rows.append((loaded.row, row))
+            loaded.row = row
+        return rows
+
+    def _verify(self, rows: list[Row]) -> None:
+        """An answer from a cached copy must be as true as one that was written."""
+        found = {(it.key, it.born, it.revision) for it in self.store.load([it.key for it in rows])}
+        if any((row.key, row.born, row.revision) not in found for row in rows):
+            raise ConflictError("Another writer changed an instance.")
+
+    def keep_in_cache(self) -> None:
+        """After the commit."""
+        put = self._cache.put
+        for key, loaded in self.loaded.items():
+            progress = loaded.instance.progress
+            if progress.unsent or not progress.ended:
+                loaded.stored = loaded.instance
+                loaded.trim()
+                put(key, loaded)
+
+
+def _is_queued(row: Row) -> bool:
+    return row.ready is not None and not row.delayed

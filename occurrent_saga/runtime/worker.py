@@ -1,0 +1,438 @@
+"""The loop under `run_pending`, the background thread and `AsyncRunner`.
+
+Each turn stores the outcomes that are in, routes kept events, fires the timers that are due, claims
+what is ready, and begins those calls: in this thread, or in the pool. However a run ends, running
+calls finish, and every claim is given up.
+"""
+
+from collections import Counter, deque
+from contextlib import suppress
+from math import inf
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+from attrs import frozen
+
+from ..engine.inputs import CallEnded, Ending
+from ..model.errors import StoreError
+from ..model.moments import FOREVER
+from ..stores.values import Query, Queue, Work
+from .claims import Claims, Job
+from .executor import Control, Executor
+from .interrupts import CtrlC
+from .kept import KeptEvents
+from .observe import log
+from .pool import Pool
+from .repository import Repository
+from .routing import Router
+from .schedule import ROUND, Schedule
+from .timers import TimerHolds, Timers
+from .unit_of_work import BATCH
+
+CHAIN = 10_000
+"""Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
+_PER_BACKLOG = 100
+_CHECK_INTERVAL = 0.05
+"""Seconds between looks at the clock and at other processes' commits, while idle."""
+_LONGEST_SLEEP = 0.5
+_TURNS_WHILE_OTHERS_WAIT = 8
+"""Commits through which instances may keep their claims while others wait."""
+_UNMEASURED = 16
+"""How many calls of a kind one thread claims before it knows how long they take."""
+_NO_WORK = Work([], {}, None)
+
+
+@frozen
+class Services:
+    """What the workers of one runner share."""
+
+    repository: Repository
+    router: Router
+    executor: Executor
+    pool: Pool[Job]
+    holds: TimerHolds
+    reconcile: bool
+
+
+class Worker:
+    """It serves one run at a time, and keeps its place among the store's workers between runs."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._repository = repository = services.repository
+        self._scope = {name: saga.edition for name, saga in repository.registry.sagas.items()}
+        self._claims = Claims(repository, services.router, services.reconcile)
+        self._schedule = Schedule(repository.registry, services.reconcile)
+        self._kept = KeptEvents(repository, services.router)
+        self._timers = Timers(repository)
+        self._to_call: deque[Job] = deque()
+        self._ended: deque[Job] = deque()
+        """The jobs that have an outcome. The pool's threads add to it."""
+        self._to_store: list[Job] = []
+        self._in_pool = 0
+        self._errors: deque[BaseException] = deque()
+        self._news: deque[dict[Queue, int]] = deque(maxlen=100)
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._was_cut_short = False
+
+    @property
+    def has_unstored(self) -> bool:
+        return bool(self._to_store or self._ended or self._claims.postponed)
+
+    def tell(self, queues: dict[Queue, int]) -> None:
+        """A commit in this process has made work. Any thread may call this."""
+        self._news.append(queues)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._alarm.empty():
+            self._alarm.put(None)
+
+    def run_pending(
+        self, control: Control, *, pooled: bool, limit: int | None, timers: bool
+    ) -> int | None:
+        """Work until nothing is ready, and give the time at which something will be."""
+        self._begin(control, pooled=pooled, limit=limit, timers=timers)
+        try:
+            is_drained = self._drain()
+            self._end()
+            if not is_drained:
+                self._poll(budget=0)
+            self._ctrl_c.restore()
+        except BaseException:
+            self._ctrl_c.restore()
+            with suppress(StoreError):  # The next run, or `close`, tries again.
+                self._recover()
+            raise
+        if self._ctrl_c.pressed:
+            raise KeyboardInterrupt
+        return self._next_wake(self._schedule.next_ready(self._repository.now()))
+
+    def run_forever(self, control: Control) -> None:
+        self._begin(control, pooled=True, limit=None, timers=True)
+        pause = 0.0
+        while not control.stopping:
+            try:
+                if self._was_cut_short:
+                    self._recover()
+                    self._was_cut_short = False
+                changes = self._repository.store.changes()
+                if not self._turn():
+                    self._sleep(changes)
+                pause = 0.0
+            except (Exception, SystemExit) as error:
+                pause = min(pause * 2 or 0.05, 5)
+                trace = not isinstance(error, StoreError)
+                log.error("Work waits for %g s: %s", pause, error, exc_info=trace)
+                self._hand_back()
+                self._wait(pause)
+        try:
+            self._end()
+        except StoreError as error:
+            log.error("Some outcomes are not stored yet: %s", error)
+
+    def close(self) -> None:
+        """Store what earlier runs could not, and give up all claims."""
+        try:
+            self._to_store += [*self._ended, *self._claims.postponed]
+            self._ended.clear()
+            self._claims.postponed = []
+            self._claims.advance(self._to_store, False, [], wait=True)
+        finally:
+            self._claims.leave()
+
+    def _begin(self, control: Control, *, pooled: bool, limit: int | None, timers: bool) -> None:
+        self._control = control
+        self._pooled = pooled
+        self._budget = inf if limit is None else limit
+        self._fires_timers = timers
+        self._ctrl_c = CtrlC(control.stop)
+        self._outlook = _NO_WORK
+        self._polled = -inf
+        self._polled_at = -FOREVER
+        """When the store was last polled: by `monotonic`, and by the runner's clock."""
+        self._complete_until = -FOREVER
+        """No event that arrived by this time is still to be routed, so timers up to it may fire."""
+        self._crowded_turns = 0
+        control.wake = self.wake
+
+    def _drain(self) -> bool:
+        """False if it was stopped, or came to a limit, before nothing was ready."""
+        repository = self._repository
+        if self._was_cut_short:
+            self._recover()
+        self._was_cut_short = True
+        began = repository.inputs
+        allowance = None
+        if self._budget < inf:
+            allowance = inf
+            self._poll(budget=0)  # So that due timers get their share of the budget.
+        while not self._control.stopping and (self._budget > 0 or self._to_call or self._in_pool):
+            if not self._turn():
+                now = repository.now()
+                if not self._in_pool and (self._schedule.next_ready(now) or inf) > now:
+                    return True
+                self._sleep()
+            if allowance is None and repository.inputs > began:
+                allowance = CHAIN + _PER_BACKLOG * (repository.inputs - began + self._backlog())
+            if allowance and repository.inputs - began >= allowance:
+                break
+        return False
+
+    def _end(self) -> None:
+        self._hand_back()
+        self._budget = 0
+        while self._in_pool > len(self._ended) and not self._control.abandoned:
+            self._wait(_CHECK_INTERVAL)
+            with suppress(StoreError):  # Tried again below, when the last call has ended.
+                self._store_outcomes()
+        self._store_outcomes()
+        self._was_cut_short = False
+
+    def _recover(self) -> None:
+        """An exception may have come at any point, so trust only the jobs that have an outcome."""
+        budget = self._budget
+        if self._in_pool:
+            self._end()
+        self._to_call.clear()
+        self._budget = 0
+        self._to_store = [job for job in self._claims.held.values() if job.outcome]
+        self._ended.clear()
+        self._claims.postponed = []
+        self._claims.keep_only(self._to_store)
+        try:
+            self._store_outcomes()
+            self._claims.release_unknown()
+        finally:
+            self._budget = budget
+
+    def _turn(self) -> bool:
+        """False if there is nothing to do until something wakes the worker or falls due."""
+        if self._errors:
+            raise self._errors.popleft()
+        if self._in_pool:
+            self._hand_back(waited=5 * ROUND)
+        busy = self._store_outcomes()
+        if self._outlook.kept or self._kept.is_waiting:
+            self._route_kept()
+        self._fire_timers()
+        if self._has_reason_to_poll():
+            busy |= self._poll(self._budget)
+        if self._to_call and self._pooled:
+            self._in_pool += len(self._to_call)
+            self._services.pool.submit(self._to_call, self._call_in_pool)
+            self._to_call.clear()
+        elif self._to_call:
+            self._call_here()
+            return True
+        return busy or self._has_work_now()
+
+    def _has_work_now(self) -> bool:
+        if self._budget <= 0:
+            return False
+        now = self._repository.now()
+        due = self._next_due()
+        ready = self._schedule.next_ready(now, self._room)
+        is_due = (due is not None and due <= now) or (ready is not None and ready <= now)
+        return is_due or bool(self._outlook.kept and self._kept.is_due(self._outlook.kept))
+
+    def _has_reason_to_poll(self) -> bool:
+        return bool(self._news) or monotonic() - self._polled > ROUND or self._has_work_now()
+
+    def _poll(self, budget: float) -> bool:
+        """Claim what there is room for, and learn what is left. True if it claimed any."""
+        while self._news:
+            self._schedule.learn(self._news.popleft())
+        now = self._repository.now()
+        quotas = self._schedule.quotas(now, budget, self._room)
+        self._polled = monotonic()
+        jobs, self._outlook = self._claims.poll(self._scope, quotas)
+        self._schedule.polled(quotas, self._outlook)
+        self._polled_at = now
+        if not self._outlook.kept:
+            self._complete_until = now
+        if not jobs:
+            return False
+        self._to_store += jobs
+        self._advance(keep=True, first=True)
+        return True
+
+    def _room(self, kind: str) -> int:
+        """How many more calls of a kind to claim."""
+        pool = self._services.pool
+        if self._pooled:
+            return pool.room(kind, min(self._schedule.ahead.get(kind, 0) * pool.size, BATCH))
+        waiting = Counter([job.kind for job in self._to_call])[kind] if self._to_call else 0
+        return min(
+            max(self._schedule.ahead.get(kind, _UNMEASURED), 1) - waiting,
+            BATCH - len(self._to_call),
+        )
+
+    def _route_kept(self) -> None:
+        sagas = self._outlook.kept
+        complete_until = FOREVER
+        if self._kept.is_due(sagas):
+            complete_until = self._kept.route(sagas)
+            self._polled = -inf
+        self._complete_until = min(self._polled_at, complete_until)
+
+    def _next_due(self) -> int | None:
+        due = self._outlook.due
+        if due is None or not self._fires_timers or due > self._services.holds.allowed_until():
+            return None
+        return self._timers.next_due(due)
+
+    def _fire_timers(self) -> None:
+        earliest = self._outlook.due
+        due = self._next_due()
+        if earliest is None or due is None or due > self._complete_until or self._budget <= 0:
+            return
+        until = min(self._complete_until, self._services.holds.allowed_until())
+        scope = {name: it for name, it in self._scope.items() if name not in self._kept.blocked}
+        locked = {key for keys in self._kept.locked.values() for key in keys}
+        limit = int(min(BATCH, self._budget))
+        self._budget -= self._timers.fire(earliest, scope, until, limit, locked)
+        self._polled = -inf
+
+    def _call_here(self) -> None:
+        """One round of calls. Once its time is up, only kinds that have had no turn get one."""
+        self._ctrl_c.defer()
+        end = monotonic() + ROUND
+        is_late = False
+        served = set()
+        for _ in range(len(self._to_call)):
+            job = self._to_call.popleft()
+            assert job.call
+            if is_late and job.kind in served:
+                self._give_up(job)
+                continue
+            served.add(job.kind)
+            if job.call.needs_intent:  # A crash during this call must cast doubt on no other.
+                self._store_outcomes()
+            is_late = self._call(job, Exception) > end
+            if job.call.needs_intent:
+                self._store_outcomes()
+
+    def _call_in_pool(self, job: Job) -> None:
+        try:
+            self._call(job, BaseException)
+        except BaseException as error:
+            self._errors.append(error)
+        self.wake()
+
+    def _call(self, job: Job, faults: type[BaseException]) -> float:
+        """Make a job's call if it is still wanted, and give the time at which that ended."""
+        call = job.call
+        assert call
+        began = monotonic()
+        ending = Ending.NOT_STARTED
+        try:
+            is_allowed = not self._control.stopping and self._claims.holds(job)
+            if is_allowed and (not call.needs_intent or self._claims.record_intent(job)):
+                ending = Ending.INTERRUPTED
+                job.outcome = self._services.executor.perform(call, self._control, faults)
+                job.seconds = monotonic() - began
+        finally:
+            job.outcome = job.outcome or CallEnded(call, ending)
+            self._ended.append(job)
+        return began + job.seconds
+
+    def _hand_back(self, waited: float = 0) -> None:
+        """Give up the claims of the calls that have not begun, if they have waited that long."""
+        if self._in_pool:
+            for job in self._services.pool.withdraw(self._call_in_pool, waited):
+                self._schedule.ahead[job.kind] = 0
+                self._in_pool -= 1
+                self._give_up(job)
+        while self._to_call and not waited:
+            self._give_up(self._to_call.popleft())
+
+    def _give_up(self, job: Job) -> None:
+        assert job.call
+        job.outcome = CallEnded(job.call, Ending.NOT_STARTED)
+        self._to_store.append(job)
+        self._budget += 1
+
+    def _store_outcomes(self) -> bool:
+        """True if there were any."""
+        if ended := [self._ended.popleft() for _ in range(len(self._ended))]:
+            self._to_store += ended
+            self._in_pool -= len(ended) if self._pooled else 0
+            self._schedule.measure(
+                [
+                    (job.kind, job.seconds, len(job.call.outgoing.effect.issue))
+                    for job in ended
+                    if job.seconds and job.call
+                ]
+            )
+        if self._claims.postponed:
+            self._to_store += self._claims.take_postponed()
+        if not self._to_store:
+            return False
+        # An instance keeps its claim for its next call, but not for long while others wait.
+        now = self._repository.now()
+        self._crowded_turns += (self._schedule.next_ready(now) or inf) <= now
+        if is_crowded := self._crowded_turns > _TURNS_WHILE_OTHERS_WAIT:
+            self._crowded_turns = 0
+        can_go_on = not self._control.stopping and self._budget >= len(self._to_store)
+        self._advance(keep=can_go_on and not is_crowded, first=False)
+        return True
+
+    def _advance(self, *, keep: bool, first: bool) -> None:
+        """With `first`, the calls that follow go ahead of those that wait."""
+        jobs: list[Job] = []
+        try:
+            self._claims.advance(self._to_store, keep, jobs)
+        finally:
+            for job in jobs:
+                assert job.call
+                job.kind = self._schedule.kind(job.key[0], job.call.name)
+            self._budget -= len(jobs)
+            if first:
+                self._to_call.extendleft(reversed(jobs))
+            else:
+                self._to_call.extend(jobs)
+
+    def _next_wake(self, ready: int | None) -> int | None:
+        now = self._repository.now()
+        times = [time for time in (ready, self._next_due()) if time is not None]
+        if self._claims.postponed or set(self._outlook.kept) - self._kept.blocked:
+            is_due = self._kept.is_due(self._outlook.kept)
+            times.append(now if is_due else now + int(_CHECK_INTERVAL * 10**6))
+        return max(min(times), now) if times else None
+
+    def _backlog(self) -> int:
+        """Roughly how much work there is. The store is only asked if it has hinted at some."""
+        store = self._repository.store
+        now = self._repository.now()
+        total = sum([job.unsent for job in self._claims.held.values()])
+        if (self._schedule.next_ready(now) or inf) <= now:
+            total += store.count(Query(ready_by=FOREVER))
+        if (self._next_due() or inf) <= now:
+            total += store.count(Query(due_by=now))
+        if self._outlook.kept:
+            total += sum(store.count_kept().values())
+        return total
+
+    def _sleep(self, changes: int | None = None) -> None:
+        """Until something wakes the worker or falls due, or another process has committed."""
+        repository = self._repository
+        end = monotonic() + (5 * ROUND if self._in_pool else _LONGEST_SLEEP)
+        wake = None
+        if self._budget > 0:
+            wake = self._next_wake(self._schedule.next_ready(repository.now(), self._room))
+        while changes is None or changes == repository.store.changes():
+            left = min(end - monotonic(), inf if wake is None else (wake - repository.now()) / 1e6)
+            if left <= 0 or self._control.stopping:
+                break
+            if self._wait(min(left, _CHECK_INTERVAL)):
+                return
+        self._polled = -inf
+
+    def _wait(self, seconds: float) -> bool:
+        """True if it was woken."""
+        try:
+            self._alarm.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
