@@ -153,6 +153,20 @@ def test_a_long_chain_of_narrow_guards_is_reached():
     assert explore(chain.build(), runs=150).missed_steps == ()
 
 
+def test_guards_on_small_numbers_are_met():
+    """From Python 3.14, only a function's first is sure to be among its constants."""
+    locked = (
+        steps()
+        .step("first", on(Approved, then=NEXT, only_if=lambda e, _: e.level > 9 and e.level == 173))
+        .step(
+            "second", on(Approved, then=NEXT, only_if=lambda e, _: e.level > 9 and e.level == 211)
+        )
+        .step("third", on(Approved, then=NEXT, only_if=lambda e, _: e.level > 9 and e.level == 255))
+        .step("open", timeout(after=HOUR, then=END))
+    )
+    assert explore(locked.build(), runs=150).missed_steps == ()
+
+
 def test_a_core_state_with_no_timer_can_wait_forever():
     assert explore(core().build(), runs=5).waits_forever == ("Order",)
 

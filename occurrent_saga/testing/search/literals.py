@@ -1,5 +1,6 @@
 """The constants in a saga's own code. A guard on "express" or 10_000 is seldom met by chance."""
 
+import dis
 import gc
 from collections import deque
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from ...model.saga import Saga
 from ..values import fields
 
 _KINDS = (str, int, float, Decimal, timedelta)
-_CONTAINERS = (list, tuple, set, frozenset, dict)
+_CONTAINERS = (list, tuple, set, frozenset, dict, slice)
+_INLINE_LOADS = ("LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _MOST_OBJECTS = 50_000
 
 
@@ -46,7 +48,7 @@ def _parts(value: Any, package: str) -> Iterator[tuple[Any, str]]:
         if home != _package(Saga):
             package = home
             for code in _codes(value.__code__):
-                parts += [*code.co_consts, *map(value.__globals__.get, code.co_names)]
+                parts += [*_constants(code), *map(value.__globals__.get, code.co_names)]
     elif isinstance(value, type):
         if _package(value) == package != _package(Saga) and not issubclass(value, Enum):
             parts = [it for name, it in vars(value).items() if not name.startswith("_")]
@@ -68,6 +70,14 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _codes(inner)
+
+
+def _constants(code: CodeType) -> Iterator[Any]:
+    """From Python 3.14, the commonest are part of an instruction, and not in `co_consts`."""
+    yield from code.co_consts
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in _INLINE_LOADS:
+            yield instruction.argval
 
 
 def _package(value: object) -> str:
