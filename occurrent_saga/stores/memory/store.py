@@ -4,7 +4,7 @@ A write first checks all that can refuse it, and then runs as one action that ca
 again. If an exception interrupts that action, the next call to the store finishes it.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -41,8 +41,10 @@ from ..values import (
 )
 from .index import TimeIndex
 
+K = TypeVar("K")
 T = TypeVar("T")
 
+_GENERATION = attrgetter("generation")
 _POSITION = attrgetter("position")
 _READY = attrgetter("ready")
 
@@ -72,7 +74,8 @@ class MemoryStore:
         """The rows that have work, and no live owner."""
         self._timers = TimeIndex[str]()
 
-        self._editions: dict[int, Edition] = {}
+        self._editions: list[Edition] = []
+        """In order of generation."""
         self._workers: set[str] = set()
 
     def _write(self, action: Callable[[], T]) -> T:
@@ -99,7 +102,8 @@ class MemoryStore:
             self._write(partial(self._apply, batch, events, rows, len(self._log), self._last_kept))
 
     def _check_conditions(self, batch: Batch) -> None:
-        if batch.generation is not None and max(self._editions, default=0) > batch.generation:
+        latest = self._editions[-1].generation if self._editions else 0
+        if batch.generation is not None and latest > batch.generation:
             raise ConflictError("An edition was registered since this batch was decided.")
         if self._kept and not self._kept.keys().isdisjoint(batch.none_kept_for):
             raise ConflictError("An earlier event is kept for a saga of this batch.")
@@ -155,7 +159,7 @@ class MemoryStore:
         self._changes += 1
 
     def _append_events(self, events: dict[Key, Event], last_logged: int) -> None:
-        self._events.update(events)
+        self._events |= events
         self._log[last_logged:] = events
         for position, event in enumerate(events.values(), last_logged + 1):
             if event.correlation:
@@ -173,7 +177,7 @@ class MemoryStore:
             _discard_nested(self._kept_for, kept.event.key, kept.position)
 
     def _put(self, rows: dict[Key, Row]) -> None:
-        self._rows.update(rows)
+        self._rows |= rows
         for key, row in rows.items():
             if row.due is None:
                 self._timers.discard(key)
@@ -316,7 +320,7 @@ class MemoryStore:
         return claims
 
     def _put_claimed(self, rows: dict[Key, Row]) -> None:
-        self._rows.update(rows)
+        self._rows |= rows
         self._claimed.update(rows)
         for key in rows:
             self._queues.discard(key)
@@ -405,13 +409,13 @@ class MemoryStore:
 
     def editions(self) -> list[Edition]:
         with self._lock:
-            return [edition for _, edition in sorted(self._editions.items())]
+            return list(self._editions)
 
     def register(self, edition: Edition) -> None:
         with self._lock:
-            if edition.generation in self._editions:
+            if edition.generation in map(_GENERATION, self._editions):
                 raise ConflictError("Another writer registered an edition first.")
-            self._editions[edition.generation] = edition
+            insort(self._editions, edition, key=_GENERATION)
 
     # Upkeep
 
@@ -469,9 +473,6 @@ class MemoryStore:
 
     def close(self) -> None:
         pass
-
-
-K = TypeVar("K")
 
 
 def _discard_nested(outer: dict[K, dict[int, T]], key: K, position: int) -> None:

@@ -54,6 +54,10 @@ class Connection(psycopg.Connection[Any]):
     is_shared: bool
     """Whether a pooler stands between it and the server."""
 
+    # A finaliser that is written in Python would swallow a signal handler's exception. That of
+    # psycopg only warns, so a built-in that does nothing takes its place.
+    __del__ = tuple  # type: ignore[assignment]
+
     def configure(self, *, read_only: bool) -> None:
         """Call once, before `run`. A database that is set read-only stays so."""
         self.adapters.register_dumper(int, Int8BinaryDumper)  # One plan for every size.

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
+from psycopg.errors import InsufficientPrivilege
 from psycopg.sql import Identifier
 
 from ...model.errors import StoreError
@@ -12,6 +13,7 @@ from .. import version1
 from ..sql import check_format, definitions
 from ..values import FORMAT
 from .connection import Connection
+from .faults import summary
 
 _DEFINITIONS = definitions(Path(__file__).with_suffix(".sql"))
 _TABLES = "|".join([*_DEFINITIONS, *version1.OLD_TABLES])
@@ -113,7 +115,13 @@ class Schema:
                 for (statement,) in connection.execute(_COPY_PRIVILEGES, names).fetchall():
                     connection.run(statement)
 
-        connection.atomic(in_transaction)
+        try:
+            connection.atomic(in_transaction)
+        except InsufficientPrivilege as error:
+            raise StoreError(
+                f"The schema {self.quoted} needs a migration to format version {FORMAT}. Start a "
+                f"runner once as the role that owns its tables ({summary(error)})."
+            ) from error
         self.format = FORMAT
 
 

@@ -24,7 +24,6 @@ CREATE TABLE saga_kept (
 CREATE INDEX kept_event ON saga_kept (event_id, source);
 
 -- Every look for work steps over dead index entries, so vacuum must not wait for a share of the rows.
--- The columns are in the order that a migrated store has.
 CREATE TABLE saga_instances (
     saga text COLLATE "C" NOT NULL, id text COLLATE "C" NOT NULL,
     born bigint NOT NULL, revision bigint NOT NULL, version bigint NOT NULL,

@@ -7,8 +7,11 @@ is run again too, and the first may still reach the server later. Where that mat
 
 import os
 import re
+from _thread import start_new_thread
 from collections.abc import Callable, Sequence
 from functools import partial
+from queue import SimpleQueue
+from threading import current_thread, main_thread
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
@@ -83,6 +86,9 @@ class Server:
 
     def connect(self) -> Connection:
         """A connection outside the pool."""
+        return _away_from_signals(self._connect)
+
+    def _connect(self) -> Connection:
         connection = Connection.connect(**self._options)
         try:
             connection.configure(read_only=self.read_only)
@@ -184,6 +190,33 @@ class Server:
 
 class _DroppedError(psycopg.OperationalError):
     pass
+
+
+def _away_from_signals(connect: Callable[[], Connection]) -> Connection:
+    """While psycopg connects, it takes any exception for its own, even a signal handler's.
+
+    Those run only in the main thread, so that one has another thread connect for it.
+    """
+    if current_thread() is not main_thread():
+        return connect()
+    outcomes = SimpleQueue[Connection | BaseException]()
+
+    def work() -> None:
+        try:
+            outcomes.put(connect())
+        except BaseException as error:
+            outcomes.put(error)
+
+    try:
+        start_new_thread(work, ())  # `Thread.start` is not safe from such an exception either.
+    except RuntimeError as error:
+        if "new thread" not in str(error):
+            raise
+        return connect()  # No thread can start, as when the program is exiting.
+    outcome = outcomes.get()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 def _parse(dsn: str) -> dict[str, Any]:

@@ -12,13 +12,13 @@ _CLAIMABLE = "needs <= ? AND (owner IS NULL OR NOT instr(?, owner))"
 _QUEUED = "saga_instances INDEXED BY instances_ready"
 
 _OVERVIEW = "SELECT group_concat(id), (SELECT max(position) FROM saga_kept) FROM saga_workers"
-_CLAIM = (
-    "UPDATE saga_instances SET orphaned = owner IS NOT NULL,"
-    " repeatable = ? OR (owner IS NOT NULL AND repeatable), owner = ?"
-    f" WHERE rowid IN (SELECT rowid FROM {_QUEUED} WHERE saga = ? AND queue = ? AND delayed = ?"
-    f" AND ready <= ? AND {_CLAIMABLE} ORDER BY ready LIMIT ?)"
-    " RETURNING id, born, revision, ready, orphaned, repeatable"
+# One UPDATE with RETURNING would take longer, as it makes two temporary tables.
+_FIND = (
+    f"SELECT rowid, id, born, revision, ready, owner IS NOT NULL, repeatable FROM {_QUEUED}"
+    f" WHERE saga = ? AND queue = ? AND delayed = ? AND ready <= ? AND {_CLAIMABLE}"
+    " ORDER BY ready LIMIT ?"
 )
+_CLAIM = "UPDATE saga_instances SET owner = ?, repeatable = ? WHERE rowid = ?"
 # A comparison with `>` would step over every row of the queue before. One with `>=` seeks.
 _NEXT_HEAD = (
     f"SELECT queue, delayed, ready FROM {_QUEUED} WHERE saga = ? AND (queue, delayed) >= (?, ?)"
@@ -75,10 +75,13 @@ def poll(
 
 def _claim(db: Connection, worker: str, quota: Quota, edition: int, live_ids: str) -> list[Claim]:
     saga, name, delayed = quota.queue
-    change = (+quota.repeatable, worker)
-    rows = (saga, name, +delayed, quota.until, edition, live_ids, quota.limit)
-    claimed = db.execute(_CLAIM, change + rows).fetchall()
-    return [
-        Claim(saga, id, born, revision, ready, orphaned == 1, repeatable == 1)
-        for id, born, revision, ready, orphaned, repeatable in claimed
-    ]
+    params = (saga, name, +delayed, quota.until, edition, live_ids, quota.limit)
+    found = db.execute(_FIND, params).fetchall()
+    claims = []
+    changes = []
+    for rowid, id, born, revision, ready, had_owner, was_repeatable in found:
+        repeatable = quota.repeatable or bool(had_owner and was_repeatable)
+        claims.append(Claim(saga, id, born, revision, ready, had_owner == 1, repeatable))
+        changes.append((worker, +repeatable, rowid))
+    db.executemany(_CLAIM, changes)
+    return claims

@@ -13,15 +13,13 @@ CREATE TABLE saga_kept (
 CREATE INDEX kept_saga ON saga_kept (saga);
 CREATE INDEX kept_event ON saga_kept (event_id, source);
 
--- The columns are in the order that a migrated store has.
+-- A migrated file also has the column `orphaned`, which is not used.
 CREATE TABLE saga_instances (
     saga TEXT NOT NULL, id TEXT NOT NULL, born INTEGER NOT NULL, revision INTEGER NOT NULL,
     version INTEGER NOT NULL, status TEXT NOT NULL, step TEXT NOT NULL, requirements TEXT NOT NULL,
-    changed INTEGER NOT NULL, due INTEGER, state TEXT,
-    ready INTEGER, needs INTEGER NOT NULL, delayed INTEGER NOT NULL, progress TEXT NOT NULL,
-    owner TEXT, orphaned INTEGER,
-    held INTEGER NOT NULL DEFAULT 0, queue TEXT NOT NULL DEFAULT '',
-    repeatable INTEGER NOT NULL DEFAULT false
+    changed INTEGER NOT NULL, due INTEGER, state TEXT, held INTEGER NOT NULL,
+    ready INTEGER, queue TEXT NOT NULL, delayed INTEGER NOT NULL, needs INTEGER NOT NULL,
+    progress TEXT NOT NULL, owner TEXT, repeatable INTEGER NOT NULL
 );
 CREATE UNIQUE INDEX instances_id ON saga_instances (saga, id);
 CREATE INDEX instances_group ON saga_instances (status, saga, step, requirements);
