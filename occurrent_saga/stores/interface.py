@@ -54,7 +54,10 @@ class EventLog(Protocol):
     def log(
         self, after: int, limit: int, correlation: str | None = None
     ) -> list[tuple[int, Event]]:
-        """Committed events with their positions, in order. It waits for no open transaction."""
+        """Committed events with their positions, in order. It waits for no open transaction.
+
+        So an event may yet appear at a position below one that was given.
+        """
 
     def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
         """The first events that are kept for a saga after a position, in order.
@@ -81,11 +84,19 @@ class Claims(Protocol):
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         """Claim rows that no live worker has, for each quota. No revision changes.
 
-        Its cost does not grow with the rows of other queues or other sagas.
+        Its cost does not grow with the rows of other queues or other sagas. Quotas name different
+        queues. With none it writes nothing, and a worker that does not hold claims nothing.
+
+        Rows that another transaction has locked are skipped. If that leaves a quota unfilled, its
+        queue is left out of `Work.queues`, and `changes` differs soon after. A poll with no quota
+        for that queue may still report it.
         """
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
-        """Give up the worker's claims, except those in `keep`."""
+        """Give up the worker's claims, except those in `keep`.
+
+        If another transaction has locked some, it gives up the rest and raises `LockedError`.
+        """
 
     def due(self, scope: Scope, until: int, limit: int) -> list[tuple[str, str, int]]:
         """The saga, id and `due` of the rows due by `until`, earliest first."""

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from occurrent_saga.stores import Batch, Kept, Query
+from occurrent_saga.stores.postgres import PostgresStore
 from occurrent_saga.testing.contract.samples import (
     SCOPE,
     entry,
@@ -23,8 +24,6 @@ from occurrent_saga.testing.contract.samples import (
 # The default method of pytest-timeout uses the same signal.
 pytestmark = pytest.mark.timeout(300, method="thread")
 
-ROUNDS = 300
-
 
 class JobTimeout(TimeoutError):
     """An `OSError`, which code that handles files and sockets is the most likely to swallow."""
@@ -36,22 +35,27 @@ class Alarm:
         self._random = Random(0)
         self._seconds = {}
         self._raised = None
+        self._is_armed = False
 
     def ring(self, *_):
-        self._raised = JobTimeout()
-        raise self._raised
+        if self._is_armed:  # A signal can arrive a little after its timer was stopped.
+            self._raised = JobTimeout()
+            raise self._raised
 
     def call(self, method, *args):
         """Call it with an interrupt at a random moment of the time that it usually takes."""
         self._raised = None
         usual = self._seconds.get(method.__name__, 0.0001)
         try:
+            self._is_armed = True
             began = perf_counter()
             signal.setitimer(signal.ITIMER_REAL, self._random.uniform(1e-6, 1.2 * usual))
             method(*args)
+            self._is_armed = False
             signal.setitimer(signal.ITIMER_REAL, 0)
             self._seconds[method.__name__] = perf_counter() - began
         except JobTimeout as caught:
+            self._is_armed = False
             assert caught is self._raised
             self.interrupts += 1
             self._seconds[method.__name__] = 1.05 * usual
@@ -73,8 +77,10 @@ def alarm():
 def test_an_interrupted_write_is_whole_or_absent_at_once(open_store):
     store, other = open_store(), open_store()
     worker = store.join()
+    # On PostgreSQL, most interrupts cost a new connection.
+    rounds = 100 if isinstance(store, PostgresStore) else 600
     with alarm() as interrupting:
-        for number in range(ROUNDS):
+        for number in range(rounds):
             cause = event(str(number), correlation=str(number))
             rows = [row(f"{number}{part}", version=1, ready=1, due=1) for part in "ab"]
             keys = [each.key for each in rows]
@@ -85,7 +91,8 @@ def test_an_interrupted_write_is_whole_or_absent_at_once(open_store):
                 assert (store.load(keys), store.count_kept()) == ([], {})
                 store.commit(batch)
             assert [journal(store, each) for each in rows] == [[each] for each in entries]
-            assert len(store.log(0, 9, str(number))) == len(kept := store.kept("s", 9)) == 1
+            kept = store.kept("s", 9)
+            assert len(store.log(0, 9, str(number))) == len(kept) == 1
 
             interrupting.call(store.poll, worker, SCOPE, [quota(2)])
             assert len({each.owner for each in store.load(keys)}) == 1
@@ -96,7 +103,8 @@ def test_an_interrupted_write_is_whole_or_absent_at_once(open_store):
             interrupting.call(store.due, SCOPE, 1, 9)
             interrupting.call(store.select, Query(), 9)
             interrupting.call(store.changes)
-            assert len(store.due(SCOPE, 1, 9)) == len(claimed := take(store, worker)) == 2
+            claimed = take(store, worker)
+            assert len(store.due(SCOPE, 1, 9)) == len(claimed) == 2
 
             done = [replace(successor(each), ready=None, owner=None) for each in claimed]
             store.commit(Batch(worked=done, routed=kept, worker=worker))
@@ -106,5 +114,5 @@ def test_an_interrupted_write_is_whole_or_absent_at_once(open_store):
                 interrupting.call(store.reserve, keys)
                 interrupting.call(store.leave, store.join())
                 interrupting.call(store.join)
-    assert interrupting.interrupts > ROUNDS
+    assert interrupting.interrupts > rounds
     store.close()

@@ -16,8 +16,9 @@ from psycopg.conninfo import make_conninfo
 
 from examples.orders import PATIENCE, OrderPlaced, PaymentReserved, by_flow
 from occurrent_saga import Disposition, Handler, Runner, Status, StoreError
-from occurrent_saga.stores import Scope
+from occurrent_saga.stores import Batch
 from occurrent_saga.stores.postgres import PostgresStore
+from occurrent_saga.testing.contract.samples import SCOPE, quota, row, take
 from tests.runtime.support import HOUR, SECOND, Do, Opened, Sent, Told, eventually, puppet
 
 PUPPET = puppet().build()
@@ -62,8 +63,8 @@ def test_a_schema_with_other_tables_is_refused_untouched(postgres):
 
 def test_a_newer_format_is_refused(postgres):
     postgres.store()
-    postgres.sql("UPDATE {}.saga_store SET format = 2")
-    with pytest.raises(StoreError, match=r"format version 2.*upgrade"):
+    postgres.sql("UPDATE {}.saga_store SET format = 3")
+    with pytest.raises(StoreError, match=r"format version 3.*upgrade"):
         postgres.store()
 
 
@@ -124,8 +125,8 @@ def test_a_prune_with_nothing_to_do_writes_no_row(postgres):
     runner = postgres.runner()
     runner.publish_all(Opened(str(number), end=True) for number in range(2500))
     assert runner.store.prune(2**62, None) == 2500
-    versions = "SELECT ctid::text, xmax::text FROM {0}.instances UNION ALL"
-    versions += " SELECT ctid::text, xmax::text FROM {0}.events"
+    versions = "SELECT ctid::text, xmax::text FROM {0}.saga_instances UNION ALL"
+    versions += " SELECT ctid::text, xmax::text FROM {0}.saga_events"
     before = postgres.sql(versions)
     assert runner.store.prune(2**62, None) == runner.store.prune(2**62, 0) == 0
     assert postgres.sql(versions) == before
@@ -167,7 +168,7 @@ def test_a_closed_store_says_so_and_keeps_no_connection(postgres):
     with pytest.raises(StoreError, match="is closed"):
         store.editions()
     eventually(lambda: not postgres.sessions())
-    assert postgres.sql("SELECT * FROM {}.workers") == []
+    assert postgres.sql("SELECT * FROM {}.saga_workers") == []
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -196,7 +197,7 @@ def test_only_a_completion_does_not_wait_for_the_disk_whatever_the_default(postg
         "CREATE FUNCTION {0}.look() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
         " INSERT INTO {0}.seen (setting) VALUES (current_setting('synchronous_commit'));"
         " RETURN NULL; END $$;"
-        "CREATE CONSTRAINT TRIGGER look AFTER INSERT OR UPDATE ON {0}.instances"
+        "CREATE CONSTRAINT TRIGGER look AFTER INSERT OR UPDATE ON {0}.saga_instances"
         " INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {0}.look()"
     )
     runner.publish(Opened("a", send=("x",)))
@@ -213,11 +214,11 @@ def test_plans_made_for_empty_tables_read_few_rows_of_full_ones(postgres):
             runner.run_pending()
             runner.publish(Told(key, send=("y",), end=True))
             runner.run_pending()
-            (row,) = runner.store.load([("puppet", key)])
-            runner.store.journal([(*row.key, row.born, 1, 9)])
+            (stored,) = runner.store.load([("puppet", key)])
+            runner.store.journal([(*stored.key, stored.born, 1, 9)])
 
     runner = postgres.runner()
-    postgres.sql("VACUUM ANALYZE {0}.instances, {0}.events, {0}.journal")
+    postgres.sql("VACUUM ANALYZE {0}.saga_instances, {0}.saga_events, {0}.saga_journal")
     work("abc")
     runner.publish_all(Opened(str(it), arm=(("A", HOUR),)) for it in range(2000))
     work("def")
@@ -272,7 +273,7 @@ def test_an_event_racing_a_timer_has_one_winner(postgres, clock):
 
 def test_a_lease_is_renewed_while_a_handler_outlasts_it(postgres):
     def slow(*_):
-        ((first_end,),) = postgres.sql("SELECT expires FROM {}.workers")
+        ((first_end,),) = postgres.sql("SELECT expires FROM {}.saga_workers")
         eventually(lambda: postgres.sql("SELECT now()")[0][0] > first_end)
         postgres.runner().run_pending()
 
@@ -290,7 +291,7 @@ def test_a_lapsed_workers_call_is_taken_over_and_its_late_result_refused(postgre
         return Handler(fn, once=once)
 
     def overtaken(*_):
-        postgres.sql("UPDATE {}.workers SET expires = now() - interval '1 minute'")
+        postgres.sql("UPDATE {}.saga_workers SET expires = now() - interval '1 minute'")
         other.run_pending()
         raise ConnectionError
 
@@ -305,32 +306,31 @@ def test_a_lapsed_workers_call_is_taken_over_and_its_late_result_refused(postgre
 
 
 def test_a_poll_names_the_rows_that_a_dead_worker_had(postgres):
-    store, scope = postgres.store(), Scope({"puppet": 2**62})
-    postgres.runner().publish_all(Opened(key, send=(key,)) for key in "ab")
-    assert store.poll(store.join(), scope, 0, 1).orphans == ()
-    postgres.sql("UPDATE {}.workers SET expires = now() - interval '1 minute'")
-    work = store.poll(store.join(), scope, 0, 2)
-    assert (len(work.rows), work.orphans) == (2, (("puppet", "a"),))
+    store = postgres.store()
+    store.commit(Batch(created=[row("a", ready=1), row("b", ready=2)]))
+    assert not store.poll(store.join(), SCOPE, [quota(1)]).claims[0].orphaned
+    postgres.sql("UPDATE {}.saga_workers SET expires = now() - interval '1 minute'")
+    claims = store.poll(store.join(), SCOPE, [quota(2)]).claims
+    assert [(claim.id, claim.orphaned) for claim in claims] == [("a", True), ("b", False)]
 
 
 def test_a_lapsed_lease_never_comes_back_and_its_runner_joins_anew(postgres):
     store = postgres.store(lease=2 * SECOND)
     runner, worker = postgres.runner(store=store), store.join()
     runner.run_pending()
-    postgres.sql("UPDATE {}.workers SET expires = now() - interval '1 minute'")
+    postgres.sql("UPDATE {}.saga_workers SET expires = now() - interval '1 minute'")
     eventually(lambda: not store.holds(worker))
-    assert postgres.sql("SELECT * FROM {}.workers WHERE expires > now()") == []
+    assert postgres.sql("SELECT * FROM {}.saga_workers WHERE expires > now()") == []
     runner.publish(Opened("a", send=("x",)))
     eventually(lambda: runner.run_pending() is None)
     assert postgres.sent == ["x"] and not store.holds(worker)
 
 
-def test_a_lease_runs_on_the_databases_clock_and_not_on_a_runners(postgres, clock):
+def test_a_lease_runs_on_the_databases_clock_and_not_on_a_runners(postgres):
     holder, other = postgres.store(), postgres.store()
-    postgres.runner(clock=clock).publish(Opened("a", send=("x",)))
-    scope = Scope({"puppet": 2**40})
-    assert holder.poll(holder.join(), scope, 0, 1).rows
-    assert not other.poll(other.join(), scope, 2**60, 1).rows
+    holder.commit(Batch(created=[row("a", ready=1)]))
+    assert take(holder, holder.join())
+    assert not other.poll(other.join(), SCOPE, [quota(1, until=2**60)]).claims
 
 
 def test_a_frozen_process_holds_no_lock_and_loses_its_work(postgres):
@@ -371,12 +371,10 @@ def test_a_program_that_never_closes_its_store_ends_quietly(postgres):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_a_deadlock_is_a_conflict_and_is_tried_again(postgres):
-    # Each session looks for a deadlock once, this long after it began to wait.
-    dsn = make_conninfo(postgres.dsn, options="-c deadlock_timeout=2s")
-    runner = postgres.runner(store=postgres.store(dsn))
+def test_a_commit_gives_way_to_a_transaction_that_would_deadlock_with_it(postgres):
+    runner = postgres.runner()
     runner.publish_all([Opened("a"), Opened("b")])
-    lock = f"SELECT FROM {postgres.schema}.instances WHERE id = %s FOR UPDATE"
+    lock = f"SELECT FROM {postgres.schema}.saga_instances WHERE id = %s FOR UPDATE"
     with ThreadPoolExecutor(1) as pool:
         with psycopg.connect(postgres.dsn, options="-c deadlock_timeout=1min") as rival:
             rival.execute(lock, ["b"])

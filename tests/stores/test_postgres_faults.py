@@ -10,13 +10,13 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from occurrent_saga import Disposition, Handler, Status, StoreError
-from occurrent_saga.stores import Batch, Event, Scope
+from occurrent_saga.stores import Batch, Event
+from occurrent_saga.testing.contract.samples import SCOPE, claim_of, quota, row, take
 from tests.runtime.support import HOUR, SECOND, Opened, Sent, Told, eventually
 from tests.servers.postgres import Postgres, require_postgres
 from tests.stores.postgres_support import Sandbox
 
 LOSSES = pytest.mark.parametrize("lose", ["request", "answer"])
-SCOPE = Scope({"puppet": 2**62})
 
 
 @pytest.fixture(scope="module")
@@ -51,19 +51,32 @@ def test_a_request_that_arrives_after_its_retry_does_nothing(postgres):
     store.commit(Batch(events=[Event("", "e", "in doubt", None, 0, None, None, None)]))
     store.prune(1, 1)  # Now nothing in the tables would stop it.
     relay.deliver_late()
-    assert postgres.sql("SELECT * FROM {}.events") == []
+    assert postgres.sql("SELECT * FROM {}.saga_events") == []
 
 
 def test_a_claim_that_arrives_late_takes_nothing(postgres):
     relay = postgres.relay()
     store = postgres.store(relay.dsn)
     worker = store.join()
-    store.poll(worker, SCOPE, 0, 1)
+    take(store, worker)
     relay.cut(worker.encode(), "request")
-    assert store.poll(worker, SCOPE, 0, 1).rows == []
-    postgres.runner().publish(Opened("a", send=("x",)))
+    assert take(store, worker) == []
+    postgres.store().commit(Batch(created=[row("a", ready=1)]))
     relay.deliver_late()
-    assert postgres.sql("SELECT owner FROM {}.instances") == [(None,)]
+    assert postgres.sql("SELECT owner FROM {}.saga_instances") == [(None,)]
+
+
+def test_a_claim_whose_answer_is_lost_still_tells_of_the_worker_that_died(postgres):
+    relay = postgres.relay()
+    store = postgres.store(relay.dsn)
+    store.commit(Batch(created=[orphan := row("a", ready=1), free := row("b", ready=2)]))
+    dead, worker = store.join(), store.join()
+    store.poll(dead, SCOPE, [quota(1, repeatable=True)])
+    store.leave(dead)
+    relay.cut(worker.encode(), "answer")
+    claims = store.poll(worker, SCOPE, [quota(2)]).claims
+    assert claims == [claim_of(orphan, orphaned=True, repeatable=True), claim_of(free)]
+    assert relay.cuts == 1
 
 
 def test_a_release_that_arrives_late_frees_nothing(postgres):
@@ -73,10 +86,10 @@ def test_a_release_that_arrives_late_frees_nothing(postgres):
     store.release(worker, [])
     relay.cut(worker.encode(), "request")
     store.release(worker, [])
-    postgres.runner().publish(Opened("a", send=("x",)))
-    assert store.poll(worker, SCOPE, 0, 1).rows
+    postgres.store().commit(Batch(created=[row("a", ready=1)]))
+    assert take(store, worker)
     relay.deliver_late()
-    assert postgres.sql("SELECT owner FROM {}.instances") == [(worker,)]
+    assert postgres.sql("SELECT owner FROM {}.saga_instances") == [(worker,)]
 
 
 @LOSSES
@@ -168,7 +181,7 @@ def test_a_claim_that_is_cut_off_strands_no_work(postgres, lose):
     runner = postgres.runner(store=postgres.store(relay.dsn))
     runner.run_pending()
     runner.publish(Opened("a", send=("x",)))
-    relay.cut(postgres.sql("SELECT id FROM {}.workers")[0][0].encode(), lose)
+    relay.cut(postgres.sql("SELECT id FROM {}.saga_workers")[0][0].encode(), lose)
     assert runner.run_pending() is None
     assert (relay.cuts, postgres.sent) == (1, ["x"])
 
@@ -203,8 +216,8 @@ def test_a_started_runner_finds_work_that_nobody_announced(postgres):
     eventually(lambda: postgres.sessions("query ~ '^LISTEN'"))
     postgres.runner().publish(Opened("a", arm=(("A", HOUR),)))
     postgres.sql(
-        "UPDATE {}.instances SET due = 0, revision = revision + 1,"
-        " ledger = jsonb_set(ledger::jsonb, '{{timers,A,0}}', '0')"
+        "UPDATE {}.saga_instances SET due = 0, revision = revision + 1,"
+        " progress = jsonb_set(progress::jsonb, '{{timers,A,0}}', '0')"
     )
     eventually(lambda: postgres.sent == ["A"])
 
@@ -260,7 +273,7 @@ def test_a_claim_that_a_crash_brought_back_strands_no_work(fragile, own_server, 
     runner.publish(Opened("a", send=("x",)))
     with crash_after(fragile, own_server):
         runner.run_pending()
-    assert fragile.sql("SELECT id FROM {}.instances WHERE owner IS NOT NULL") == [("a",)]
+    assert fragile.sql("SELECT id FROM {}.saga_instances WHERE owner IS NOT NULL") == [("a",)]
     if first_news == "commit":
         runner.publish(Opened("c"))
     runner.run_pending()
@@ -274,7 +287,7 @@ def test_what_a_crash_took_back_is_not_written_over_what_came_after(fragile, own
         first.publish(Opened("b"))  # It learns of the crash through another instance.
         first.publish(Told("a"))
         marks.extend(
-            fragile.sql("SELECT ledger::jsonb ? 'calling' FROM {}.instances WHERE id = 'a'")
+            fragile.sql("SELECT progress::jsonb ? 'calling' FROM {}.saga_instances WHERE id = 'a'")
         )
 
     first, marks = fragile.runner(store=fragile.store(lease=HOUR)), []

@@ -10,7 +10,7 @@ from psycopg.conninfo import make_conninfo
 
 from occurrent_saga import Disposition, StoreError
 from occurrent_saga.testing import StoreContract
-from tests.runtime.support import SECOND, Do, Opened, Told, eventually
+from tests.runtime.support import Do, Opened, Told, eventually
 from tests.servers.postgres import PgBouncer, Postgres, require_pgbouncer
 from tests.stores.postgres_support import Sandbox
 
@@ -65,20 +65,20 @@ def test_nothing_is_left_on_the_applications_sessions(pooled):
 
 
 def test_each_transaction_has_the_stores_settings(pooled):
-    runner = pooled.runner(store=pooled.store(busy_timeout=7 * SECOND))
+    runner = pooled.runner()
     pooled.sql(
         "CREATE TABLE {0}.seen (n serial, settings text);"
         "CREATE FUNCTION {0}.look() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
         " INSERT INTO {0}.seen (settings) SELECT string_agg(current_setting(name), ', ')"
         " FROM unnest('{{synchronous_commit,transaction_isolation,lock_timeout}}'::text[]) name;"
         " RETURN NULL; END $$;"
-        "CREATE CONSTRAINT TRIGGER look AFTER INSERT OR UPDATE ON {0}.instances"
+        "CREATE CONSTRAINT TRIGGER look AFTER INSERT OR UPDATE ON {0}.saga_instances"
         " INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {0}.look()"
     )
     runner.publish(Opened("a", send=("x",)))
     runner.run_pending()  # A claim, and a completion.
     assert pooled.sql("SELECT settings FROM {}.seen ORDER BY n") == [
-        (f"{durable}, read committed, 7s",) for durable in ("on", "off", "off")
+        (f"{durable}, read committed, 10ms",) for durable in ("on", "off", "off")
     ]
 
 
@@ -139,7 +139,7 @@ def test_a_commit_whose_session_is_ended_is_made_once(pooled, server):
     runner.publish(Opened("a"))
     waiting = "FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
     with ThreadPoolExecutor(1) as pool, psycopg.connect(server.dsn) as rival:
-        rival.execute(f"SELECT FROM {pooled.schema}.instances FOR UPDATE")
+        rival.execute(f"SELECT FROM {pooled.schema}.saga_instances FOR UPDATE")
         published = pool.submit(runner.publish, Told("a"))
         eventually(lambda: pooled.sql(f"SELECT pg_terminate_backend(pid) {waiting}"))
     assert published.result()["puppet"] is Disposition.APPLIED

@@ -168,7 +168,7 @@ def test_a_cancelled_caller_leaves_nothing_behind_its_rollback(postgres, runner)
                 await task
 
     rival = postgres.connect()
-    rival.execute(f"LOCK {postgres.schema}.events")  # It waits at its look for duplicates.
+    rival.execute(f"LOCK {postgres.schema}.saga_events")  # It waits at its look for duplicates.
     asyncio.run(main())
     assert stored(postgres, runner) == (0, 0)
 
@@ -207,28 +207,25 @@ def test_a_role_with_only_the_documented_grants_can_be_joined(postgres, runner):
     assert (postgres.sent, stored(postgres, theirs)) == (["x"], (0, 1))
 
 
-def test_reading_the_log_never_skips_an_event_that_commits_late(postgres, runner):
+def test_reading_the_log_does_not_wait_for_an_event_that_commits_late(postgres, runner):
     connection = postgres.connect()
     runner.publish(Opened("a"), id="late", within=connection)
     runner.publish(Opened("b"), id="prompt")
-    with ThreadPoolExecutor(1) as pool:
-        page = pool.submit(runner.store.log, 0, 1)
-        eventually(lambda: page.done() or postgres.sessions("query ~ '^SELECT virtualtransaction'"))
-        connection.commit()
-        assert [event.id for _, event in page.result()] == ["late"]
+    assert [event.id for _, event in runner.store.log(0, 9)] == ["prompt"]
+    connection.commit()
+    assert [event.id for _, event in runner.store.log(0, 9)] == ["late", "prompt"]
 
 
-def test_an_open_transaction_holds_up_only_its_own_instances_and_the_log(postgres, runner):
+def test_an_open_transaction_holds_up_only_its_own_instances(postgres, runner):
     hasty = postgres.runner(store=postgres.store(busy_timeout=timedelta(milliseconds=100)))
     runner.publish_all([Opened("a", send=("x",)), Opened("b", send=("y",))])
     connection = postgres.connect()
     runner.publish(Told("a"), within=connection)
-    assert runner.run_pending() is not None
+    runner.run_pending()
     assert postgres.sent == ["y"]
     with pytest.raises(StoreError, match="locked by another transaction"):
         hasty.publish(Told("a"))
-    with pytest.raises(StoreError, match="published an event, and did not end"):
-        list(hasty.events())
+    assert len(list(hasty.events())) == 2
     connection.commit()
     runner.run_pending()
     assert postgres.sent == ["y", "x"]

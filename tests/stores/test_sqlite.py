@@ -39,6 +39,11 @@ def sql(path, statement):
         return db.execute(statement).fetchall()
 
 
+def pragma(runner, text):
+    """Run it on the store's own connection."""
+    return runner.store._fetch(f"PRAGMA {text}", (), often=False)
+
+
 def in_child(target, *args):
     child = multiprocessing.get_context("fork").Process(target=target, args=args)
     child.start()
@@ -50,7 +55,7 @@ def test_a_publish_is_committed_with_full_sync_in_wal_mode(path):
         runner.publish(Opened("k", send=("x",)))
         runner.run_pending()
         runner.publish(Told("k"))
-        assert runner.store._run("PRAGMA synchronous") == [(2,)]
+        assert pragma(runner, "synchronous") == [(2,)]
         assert sql(path, "PRAGMA journal_mode") == [("wal",)]
     assert os.listdir(path.parent) == [path.name]
 
@@ -109,7 +114,7 @@ def test_no_other_process_can_write_during_a_checkpoint(path, on_connect):
 
     on_connect(lambda db: db.set_trace_callback(try_to_write))
     with closing(rival), start(path) as runner:
-        assert runner.store._run("PRAGMA wal_autocheckpoint") == [(0,)]
+        assert pragma(runner, "wal_autocheckpoint") == [(0,)]
         for number in range(100):
             runner.publish(Opened(str(number), send=("x" * 100_000,)))
     assert 2 < len(could_write) < 10 and not any(could_write)
@@ -126,7 +131,7 @@ def test_the_log_stays_short_however_few_commits_each_process_makes(path):
 def test_a_long_read_holds_up_no_commit_and_the_log_shrinks_after_it(path):
     with start(path) as runner, closing(sqlite3.connect(path, isolation_level=None)) as reader:
         reader.execute("BEGIN")
-        reader.execute("SELECT * FROM events").fetchall()
+        reader.execute("SELECT * FROM saga_events").fetchall()
         for number in range(20):
             runner.publish(Opened(str(number), send=("x" * 300_000,)))
         assert os.path.getsize(f"{path}-wal") > 10 * 2**20
@@ -166,7 +171,7 @@ def test_an_event_that_one_prune_had_to_keep_goes_in_a_later_one(path):
     [
         (lambda path: path.write_text("case,activity\n" * 100), "not a saga store"),
         (lambda path: path.unlink() or sql(path, "CREATE TABLE mine (x)"), "not a saga store"),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "newer release"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "newer release"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "damaged"),
     ],
 )
@@ -275,12 +280,12 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
 def test_a_full_database_is_named_and_work_resumes_when_there_is_room(path):
     sent, acknowledged = Sent(), 0
     with start(path, sent) as runner:
-        runner.store._run("PRAGMA max_page_count = 40")
+        pragma(runner, "max_page_count = 40")
         with pytest.raises(StoreError, match="disk is full"):
             while True:
                 runner.publish(Opened(str(acknowledged), send=("x" * 2000,)))
                 acknowledged += 1
-        runner.store._run("PRAGMA max_page_count = 100000")
+        pragma(runner, "max_page_count = 100000")
         runner.publish(Opened(str(acknowledged), send=("x",)))
         runner.run_pending()
         assert {instance.state for instance in runner.instances()} == {Count(1)}

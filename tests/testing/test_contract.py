@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from occurrent_saga import MemoryStore
-from occurrent_saga.stores import Batch, Scope
+from occurrent_saga.stores import Batch
 from occurrent_saga.testing import StoreContract
 
 
@@ -21,8 +21,8 @@ class Unfenced(MemoryStore):
 
 
 class IgnoresEditions(MemoryStore):
-    def poll(self, worker, scope, now, limit):
-        return super().poll(worker, Scope(dict.fromkeys(scope.editions, 9)), now, limit)
+    def poll(self, worker, scope, quotas):
+        return super().poll(worker, dict.fromkeys(scope, 9), quotas)
 
 
 class FoldsCase(MemoryStore):
@@ -31,8 +31,18 @@ class FoldsCase(MemoryStore):
 
 
 class ForgetsAtOnce(MemoryStore):
-    def prune(self, before, forget_before):
-        return super().prune(before, before)
+    def prune(self, before, forget_before, early_before=None):
+        return super().prune(before, before, early_before)
+
+
+class Overtakes(MemoryStore):
+    def commit(self, batch):
+        super().commit(replace(batch, none_kept_for=()))
+
+
+class LoadsAnySize(MemoryStore):
+    def load(self, keys, max_bytes=None):
+        return super().load(keys)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +53,8 @@ class ForgetsAtOnce(MemoryStore):
         (IgnoresEditions, "a_worker_sees_only_the_sagas_and_editions_it_has", []),
         (FoldsCase, "pages_follow_the_order_of_code_points", [None]),
         (ForgetsAtOnce, "what_is_pruned_is_still_known_until_it_is_forgotten", []),
+        (Overtakes, "only_what_was_kept_before_a_batch_fails_its_condition", []),
+        (LoadsAnySize, "a_load_is_refused_if_its_rows_are_too_large_together", []),
     ],
 )
 def test_a_broken_store_fails(broken, test, arguments):
