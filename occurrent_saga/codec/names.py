@@ -5,7 +5,7 @@ text never causes an import.
 """
 
 import sys
-from collections import abc, defaultdict
+from collections import abc, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -17,7 +17,7 @@ from ..model.errors import DefinitionError
 from ..model.storage import schema_of, stored_name
 from ..model.types import members, subclasses
 from .pairs import is_secret
-from .records import Field, Record, describe, is_record
+from .records import Field, Record, describe, is_record, untyped_fields
 from .scalars import SCALARS
 
 _USUAL = {cls.__name__: cls for cls in (*SCALARS, abc.Mapping, abc.Sequence, abc.Collection)}
@@ -147,9 +147,10 @@ class Names:
                 for base in self._declared
                 if place or base is not object
                 for cls in _descendants(base)
-                if self.is_named(cls)
+                # The place is checked first: even hashing an unrelated class may warn or raise.
+                if (base is not object or ":".join(_place(cls)) == place)
+                and self.is_named(cls)
                 and name in (stored_name(cls), *schema_of(cls).former)
-                and (base is not object or ":".join(_place(cls)) == place)
             }
             if len(found) != 1:
                 raise ValueError(
@@ -210,7 +211,7 @@ class Names:
         try:
             return self.record(cls).fields
         except _Unresolved:
-            return describe(cls, lambda _: defaultdict(lambda: Any)).fields
+            return untyped_fields(cls)
 
     def enums(self) -> dict[str, type[Enum]]:
         """The declared enums that are stored by value, under their present and former names."""
@@ -234,6 +235,31 @@ class Names:
             return [1, None]
         fields = {field.name: _spelled(field.form) for field in self.record(cls).fields}
         return [schema_of(cls).version, fields]
+
+
+def classes_in(value: object, converted: tuple[type, ...]) -> tuple[type, ...]:
+    """The class of a value, and those of the records and enum members that it holds at any depth.
+
+    Values of the `converted` classes are not looked into.
+    """
+    found = {type(value): None}
+    visited: set[int] = set()
+    parts: list[Any] = [value]
+    for part in parts:
+        if id(part) in visited or isinstance(part, converted):
+            continue
+        visited.add(id(part))
+        cls: Any = type(part)
+        if is_record(cls):
+            found[cls] = None
+            parts += [getattr(part, field.name, None) for field in untyped_fields(cls)]
+        elif isinstance(part, Enum):
+            found[cls] = None
+        elif isinstance(part, abc.Mapping):
+            parts += [*part, *part.values()]
+        elif isinstance(part, list | tuple | set | frozenset | deque):
+            parts += part
+    return tuple(found)
 
 
 def _spelled(form: Any, within: tuple[Any, ...] = ()) -> str:

@@ -1,7 +1,9 @@
 """One view of attrs classes, dataclasses, named tuples, msgspec structs and pydantic models."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
+from copy import copy
 from enum import Enum
 from functools import cached_property, lru_cache
 from inspect import Parameter, signature
@@ -93,6 +95,12 @@ def describe(cls: Any, hints: Callable[[Any], dict[str, Any]]) -> Record:
     return _pydantic(cls)
 
 
+@lru_cache(maxsize=4096)
+def untyped_fields(cls: Any) -> tuple[Field, ...]:
+    """A record's fields, for callers that must work even if its annotations cannot be resolved."""
+    return describe(cls, lambda _: defaultdict(lambda: Any)).fields
+
+
 def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
     declared = attrs.fields(cls)
     fields = tuple(
@@ -144,7 +152,8 @@ def _attrs_default(attribute: Any, value: Any) -> Any:
 def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
     declared, missing = dataclasses.fields(cls), dataclasses.MISSING
     if hasattr(cls, "__pydantic_fields__"):
-        infos, fields = cls.__pydantic_fields__, _pydantic_fields(cls, cls.__pydantic_config__)
+        infos = field_infos(cls)
+        fields = _pydantic_fields(infos, cls.__pydantic_config__)
         return Record(
             fields,
             _restorer(
@@ -201,9 +210,9 @@ def _struct(cls: Any, hints: dict[str, Any]) -> Record:
 
 def _pydantic(cls: Any) -> Record:
     cls.model_rebuild(raise_errors=False)
-    fields = _pydantic_fields(cls, cls.model_config)
+    infos = field_infos(cls)
+    fields = _pydantic_fields(infos, cls.model_config)
     # model_construct looks for aliases first, and one field's alias may be another's name.
-    infos = cls.__pydantic_fields__
     keys = {name: _construct_key(name, info) for name, info in infos.items()}
     if len(set(keys.values())) < len(keys):
         keys = {name: name for name in infos}
@@ -234,7 +243,39 @@ def _alias_paths(alias: Any) -> tuple[Path, ...]:
     return ((alias,) if isinstance(alias, str) else tuple(alias.path),)
 
 
-def _pydantic_fields(cls: Any, config: dict[str, Any]) -> tuple[Field, ...]:
+def field_infos(cls: Any) -> dict[str, Any]:
+    """The `FieldInfo` of each field of a pydantic model or dataclass, with all its aliases.
+
+    Before 2.12, pydantic leaves the aliases that it generates out of a dataclass's `FieldInfo`.
+    """
+    infos: dict[str, Any] = cls.__pydantic_fields__
+    if dataclasses.is_dataclass(cls):
+        config = getattr(cls, "__pydantic_config__", {})
+        if generator := config.get("alias_generator"):
+            return {name: _with_aliases(info, name, generator) for name, info in infos.items()}
+    return infos
+
+
+def _with_aliases(info: Any, name: str, generator: Any) -> Any:
+    """A copy with the generated aliases. Those that the field declares win, as in pydantic."""
+    if callable(generator):
+        alias = validation = serialization = generator(name)
+    else:
+        alias, validation, serialization = generator.generate_aliases(name)
+    generated = {
+        "alias": alias,
+        "validation_alias": validation or alias,
+        "serialization_alias": serialization or alias,
+    }
+    declared_wins = (info.alias_priority or 1) > 1
+    info = copy(info)
+    for attribute, value in generated.items():
+        if not declared_wins or getattr(info, attribute) is None:
+            setattr(info, attribute, value)
+    return info
+
+
+def _pydantic_fields(infos: dict[str, Any], config: dict[str, Any]) -> tuple[Field, ...]:
     def form(annotation: Any) -> Any:
         """Under use_enum_values, a field holds a member's value, or the member if by default."""
         loose = config.get("use_enum_values") and _names_enum(annotation)
@@ -254,7 +295,7 @@ def _pydantic_fields(cls: Any, config: dict[str, Any]) -> tuple[Field, ...]:
             wire_key=info.serialization_alias or info.alias,
             sources=sources(name, info),
         )
-        for name, info in cls.__pydantic_fields__.items()
+        for name, info in infos.items()
     )
 
 

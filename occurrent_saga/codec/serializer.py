@@ -101,12 +101,25 @@ class Serializer:
         return json.decode(to_json(dump(checked)))
 
     def decode(self, data: Any) -> Any:
-        """The validated value of JSON data from `encode`, from another program or from a store."""
+        """The validated value of JSON data from `encode`, or from another program."""
         _, load = self._wire
         try:
-            value = load(data)
+            value = load(_with_plain_dicts(data))
         except Exception as error:
             raise _unreadable(data, error) from None
+        self._validate(value)
+        return value
+
+    def decode_stored(self, data: Any) -> Any:
+        """The validated value of stored data that has left the store, and may have been edited.
+
+        Its keys are the fields' own names, so the naming rules of `decode` must not apply.
+        """
+        try:
+            plain = _with_plain_dicts(data)
+        except RecursionError as error:
+            raise _unreadable(data, error) from None
+        value = self.read(plain)
         self._validate(value)
         return value
 
@@ -179,6 +192,13 @@ class Serializer:
                 ) from None
         if not same:
             raise ConversionError("it would not read back equal")
+
+
+def _with_plain_dicts(data: Any) -> Any:
+    """A parser, or a `Reader`, may give a subclass of dict."""
+    if isinstance(data, dict):
+        return {key: _with_plain_dicts(value) for key, value in data.items()}
+    return list(map(_with_plain_dicts, data)) if isinstance(data, list) else data
 
 
 def _unreadable(data: Any, error: Exception) -> UnreadableError:

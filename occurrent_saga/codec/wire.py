@@ -22,10 +22,6 @@ _MOST_DIGITS = 4300
 
 
 class WireHooks(Hooks):
-    def pair(self, form: Any) -> Pair:
-        dump, load = super().pair(form)
-        return dump, lambda data: load(_with_plain_dicts(data))
-
     def _pair(self, form: Any) -> Pair:
         dump, load = super()._pair(form)
         if members(form) == (int,) and int not in self._conversions:
@@ -92,13 +88,13 @@ class _Keys:
         return fields | {"$v": self._schema.version, "$unset": unset}
 
     def _fields(self, data: Data) -> Data:
-        if self._is_from_a_store(data):
+        if self._is_keyed_by_name(data):
             return {name: data[name] for name in self._written}
         found = {name: _first(data, paths) for name, paths in self._sources.items()}
         return {name: value for name, value in found.items() if value is not _ABSENT}
 
-    def _is_from_a_store(self, data: Data) -> bool:
-        """An exported log has every field under its own name, which may be another's alias."""
+    def _is_keyed_by_name(self, data: Data) -> bool:
+        """Whether the data has every field's own name and no alias, as in an unmarked export."""
         names = self._written.keys()
         return names <= data.keys() and not names <= self._read and self._aliases.isdisjoint(data)
 
@@ -113,13 +109,6 @@ class _Keys:
         dropped = fields.keys() - result.keys()
         kept = {name: it for name, it in self._fields(result).items() if name not in dropped}
         return kept | changed
-
-
-def _with_plain_dicts(data: Any) -> Any:
-    """A parser, or a `Reader`, may give a subclass of dict."""
-    if isinstance(data, dict):
-        return {key: _with_plain_dicts(value) for key, value in data.items()}
-    return list(map(_with_plain_dicts, data)) if isinstance(data, list) else data
 
 
 def _first(data: Data, paths: Iterable[Path]) -> Any:

@@ -11,8 +11,9 @@ from attrs import frozen
 from msgspec import Struct, structs
 
 from ..codec import MASK_TEXT
+from ..model.effects import Issue
 from ..model.storage import stored_name
-from .words import clipped
+from .formatting import clipped
 
 
 class _Word(str):
@@ -26,7 +27,10 @@ _OWN = ("$type", "$hide", "$v", "$unset")
 
 
 def masked(data: Any) -> Any:
-    """JSON data without the values of `repr=False` fields. Also takes the reader's own views."""
+    """JSON data without the values of `repr=False` fields. Also takes the reader's own views.
+
+    The values of a command's own headers are masked too, as they often hold credentials.
+    """
     match data:
         case None | str() | int() | float():
             return data
@@ -43,7 +47,10 @@ def masked(data: Any) -> Any:
             return masked(structs.asdict(data))
         case list() | tuple():
             return list(map(masked, data))
-    return masked({"$type": stored_name(type(data)), **attrs.asdict(data, recurse=False)})
+    fields = attrs.asdict(data, recurse=False)
+    if isinstance(data, Issue) and data.headers:
+        fields["headers"] = dict.fromkeys(data.headers, MASK)
+    return masked({"$type": stored_name(type(data)), **fields})
 
 
 def type_of(data: Any) -> str:

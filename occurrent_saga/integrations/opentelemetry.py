@@ -5,8 +5,8 @@ which timers, commands and replies inherit, or else is derived from the instance
 """
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
@@ -33,13 +33,17 @@ log = logging.getLogger("occurrent_saga")
 
 _SCOPE = "occurrent_saga"
 _CALLS = ("dispatched", "failed", "refused")
-_INPUTS = ("started", "applied", "timer_fired", "held", "waiting", "ignored")
+_INPUTS = ("started", "applied", "timer_fired", "held", "unapplied", "waiting", "ignored")
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
 _GAUGES = {
-    "saga.instances": "Instances that are active, or parked for an operator.",
-    "saga.backlog": "Instances with commands to send.",
-    "saga.overdue": "Instances with a timer past its time.",
+    "saga.instances": ("{instance}", "Instances that are active, or parked for an operator."),
+    "saga.backlog": ("{instance}", "Instances with commands to send."),
+    "saga.overdue": ("{instance}", "Instances with a timer past its time."),
+    "saga.waiting": ("{event}", "Events kept for a worker that has the saga."),
+    "saga.held": ("{event}", "Events that wait for their instance's start."),
+    "saga.unapplied": ("{event}", "Early events that were never applied."),
 }
+"""The unit and description of each gauge."""
 
 
 def trace_headers() -> dict[str, str]:
@@ -135,9 +139,9 @@ class Telemetry:
             ambient.detach(token)
 
     def watch(self, reader: Reader | AsyncRunner) -> None:
-        """Count the store's instances each time that metrics are collected. Each call adds one."""
+        """Add a store to those whose instances and events are counted at each collection."""
         gauges = _Gauges.of(self._meter_provider)
-        gauges.readers.append(reader.sync if isinstance(reader, AsyncRunner) else reader)
+        gauges.add(reader.sync if isinstance(reader, AsyncRunner) else reader)
 
 
 class _Gauges:
@@ -155,47 +159,60 @@ class _Gauges:
         return cls(provider)
 
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        self.readers: list[Reader] = []
+        self._readers: dict[int, Reader] = {}
+        """By the id of the store, so that one which is watched twice is counted once."""
         self._provider = provider
         self._unread: dict[str, list[metrics.Observation]] = {}
+        self._sagas: set[str] = set()
+        """Every saga counted so far. Each goes on reporting zero, so that its alerts end."""
         self._all.add(self)
         meter = metrics.get_meter(_SCOPE, meter_provider=provider)
-        for name, about in _GAUGES.items():
-            meter.create_observable_gauge(name, [partial(self._read, name)], "{instance}", about)
+        for name, (unit, description) in _GAUGES.items():
+            meter.create_observable_gauge(name, [partial(self._read, name)], unit, description)
+
+    def add(self, reader: Reader) -> None:
+        self._readers[id(reader.store)] = reader
 
     def _read(self, name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
         if name not in self._unread:  # One count serves all the gauges.
-            self._unread = _levels(self._stats())
+            self._unread = self._measure(list(self._stats()))
         return self._unread.pop(name)
 
     def _stats(self) -> Iterator[Stats]:
-        for reader in {id(reader.store): reader for reader in self.readers}.values():
+        for reader in list(self._readers.values()):
             try:
                 yield reader.stats()
             except SagaError as error:
                 log.warning("The gauges leave out a store that cannot be read: %r", error)
 
-
-def _levels(stores: Iterable[Stats]) -> dict[str, list[metrics.Observation]]:
-    instances = Counter[tuple[str, Status]]()
-    backlog = Counter[str]()
-    overdue = Counter[str]()
-    for stats in stores:
-        backlog.update(stats.backlog)
-        overdue.update(stats.overdue)
-        for tally in stats.tallies:
-            instances[tally.saga, tally.status] += tally.count
-    level = metrics.Observation
-    return {
-        # A zero is reported too, so that an alert ends when the last parked instance is resumed.
-        "saga.instances": [
-            level(instances[saga, status], {"saga.name": saga, "saga.status": status.value})
-            for saga in backlog
+    def _measure(self, stores: list[Stats]) -> dict[str, list[metrics.Observation]]:
+        instances = Counter[tuple[str, Status]]()
+        totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for stats in stores:
+            totals["saga.backlog"].update(stats.backlog)
+            totals["saga.overdue"].update(stats.overdue)
+            totals["saga.waiting"].update(stats.waiting)
+            totals["saga.held"].update(stats.held)
+            totals["saga.unapplied"].update(stats.unapplied)
+            for tally in stats.tallies:
+                instances[tally.saga, tally.status] += tally.count
+        counted = set[str]().union(*totals.values())
+        self._sagas |= counted
+        # A zero would be false of the sagas of a store that could not be read.
+        all_were_read = len(stores) == len(self._readers)
+        sagas = sorted(self._sagas if all_were_read else counted)
+        point = metrics.Observation
+        points = {
+            name: [point(totals[name][saga], {"saga.name": saga}) for saga in sagas]
+            for name in _GAUGES
+            if name != "saga.instances"
+        }
+        points["saga.instances"] = [
+            point(instances[saga, status], {"saga.name": saga, "saga.status": status.value})
+            for saga in sagas
             for status in (Status.ACTIVE, Status.PARKED)
-        ],
-        "saga.backlog": [level(count, {"saga.name": saga}) for saga, count in backlog.items()],
-        "saga.overdue": [level(count, {"saga.name": saga}) for saga, count in overdue.items()],
-    }
+        ]
+        return points
 
 
 def _parent(headers: Mapping[str, str], otherwise: trace.Span) -> ambient.Context:

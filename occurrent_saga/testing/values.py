@@ -8,10 +8,9 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 import attrs
-from msgspec import Struct
 from returns.result import Failure, Success
 
-from ..codec.records import is_record
+from ..codec.records import field_infos, is_record
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -23,13 +22,17 @@ def arguments(cls: Any) -> dict[str, str | None]:
     """A record's fields, each with the constructor's argument for it, if there is one."""
     if attrs.has(cls):
         return {it.name: it.alias if it.init else None for it in attrs.fields(cls)}
+    if hasattr(cls, "__pydantic_fields__"):
+        return {
+            name: None if info.init is False else _alias(info.validation_alias) or name
+            for name, info in field_infos(cls).items()
+            if not info.init_var
+        }
     if dataclasses.is_dataclass(cls):
         return {it.name: it.name if it.init else None for it in dataclasses.fields(cls)}
     if issubclass(cls, tuple):
         return {name: name for name in cls._fields}
-    if issubclass(cls, Struct):
-        return {name: name for name in cls.__struct_fields__}
-    return {name: _alias(it.validation_alias) or name for name, it in cls.model_fields.items()}
+    return {name: name for name in cls.__struct_fields__}
 
 
 def _alias(alias: Any) -> str | None:

@@ -41,7 +41,7 @@ notes = (
     .correlate_all(lambda e: e.id)
     .starts_on(Noted)
     .evolve(Noted, lambda _, e: Notes(last(e), {TEXT: [last(e)]}))
-    .react(Noted, lambda _, e: [Issue(Forward(last(e)), target="<b>")])
+    .react(Noted, lambda _, e: [Issue(Forward(last(e)), target="<b>", headers={"token": SECRET})])
     .build()
 )
 

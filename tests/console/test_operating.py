@@ -3,13 +3,24 @@ import subprocess
 from io import StringIO
 from pathlib import Path
 
+import pydantic
 import pytest
 from attrs import evolve
 from returns.result import Failure, Success
 
 from examples import showcase
-from occurrent_saga import Admin, Reader, Runner, SqliteStore, Status, Succeeded, transaction
-from occurrent_saga.console.remedies import command_line
+from examples.orders import OrderPlaced, by_flow
+from occurrent_saga import (
+    Admin,
+    Reader,
+    Runner,
+    SqliteStore,
+    Status,
+    Succeeded,
+    stateless,
+    transaction,
+)
+from occurrent_saga.console.actions import command_line
 from tests.console import hostile
 
 reconciling = evolve(
@@ -141,3 +152,43 @@ def test_a_step_with_no_undo_is_only_offered_to_be_undone_by_other_means():
         runner.run_pending()
         (offered,) = Reader(runner.store).actions("t", "r")
     assert (offered.name, offered.label) == ("succeeded", "I have undone it by other means")
+
+
+def test_retire_asks_and_then_drops_what_waits_for_a_saga_that_is_gone(cli, db, reader):
+    Runner([by_flow], store=SqliteStore(db), dispatch=False).close()
+    with worker(db) as runner:
+        runner.publish(OrderPlaced("o", 1))
+    assert "drop 1 waiting event?" in cli("retire order-fulfillment", answer="n\n").err
+    assert reader.stats().waiting == {"order-fulfillment": 1}
+    assert "dropped 1 event." in cli("retire order-fulfillment --yes").out
+    assert reader.stats().waiting == {}
+    assert "not gone" in cli("retire delivery --yes").error
+    assert "no saga 'nobody'" in cli("retire nobody --yes").error
+
+
+class Transfer(pydantic.BaseModel):
+    payer: str = pydantic.Field(alias="payee")
+    payee: str = pydantic.Field(alias="payer")
+    receipt: str = ""
+
+
+TRANSFER = Transfer(payee="ann", payer="bob")
+transfer = transaction("transfer", entity=Transfer).step("pay", lambda *_: 1 / 0).build()
+payers = stateless("payers").on(Transfer, lambda event: event.payer).build()
+
+
+def test_an_edited_entity_is_read_by_its_field_names_and_not_its_aliases(cli, db):
+    with Runner([transfer], store=SqliteStore(db)) as runner:
+        runner.begin(transfer, TRANSFER, id="t")
+        runner.run_pending()
+        command = f"resolve transfer t succeeded --app {__name__}:transfer --entity"
+        assert cli(command, '{"receipt": "r"}', answer="y\n").status == 0
+        entity = runner.result(transfer, "t", timeout=0).unwrap()
+    assert (entity.payer, entity.payee, entity.receipt) == ("ann", "bob", "r")
+
+
+def test_a_backtest_reads_the_log_by_field_names_and_not_by_aliases(cli):
+    with Runner([payers], store=SqliteStore("new.db"), dispatch=False) as runner:
+        runner.publish(TRANSFER)
+    outcome = cli(f"backtest {__name__}:payers --store new.db --commands --json")
+    assert outcome.objects[0]["command"] == "ann"

@@ -10,9 +10,10 @@ from uuid import uuid4
 import pytest
 
 from examples import showcase
+from examples.orders import OrderPlaced, PaymentReserved, by_flow
 from occurrent_saga import Runner, SqliteStore
 from occurrent_saga.console.cli import app
-from occurrent_saga.console.words import RequestError, duration, span
+from occurrent_saga.console.formatting import RequestError, duration, span
 from occurrent_saga.stores.postgres import PostgresStore
 from tests.console import hostile
 
@@ -71,6 +72,9 @@ def test_stats_counts_by_status_and_step(cli):
         "completed": 40,
         "overdue": 0,
         "backlog": 1,
+        "waiting": 0,
+        "held": 1,
+        "unapplied": 0,
         "steps": {"packing": {"parked": 1, "active": 8}, "in-transit": {"parked": 1, "active": 15}},
     }
     assert re.search(r"^dunning +\(all\) +0 +1 +0 +2 +2$", cli("stats").out, re.M)
@@ -265,3 +269,19 @@ def test_durations_are_read_as_people_type_them():
     for text in ("", "5", "-1h", "3 months", "10ms"):
         with pytest.raises(RequestError):
             duration(text)
+
+
+def test_stats_counts_the_events_of_a_saga_that_has_no_instance(cli):
+    with Runner([by_flow], store=SqliteStore("new.db"), dispatch=False) as runner:
+        runner.publish(PaymentReserved("early"))
+    with Runner([], store=SqliteStore("new.db"), dispatch=False) as publisher:
+        publisher.publish_all([OrderPlaced("a", 1), OrderPlaced("b", 1)])
+    (counts,) = cli("stats --json --store new.db").objects
+    assert [counts[name] for name in ("active", "waiting", "held", "unapplied")] == [0, 2, 1, 0]
+    assert re.search(r"^order-fulfillment +2 +1 +0$", cli("stats --store new.db").out, re.M)
+
+
+def test_a_commands_own_headers_are_named_but_not_shown(cli):
+    store = hostile.fill("hostile.db")
+    shown = cli("show --json --store", store, "notes", hostile.ID).out
+    assert '"headers": {"token": "***"}' in shown and hostile.SECRET not in shown

@@ -66,6 +66,13 @@ def test_the_overview_puts_what_needs_attention_first_on_every_store(open_store)
     assert "delivery flow v1 2 0 1 23 40 packing 1 8 in-transit 1 15" in text(page)
 
 
+def test_the_overview_counts_events_that_no_instance_has_taken(open_store):
+    with Runner([], store=open_store(), dispatch=False) as publisher:
+        publisher.publish(showcase.OrderPaid("o", 1))
+        page = ask(trace_window(publisher.store), "/")
+    assert "Waiting Held Unapplied (any saga) 1 0 0" in text(page)
+
+
 def test_an_empty_store_says_so(open_store):
     assert "No saga has run against this store yet" in text(ask(trace_window(open_store()), "/"))
 

@@ -1,10 +1,12 @@
 import gzip
 import io
 import json
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from ipaddress import IPv4Address
+from typing import Generic, TypeVar
 
 import pydantic
 import pytest
@@ -433,3 +435,40 @@ def test_an_import_commits_and_reports_progress_before_it_has_read_the_file():
 
     import_log(runner, file, progress=progress)
     assert seen == [(1000, 1000, False), (2000, 2000, False), (2500, 2500, True)]
+
+
+class Swapped(pydantic.BaseModel):
+    payer: str = pydantic.Field(alias="payee")
+    payee: str = pydantic.Field(alias="payer")
+
+
+def test_an_export_is_read_by_field_names_and_other_data_by_aliases():
+    transfers = stateless("s").on(Swapped, lambda _: None).build()
+    event = Swapped(payee="ann", payer="bob")
+    first, second, file = Runner([transfers]), Runner([transfers]), io.BytesIO()
+    first.publish_all([event, {"nested": event}])
+    export_log(first, file)
+    file.seek(0)
+    assert import_log(second, file) == ImportReport(2, 0, ())
+    assert list(second.events()) == list(first.events())
+    foreign = line(type="Swapped", data={"payee": "ann", "payer": "bob"})
+    assert from_message(second, foreign).event == event
+
+
+@pytest.mark.parametrize("record", [frozen, dataclass])
+def test_a_command_may_hold_classes_that_its_annotations_do_not_name(record):
+    T = TypeVar("T")
+
+    @record
+    class Paged(Generic[T]):
+        query: T
+        more: tuple[T, ...] = ()
+
+    command = Paged(Item("hat"), (Gift("pin"),))
+    saga = stateless("s", commands=Paged[Item]).on(OrderPlaced, lambda _: command).build()
+    sent = []
+    runner = Runner([saga], handlers={Paged: lambda *call: sent.append(to_cloudevent(*call))})
+    runner.publish(OrderPlaced("o", 1))
+    runner.run_pending()
+    (event,) = sent
+    assert runner.decode("Paged", event.get_data(), saga=saga) == command

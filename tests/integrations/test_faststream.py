@@ -23,6 +23,7 @@ from occurrent_saga import (
     ManualClock,
     MemoryStore,
     Reply,
+    Runner,
     SagaError,
     stateless,
 )
@@ -395,3 +396,22 @@ async def test_a_commands_own_header_is_sent_with_that_command_alone(bus):
     assert first["ce-authorization"] == "for-the-bank"
     assert "bank" not in str(second)
     assert first["traceparent"] == second["traceparent"] == "00-1-2-01"
+
+
+@on("nats")
+@pytest.mark.parametrize("types", [{}, {"Pinged": Pinged}], ids=["no class", "class in types"])
+async def test_an_event_that_only_another_process_takes_is_not_lost(bus, types):
+    store, answered = MemoryStore(), []
+    pings = stateless("pings").on(Pinged, lambda event: event).build()
+    other = Runner([pings], handlers={Pinged: lambda ping, _: answered.append(ping)}, store=store)
+    body = {"$type": "Pinged", "text": "hello"}
+    await put_all(bus, [body, placed(1), paid(1)])
+    async with Shop(store=store) as shop, feed(shop, bus.source(types=types)):
+        await shop.ended(1)
+        other.run_pending()
+    await bus.emptied()
+    if types:
+        assert (answered, await bus.count(bus.dead)) == ([Pinged("hello")], 0)
+    else:
+        kept, _, _ = await bus.take(bus.dead)
+        assert (answered, json.loads(kept)) == ([], body)

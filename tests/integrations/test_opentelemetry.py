@@ -230,3 +230,18 @@ def test_a_callers_trace_goes_on_through_the_reply_to_a_command_with_its_own_hea
     runner.run_pending()
     (trace,) = backend.traces()
     assert trace[-1] == "s dispatched ShipOrder"
+
+
+def test_events_that_are_not_applied_are_counted(backend, clock):
+    runner = backend.runner(clock=clock)
+    backend.telemetry().watch(runner)
+    Runner([], store=runner.store, clock=clock, dispatch=False).publish(PaymentReserved("a"))
+    assert backend.points("saga.waiting", "saga.name") == {"order-fulfillment": 1}
+    runner.run_pending()
+    assert backend.points("saga.waiting", "saga.name") == {"order-fulfillment": 0}
+    assert backend.points("saga.held", "saga.name") == {"order-fulfillment": 1}
+    clock.advance(timedelta(days=1))
+    runner.publish(OrderPlaced("a", 1))
+    assert backend.points("saga.held", "saga.name") == {"order-fulfillment": 0}
+    assert backend.points("saga.unapplied", "saga.name") == {"order-fulfillment": 1}
+    assert backend.points("saga.inputs", "saga.kind")["unapplied"] == 1

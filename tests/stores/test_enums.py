@@ -69,7 +69,7 @@ class Unrecorded(MemoryStore):
         doc = json.loads(edition.doc)
         if not self.upgraded:
             del doc["enums"]
-        super().register(type(edition)(edition.saga, edition.number, json.dumps(doc)))
+        super().register(edition._replace(doc=json.dumps(doc)))
 
 
 @stored("Plan")

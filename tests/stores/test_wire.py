@@ -103,6 +103,24 @@ def test_each_direction_has_its_own_alias():
         assert runner.decode("Directed", runner.encode(value)) == value
 
 
+@pydantic.dataclasses.dataclass(
+    config=ConfigDict(alias_generator=pydantic.AliasGenerator(to_camel, None, str.upper))
+)
+class PartlyDeclared:
+    amount_due: int = 0
+    paid_on: str = Field("", serialization_alias="day")
+    paid_by: str = Field("", alias="payer")
+
+
+def test_a_dataclass_fields_own_alias_wins_over_a_generated_one():
+    with runner_for(PartlyDeclared) as runner:
+        body = {"amountDue": 250, "paidOn": "Monday", "payer": "Ann"}
+        value = runner.decode("PartlyDeclared", body)
+        assert (value.amount_due, value.paid_on, value.paid_by) == (250, "Monday", "Ann")
+        expected = pydantic.TypeAdapter(PartlyDeclared).dump_python(value, by_alias=True)
+        assert without_own_keys(runner.encode(value)) == expected
+
+
 class Shifted(BaseModel):
     id: int = Field(0, alias="_id")
     legacy: int = Field(0, alias="id")
@@ -233,3 +251,19 @@ def test_older_code_keeps_a_newer_field_unset():
     assert new.read(msgspec.json.decode(old.restored(value, unknown_fields))).model_fields_set == {
         "name"
     }
+
+
+def test_finding_an_undeclared_class_touches_no_unrelated_one():
+    hashed = []
+
+    class Watching(type):
+        """As the metaclass of a deprecated class of `typing` is, in Python 3.15."""
+
+        def __hash__(cls):
+            hashed.append(cls)
+            return id(cls)
+
+    unrelated = Watching("Unrelated", (), {})
+    data = msgspec.json.decode(Serializer([object]).write(Attrs(1), learn=True)[0])
+    assert Serializer([object]).read(data) == Attrs(1)
+    assert unrelated not in hashed

@@ -23,7 +23,7 @@ _SHARED = {"--store": 2, "--app": 2, "--actor": 2, "--json": 1, "--yes": 1, "-y"
 for command in (
     *(reading.list_, reading.show, reading.stats, reading.export, serving.ui),
     *(operating.retry, operating.skip, operating.cancel, operating.resolve),
-    *(operating.reconcile, operating.prune),
+    *(operating.reconcile, operating.prune, operating.retire),
     *(releasing.diagram, releasing.check, releasing.migrate, backtesting.backtest),
     *(releasing.import_, serving.run),
 ):

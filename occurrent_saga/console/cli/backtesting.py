@@ -13,8 +13,8 @@ from attrs import evolve
 from typer import Argument, Option
 
 from ... import Envelope, Reader, Runner, UnreadableError
-from ..values import inline, name_of, type_of
-from ..words import RequestError, counted, stamp
+from ..formatting import RequestError, counted, stamp
+from ..values import inline, name_of
 from .options import STORE, Definitions, Json, Which, load_app, newest, reading, running
 from .terminal import progress, remark, say, say_json, table
 
@@ -133,13 +133,14 @@ def _decoded(reader: Reader, codecs: list[Runner], untaken: Counter[str]) -> Ite
     """An event that is for other sagas stays as its data, and only moves the clock."""
 
     def decode(data: Any) -> Any:
-        for each in codecs:
+        name = data.get("$type", "") if isinstance(data, dict) else ""
+        for runner in codecs if name else ():
             try:
-                return each.decode(type_of(data), data)
+                return runner.services.repository.registry.events.decode_stored(data)
             except UnreadableError:
-                if type_of(data) in each.sagas[0].outline.events:
+                if name in runner.sagas[0].outline.events:
                     raise
-        untaken[type_of(data)] += 1
+        untaken[name] += 1
         return data
 
     return (evolve(it, event=decode(it.event)) for it in reader.events())

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from ... import Admin, Reader, Runner
 from ...model.features import ActionName
-from ..remedies import granted, perform
-from ..words import RequestError, counted, span
+from ..actions import granted, perform
+from ..formatting import RequestError, counted, span
 from .options import Actor, App, Id, SagaName, StoreAt, Yes, duration_option, reading, running
 from .reading import summary
 from .terminal import confirm, progress, say
@@ -139,6 +139,30 @@ def prune(
         with progress("Pruning"):
             count = granted(Admin(runner, actor=actor).prune(older_than, forget_after=forget_after))
     say(f"Pruned {counted(count, 'instance')}.")
+
+
+def retire(saga: SagaName, *, store: StoreAt, app: App, actor: Actor, yes: Yes = False) -> None:
+    """Stop keeping events for a saga that is gone.
+
+    The events that wait for it are dropped. If the definitions still have the saga, only its newer
+    releases are retired, as after a rollback, and no event is dropped.
+
+    \b
+    occurrent-saga retire loyalty
+    """
+    with reading(store, saga) as reader:
+        waiting = reader.stats().waiting.get(saga, 0)
+    with running(app, store) as runner:
+        is_rollback = any(definition.name == saga for definition in runner.sagas)
+        if is_rollback:
+            confirm(f"Retire the releases of {saga} that are newer than these definitions?", yes)
+        else:
+            confirm(f"Retire {saga}, and drop {counted(waiting, 'waiting event')}?", yes)
+        dropped = granted(Admin(runner, actor=actor).retire(saga))
+    if is_rollback:
+        say(f"Retired the newer releases of {saga}.")
+    else:
+        say(f"Retired {saga}, and dropped {counted(dropped, 'event')}.")
 
 
 def _request(

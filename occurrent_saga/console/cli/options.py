@@ -18,7 +18,7 @@ from typer import Argument, Option
 
 from ... import Reader, Runner, Saga, SqliteStore, Store
 from ...operations.editions import outlines
-from ..words import RequestError, duration
+from ..formatting import RequestError, duration
 
 _APP = "A saga, a list of sagas, or a dict of Runner's arguments, as module:attribute."
 

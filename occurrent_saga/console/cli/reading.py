@@ -10,11 +10,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ... import Instance, Status
-from ..census import COUNTED, census
-from ..remedies import command_line, doubt_of, needing_attention
-from ..story import Entry, condition, length, note, records, run_of, tell
+from ..actions import command_line, doubt_of, needing_attention
+from ..counts import EVENT_COUNTS, INSTANCE_COUNTS, count_sagas
+from ..formatting import RequestError, clipped, counted, relative, stamp
+from ..timeline import Entry, condition, length, note, records, run_of, tell
 from ..values import inline
-from ..words import RequestError, clipped, counted, relative, stamp
 from .options import Id, Json, SagaName, StoreAt, duration_option, reading
 from .terminal import Part, progress, remark, say, say_json, say_lines, table
 
@@ -158,25 +158,30 @@ def _facts(instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
 
 
 def stats(store: StoreAt, json: Json = False) -> None:
-    """Count instances by saga, status and step.
+    """Count instances by saga, status and step, and events not yet applied.
 
-    "overdue" counts those with a timer past its time, and "backlog" those with work to send.
+    "overdue" counts instances with a timer past its time, and "backlog" those with work to send.
+    Events are "waiting" for a worker that has the saga, "held" until their instance starts, or
+    "unapplied" because they belong before its start.
 
     \b
     occurrent-saga stats --json | jq 'select(.parked > 0)'
     """
     with reading(store) as reader:
-        sagas = census(reader)
+        sagas = count_sagas(reader)
     if json:
         for saga in sagas:
-            say_json({"saga": saga.name, **saga.counts, "steps": saga.steps})
+            say_json({"saga": saga.name, **saga.instances, **saga.events, "steps": saga.steps})
         return
     rows: list[list[Part]] = []
     for saga in sagas:
-        rows.append([saga.name, "(all)", *(str(saga.counts[it]) for it in COUNTED)])
+        rows.append([saga.label, "(all)", *map(str, saga.instances.values())])
         for step, counts in saga.steps.items():
-            rows.append([saga.name, step, *(str(counts.get(it, "-")) for it in COUNTED)])
-    table(["saga", "step", *COUNTED], rows)
+            rows.append([saga.name, step, *(str(counts.get(it, "-")) for it in INSTANCE_COUNTS)])
+    table(["saga", "step", *INSTANCE_COUNTS], rows)
+    say()
+    event_rows = ([saga.label, *map(str, saga.events.values())] for saga in sagas)
+    table(["events for", *EVENT_COUNTS], event_rows)
 
 
 def export(

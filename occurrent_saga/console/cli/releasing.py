@@ -11,8 +11,8 @@ from attrs import asdict
 from typer import Argument, Option
 
 from ... import Admin, check_release
-from ..remedies import granted
-from ..words import RequestError, counted
+from ..actions import granted
+from ..formatting import RequestError, counted
 from .options import (
     Actor,
     Definitions,

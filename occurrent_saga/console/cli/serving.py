@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..words import RequestError
+from ..formatting import RequestError
 from .options import APP, Actor, Definitions, StoreAt, reading, running
 from .terminal import remark
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import typer
 
+from ..formatting import visible
 from ..values import masked
-from ..words import visible
 
 Part: TypeAlias = str | tuple[str, str]
 """Text, or text and the name of its style."""

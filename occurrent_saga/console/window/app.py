@@ -18,7 +18,8 @@ from starlette.routing import Route
 
 from ... import AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
 from ...model.features import ActionName
-from .. import remedies, story, values, words
+from .. import formatting, timeline, values
+from ..actions import perform
 from . import pages
 
 _HERE = Path(__file__).parent
@@ -81,7 +82,7 @@ def trace_window(
         runner = actions if isinstance(actions, Runner) else actions.sync
         (saga, id), shown = pages.key(request.query_params), pages.number(version, "version")
         try:
-            remedies.perform(runner, name, cast(ActionName, action), saga, id, shown, entity)
+            perform(runner, name, cast(ActionName, action), saga, id, shown, entity)
         except StoreError:
             raise
         except SagaError as refusal:
@@ -130,7 +131,7 @@ def _link(page: str, **query: object) -> str:
 
 def _shown(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
-        return "\n".join(map(words.visible, value.split("\n")))
+        return "\n".join(map(formatting.visible, value.split("\n")))
     return value
 
 
@@ -146,8 +147,8 @@ def _templates() -> Environment:
     templates.globals["link"] = _link
     templates.filters["number"] = "{:,}".format
     for each in (
-        *(words.clipped, words.counted, words.relative, words.stamp),
-        *(story.condition, story.note, values.inline, values.leaves),
+        *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),
+        *(timeline.condition, timeline.note, values.inline, values.leaves),
     ):
         templates.filters[each.__name__] = each
     return templates

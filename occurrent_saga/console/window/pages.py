@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 
 from ... import Reader, Status
 from ...operations.editions import outlines
-from ..census import COUNTED, census
-from ..remedies import command_line, doubt_of, needing_attention
-from ..story import length, records, run_of, tell
-from ..words import RequestError, duration
+from ..actions import command_line, doubt_of, needing_attention
+from ..counts import INSTANCE_COUNTS, count_sagas
+from ..formatting import RequestError, duration
+from ..timeline import length, records, run_of, tell
 from .picture import draw
 from .route import route
 
@@ -27,8 +27,8 @@ SHOW: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def overview(reader: Reader) -> dict[str, Any]:
-    sagas = census(reader)
-    totals = {name: sum(it.counts[name] for it in sagas) for name in COUNTED}
+    sagas = count_sagas(reader)
+    totals = {name: sum(saga.instances[name] for saga in sagas) for name in INSTANCE_COUNTS}
     # A call of unknown outcome may have moved money, so it comes first. Then the longest wait.
     urgent = sorted(
         needing_attention(reader, among=SEARCHED),

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from attrs import frozen
 
 from ... import BranchOutline, Instance, Outline, Record, Status, StepOutline
-from ..story import input_name, run_of
+from ..timeline import input_name, run_of
 from ..values import name_of
 
 Look: TypeAlias = Literal["ahead", "past", "here", "stuck", "undone", "failed", "end"]

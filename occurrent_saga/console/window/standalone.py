@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ... import Runner, Store
 from ...model.extras import needs_extra
-from ..words import RequestError
+from ..formatting import RequestError
 from .app import trace_window
 
 with needs_extra("ui"):

@@ -3,11 +3,15 @@
 CORRELATION, CAUSATION = "correlationid", "causationid"
 VERSION = "sagadataversion"
 """The `@stored` version of the data, if it is not 1."""
+FORMAT = "sagadataformat"
+"""Says how the data is keyed. Without it, the class's own naming rules hold."""
+STORED = "stored"
+"""The format of an exported log: each field is under its name in Python, as in a store."""
 HEADERS = "sagaheaders"
 """A JSON object of the headers whose names or values an extension cannot have."""
 
 CORE = frozenset({"specversion", "id", "source", "type", "time", "datacontenttype"})
-NOT_HEADERS = CORE | {"data", "data_base64", CORRELATION, CAUSATION, VERSION, HEADERS}
+NOT_HEADERS = CORE | {"data", "data_base64", CORRELATION, CAUSATION, VERSION, FORMAT, HEADERS}
 
 TRACING = ("traceparent", "tracestate", "baggage")
 """The W3C headers that carry a trace. Their names may come in any case."""

@@ -15,6 +15,7 @@ from ...model.errors import UnreadableError
 from ...model.inputs import Envelope
 from ...operations.reader import Reader
 from ...runtime.runner import Runner
+from .attributes import FORMAT, STORED
 from .reading import MAX_MESSAGE, from_cloudevent, structured
 from .writing import parts_of
 
@@ -44,7 +45,7 @@ def export_log(reader: Reader, file: File) -> int:
         # A reader that knows no classes gives each event just as it is stored.
         for envelope in Reader(reader.store).events():
             attributes, data = parts_of(envelope)
-            line = json.encode({**attributes, "data": data}) + b"\n"
+            line = json.encode({**attributes, FORMAT: STORED, "data": data}) + b"\n"
             out.write(line.decode() if _is_text(out) else line)
             count += 1
     return count

@@ -14,7 +14,7 @@ from cloudevents.core.base import BaseCloudEvent
 from cloudevents.core.exceptions import CloudEventValidationError
 from cloudevents.core.v1.event import CloudEvent
 
-from ...codec import MAX_BYTES
+from ...codec import MAX_BYTES, Serializer
 from ...engine.messages import checked_headers, checked_id
 from ...model.errors import UnreadableError
 from ...model.inputs import Envelope, Signal, Timeout
@@ -26,9 +26,11 @@ from .attributes import (
     CAUSATION,
     CORE,
     CORRELATION,
+    FORMAT,
     HEADERS,
     NO_SOURCE,
     NOT_HEADERS,
+    STORED,
     TRACING,
     VERSION,
 )
@@ -120,14 +122,23 @@ def from_cloudevent(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> Enve
         )
 
 
+def event_serializer(runner: Runner | AsyncRunner) -> Serializer:
+    """The serializer that knows a runner's event classes."""
+    sync = runner if isinstance(runner, Runner) else runner.sync
+    return sync.services.repository.registry.events
+
+
 def _value(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> object:
     data = _fields(event)
     if (version := event.get_extension(VERSION)) is not None:
         data = {**data, "$v": int(version)}
+    serializer = event_serializer(runner)
+    is_stored = event.get_extension(FORMAT) == STORED
+    decode = serializer.decode_stored if is_stored else serializer.decode
     if event.get_type() == BARE:
-        (value,) = runner.decode("list", {"$value": [data.get("$value")]})
+        (value,) = decode([data.get("$value")])
     else:
-        value = runner.decode(event.get_type(), data)
+        value = decode({**data, "$type": event.get_type()})
     if value is None or isinstance(value, Signal | Timeout):
         raise UnreadableError("It holds no event that can be published.")
     runner.encode(value)  # Refused now, it is one bad event. Refused later, it stops its batch.

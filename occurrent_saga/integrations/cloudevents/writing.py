@@ -12,6 +12,7 @@ from attrs import evolve
 from cloudevents.core.v1.event import CloudEvent
 
 from ...codec import Serializer
+from ...codec.names import classes_in
 from ...model.errors import EncodingError, UnreadableError
 from ...model.handlers import Context
 from ...model.inputs import NO_METADATA, Envelope
@@ -40,8 +41,9 @@ def to_cloudevent(
 
     `codec` is needed if the runner has one for the command's fields.
     """
-    cls: type = type(command)
-    serializer = _serializer(cls, *(codec.conversions.items() if codec else ()))
+    conversions = codec.conversions if codec else {}
+    # Annotations may not name all that a command holds: `Paged` does not name its `Filter`.
+    serializer = _serializer(classes_in(command, tuple(conversions)), *conversions.items())
     envelope = Envelope(
         _plainest(serializer, command),
         id=context.idempotency_key,
@@ -99,8 +101,8 @@ def _extensions(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=1024)
-def _serializer(cls: type, *conversions: Any) -> Serializer:
-    return Serializer([cls], Codec(dict(conversions)))
+def _serializer(classes: tuple[type, ...], *conversions: Any) -> Serializer:
+    return Serializer(classes, Codec(dict(conversions)))
 
 
 def _plainest(serializer: Serializer, command: object) -> Any:

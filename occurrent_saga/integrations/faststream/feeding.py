@@ -21,6 +21,7 @@ from ...model.errors import SagaError, StoreError
 from ...model.inputs import Envelope
 from ...runtime.async_runner import AsyncRunner
 from ...runtime.observe import log
+from ..cloudevents.reading import event_serializer
 from .messages import Incoming, Types, read
 
 GLANCE = 0.1
@@ -81,6 +82,9 @@ async def feed(runner: AsyncRunner, *sources: Source) -> AsyncIterator[None]:
         )
     async with AsyncExitStack() as stack:
         for source in sources:
+            # A class in `types` may be one that only the sagas of other processes take.
+            for cls in filter(None, source.types.values()):
+                event_serializer(runner).names.declare(cls)
             dead_letters = await source.prepare()
             feeder = _Feeder(
                 runner, source, dead_letters, stack.enter_context(runner.holding_timers())

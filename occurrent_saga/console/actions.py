@@ -10,9 +10,9 @@ from returns.result import Failure, Result
 
 from .. import Action, Admin, Decision, FailedNoEffect, Instance, Reader, Runner, Status, Succeeded
 from ..model.features import ActionName
-from .story import run_of
+from .formatting import RequestError
+from .timeline import run_of
 from .values import type_of
-from .words import RequestError
 
 T = TypeVar("T")
 
@@ -106,10 +106,7 @@ def _entity(runner: Runner, saga: str, id: str, text: str) -> Any:
         new = old | changes
         if "$unset" in old:
             new["$unset"] = [name for name in old["$unset"] if name not in changes]
-    for definition in runner.sagas:
-        if (definition.name, definition.version) == (saga, instance.saga_version):
-            # Inside a signal, an entity of any kind is read as the store would read it.
-            return runner.decode(
-                "saga.Begun", {"saga_id": id, "entity": new}, saga=definition
-            ).entity
+    for compiled in runner.services.repository.registry.compiled:
+        if (compiled.saga.name, compiled.saga.version) == (saga, instance.saga_version):
+            return compiled.serializer.decode_stored(new)
     return None

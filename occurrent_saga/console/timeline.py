@@ -18,8 +18,8 @@ from .. import (
     StartTimeoutAt,
     Timeout,
 )
+from .formatting import counted, span, stamp
 from .values import Change, compare, inline, name_of, type_of
-from .words import counted, span, stamp
 
 Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
 
