@@ -87,9 +87,7 @@ class Claims(Protocol):
         Its cost does not grow with the rows of other queues or other sagas. Quotas name different
         queues. With none it writes nothing, and a worker that does not hold claims nothing.
 
-        Rows that another transaction has locked are skipped. If that leaves a quota unfilled, its
-        queue is left out of `Work.queues`, and `changes` differs soon after. A poll with no quota
-        for that queue may still report it.
+        A row that another transaction has locked is not claimed, but stays its queue's head.
         """
 
     def release(self, worker: str, keep: Collection[Key]) -> None:

@@ -8,10 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from occurrent_saga import StoreError
-from occurrent_saga.stores import Batch, LockedError, RefusedError
+from occurrent_saga.stores import Batch, LockedError, RefusedError, Work
 from occurrent_saga.stores.values import COMPLETED, GONE
 from occurrent_saga.testing.contract.samples import (
-    NO_WORK,
+    QUEUE,
     SCOPE,
     entry,
     event,
@@ -76,15 +76,12 @@ def test_a_write_waits_no_longer_than_the_busy_timeout(postgres, store):
         hasty.commit(Batch(changed=[successor(A)]))
 
 
-def test_a_poll_skips_a_locked_row_and_is_prompted_to_look_again(postgres, store):
+def test_a_poll_skips_a_locked_row_and_reports_it_as_left(postgres, store):
     worker = store.join()
     connection = lock(postgres, store, A)
     assert ids(take(store, worker, 1)) == ["b"]
-    sleep(0.1)  # Let the notices of the commits so far pass.
-    before = store.changes()
-    assert store.poll(worker, SCOPE, [quota(1)]) == NO_WORK
+    assert store.poll(worker, SCOPE, [quota(1)]) == Work([], {QUEUE: 1}, None)
     connection.rollback()
-    eventually(lambda: store.changes() != before)
     assert ids(take(store, worker)) == ["a"]
 
 

@@ -221,7 +221,7 @@ def test_an_open_transaction_holds_up_only_its_own_instances(postgres, runner):
     runner.publish_all([Opened("a", send=("x",)), Opened("b", send=("y",))])
     connection = postgres.connect()
     runner.publish(Told("a"), within=connection)
-    runner.run_pending()
+    assert runner.run_pending() is not None
     assert postgres.sent == ["y"]
     with pytest.raises(StoreError, match="locked by another transaction"):
         hasty.publish(Told("a"))

@@ -114,9 +114,9 @@ def test_no_other_process_can_write_during_a_checkpoint(path, on_connect):
 
     on_connect(lambda db: db.set_trace_callback(try_to_write))
     with closing(rival), start(path) as runner:
-        assert pragma(runner, "wal_autocheckpoint") == [(0,)]
         for number in range(100):
             runner.publish(Opened(str(number), send=("x" * 100_000,)))
+        assert pragma(runner, "wal_autocheckpoint") == [(0,)]
     assert 2 < len(could_write) < 10 and not any(could_write)
 
 

@@ -19,8 +19,6 @@ _SPACING = 0.02
 """The least seconds between two notices. One stands for all the commits since the last."""
 _POLL_INTERVAL = 0.1
 """Seconds between looks for work, where there is no listening."""
-_LOCKED_FOR = 0.05
-"""Seconds after which to look again at rows that another transaction had locked."""
 
 
 def is_news(batch: Batch) -> bool:
@@ -81,20 +79,12 @@ class Listener:
         self._can_listen = True
         self._next_try = 0.0
         self._heard = 0
-        self._reminder: float | None = None
-
-    def remind_soon(self) -> None:
-        """Count one more in a moment, as a lock can end without any notice."""
-        self._reminder = self._reminder or monotonic() + _LOCKED_FOR
 
     def changes(self) -> int:
         self._server.check_open()
         with self._lock:
             if not self._can_listen:
                 return int(monotonic() / _POLL_INTERVAL)
-            if self._reminder and monotonic() >= self._reminder:
-                self._reminder = None
-                self._heard += 1
             try:
                 if self._connection:
                     self._heard += len(list(self._connection.notifies(timeout=0)))

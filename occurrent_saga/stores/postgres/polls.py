@@ -39,7 +39,7 @@ _CLAIMED = f"""claimed AS (
             AND needs <= q.edition AND {_HAS_NO_LIVE_OWNER}
         ORDER BY ready LIMIT q.most FOR UPDATE SKIP LOCKED) found
     WHERE i.ctid = found.ctid
-    RETURNING i.saga, i.id, born, revision, ready, orphaned, i.repeatable, q.n)"""
+    RETURNING i.saga, i.id, born, revision, ready, orphaned, i.repeatable)"""
 
 UNDO_CLAIM = (
     "UPDATE saga_instances SET owner = CASE WHEN orphaned THEN '' END"
@@ -85,11 +85,11 @@ LOOK = (
 CLAIM_AND_LOOK = f"""
     WITH RECURSIVE {_CLAIMED}, {receipt_query("EXISTS (SELECT FROM claimed)")},
         {_heads("AND (saga, id) NOT IN (SELECT saga, id FROM claimed)")}
-    SELECT saga, {_OUTLOOK}, NULL::boolean, NULL::bigint, NULL::bigint, NULL::bigint FROM heads h
+    SELECT saga, {_OUTLOOK}, NULL::boolean, NULL::bigint, NULL::bigint FROM heads h
     WHERE CASE {UNLESS_REWOUND} WHEN (SELECT count(*) FROM claimed) = 0 THEN true
         {UNLESS_SETTLED} ELSE {NOT_DURABLE} <> '' END
     UNION ALL
-    SELECT saga, id, ready, orphaned, repeatable, born, revision, n FROM claimed"""
+    SELECT saga, id, ready, orphaned, repeatable, born, revision FROM claimed"""
 """Takes `claim_params`, and then `look_params`."""
 
 
@@ -105,21 +105,16 @@ def claim_params(worker: str, scope: Scope, quotas: Sequence[Quota], receipt: Re
     return [worker, receipt.serial, packed(asked), *receipt]
 
 
-def read_work(found: list[Any], quotas: Sequence[Quota]) -> tuple[Work, bool]:
-    """Also tells whether a quota met rows that another transaction has locked.
-
-    Its queue is left out of the work, as asking for it again at once would gain nothing.
-    """
+def read_work(found: list[Any]) -> Work:
+    """Of the rows that either statement gives, only a claim has more than four values."""
     claims = []
-    taken = [0] * len(quotas)
     queues = {}
     dues = []
     kept = []
     for row in found:
-        if quotas and row[-1] is not None:
-            saga, id, ready, orphaned, repeatable, born, revision, number = row
+        if len(row) > 4 and row[-1] is not None:
+            saga, id, ready, orphaned, repeatable, born, revision = row
             claims.append(Claim(saga, id, born, revision, ready, orphaned, repeatable))
-            taken[number] += 1
         elif row[1] is not None:
             saga, name, ready, delayed = row[:4]
             queues[Queue(saga, name, delayed)] = ready
@@ -129,10 +124,5 @@ def read_work(found: list[Any], quotas: Sequence[Quota]) -> tuple[Work, bool]:
                 dues.append(due)
             if has_kept:
                 kept.append(saga)
-    met_locks = False
-    for (queue, limit, until, _), count in zip(quotas, taken, strict=True):
-        if count < limit and queue in queues and queues[queue] <= until:
-            del queues[queue]
-            met_locks = True
     claims.sort(key=_READY)
-    return Work(claims, queues, min(dues, default=None), tuple(sorted(kept))), met_locks
+    return Work(claims, queues, min(dues, default=None), tuple(sorted(kept)))

@@ -193,17 +193,14 @@ class PostgresStore(SqlStore):
         look = polls.look_params(scope, self._writer.uptime)
         quotas = [quota for quota in quotas if quota.queue.saga in scope and quota.limit > 0]
         if not (quotas and self._leases.holds(worker)):
-            return polls.read_work(self._writer.read(polls.LOOK, look), ())[0]
+            return polls.read_work(self._writer.read(polls.LOOK, look))
 
         def params(receipt: Receipt) -> list[Any]:
             return polls.claim_params(worker, scope, quotas, receipt) + look
 
         while isinstance(found := self._writer.write(polls.CLAIM_AND_LOOK, params), Receipt):
             self._server.run(polls.UNDO_CLAIM, [worker, found.serial])
-        work, met_locks = polls.read_work(found, quotas)
-        if met_locks:
-            self._listener.remind_soon()
-        return work
+        return polls.read_work(found)
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         self._migrate()
