@@ -4,7 +4,7 @@ from ..model.events import Event
 from ..model.moments import to_micros
 from .answers import raised, returned
 from .change import Change, NeedHistory, Refusal
-from .correlation import route
+from .correlation import Route, route
 from .inputs import (
     Call,
     CallEnded,
@@ -51,6 +51,7 @@ __all__ = [
     "Registry",
     "ResolveRequest",
     "RetryRequest",
+    "Route",
     "SagaVersions",
     "SkipRequest",
     "StoredEntry",

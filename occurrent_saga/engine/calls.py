@@ -65,8 +65,8 @@ def _next_command(change: Change) -> Call | None:
         elif call.handler.once and (progress.attempts or progress.maybe_sent):
             why = "An earlier attempt may have had its effect, and the call must not be repeated."
         else:
-            if call.name != progress.call:
-                update(change, call=call.name)
+            if call.kind != progress.call:
+                update(change, call=call.kind)
             return call
         ending = Ending.RAISED if progress.watched else Ending.UNUSABLE
         fault = Fault(subject_of(call), "Interrupted", why, traceback="")
@@ -93,7 +93,7 @@ def call_for(change: Change, outgoing: Outgoing) -> Call:
         command,
         outgoing,
         instance.progress.attempts + 1,
-        compiled.call_name(command),
+        outgoing.kind or compiled.kind_of(command),
         handler.once or instance.progress.deaths >= _DEATHS_BEFORE_WATCHING,
         unknown,
     )
@@ -158,11 +158,12 @@ def pop_command(change: Change) -> None:
         return
     _, following = islice(unsent(change), 2)
     try:
-        name = compiled_for(change.saga, instance).call_name(command_of(change, following))
+        compiled = compiled_for(change.saga, instance)
+        kind = following.kind or compiled.kind_of(command_of(change, following))
     except UnreadableError:
-        name = ""  # It is found out when its turn comes.
+        kind = ""  # It is found out when its turn comes.
     left = instance.progress.unsent - 1
-    progress = at_command(instance.progress, left, following.position, following.number, name)
+    progress = at_command(instance.progress, left, following.position, following.number, kind)
     change.instance = replace(instance, progress=progress)
 
 

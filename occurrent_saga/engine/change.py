@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..model.effects import Transition
 from ..model.errors import UnreadableError
 from ..model.events import Event
+from ..model.features import Attention
 from ..model.inputs import NO_METADATA, Metadata
 from ..model.moments import to_moment
 from ..model.text import to_json
@@ -16,7 +17,7 @@ from .faults import Fault, Side, describe
 from .inputs import Call
 from .instance import InstanceState
 from .journal import History, InputEntry, JournalEntry, Outgoing, Parked, StoredEntry, Waiting
-from .messages import Disposition, Message
+from .messages import IGNORED, Disposition, Message
 from .observations import ALWAYS_OBSERVED, Kind, Observation
 from .registry import SagaVersions
 
@@ -45,6 +46,16 @@ def refuse(reason: str) -> Stop:
     return Stop(Refusal(reason))
 
 
+class Prepared(Struct, frozen=True, gc=False):
+    """A transition in the form in which it will be stored."""
+
+    instance: InstanceState
+    entry: StoredEntry
+    transition: Transition
+    cause: Message
+    attention: Attention | None
+
+
 class Change(Struct):
     """The result of one input. Store `instance`, `entries` and `replies` in one commit.
 
@@ -56,16 +67,16 @@ class Change(Struct):
     now: int
     history: History
 
-    entries: Sequence[StoredEntry] = ()
+    entries: list[StoredEntry] = []
     """To append to the journal."""
-    disposition: Disposition | None = None
+    disposition: Disposition = IGNORED
     """What became of an event."""
     call: Call | None = None
     """The call to make, after `Proceed`."""
     replies: Sequence[Message] = ()
     """The events to publish, after `CallEnded`."""
     observations: Sequence[Observation] = ()
-    applied: Sequence[tuple[Message, Transition]] = ()
+    applied: list[Prepared] = []
     """Each input that the saga was given, and its answer."""
     error: Exception | None = None
     """What parked the instance, if that was an exception."""
@@ -86,7 +97,7 @@ def append(
     """Add an entry to the journal, about the input `event`, and give its position."""
     position = change.instance.version + 1
     change.instance = replace(change.instance, version=position)
-    add_entry(change, stored_entry(position, entry, event, logged, commands))
+    change.entries.append(stored_entry(position, entry, event, logged, commands))
     return position
 
 
@@ -101,13 +112,6 @@ def stored_entry(
         assert isinstance(entry, InputEntry)
         entry = replace(entry, input=Raw(event.body), meta=replace(event, body=""))
     return StoredEntry(position, entry, to_json(entry).decode(), event, logged, commands)
-
-
-def add_entry(change: Change, stored: StoredEntry) -> None:
-    if isinstance(change.entries, list):
-        change.entries.append(stored)
-    else:
-        change.entries = [stored]
 
 
 def observe(

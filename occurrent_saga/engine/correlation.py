@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from ..model.events import Event, Key
 from ..model.ids import digest
 from .faults import describe
 from .inputs import EventArrived, EventRejected
-from .messages import MAX_ID_BYTES, Message, checked_id
+from .messages import DUPLICATE, MAX_ID_BYTES, Disposition, Message, checked_id
 from .registry import SagaVersions
 
 
@@ -19,11 +21,17 @@ def first_arrivals(messages: Iterable[Message], seen: set[Key]) -> Iterator[bool
         seen.add(key)
 
 
-def route(saga: SagaVersions, message: Message) -> list[tuple[str, EventArrived | EventRejected]]:
-    """The id of each instance that an event is for, with the input to give it.
+class Route(Struct, gc=False):
+    """An instance that an event is for, and the input to give it."""
 
-    If a correlator raises, that is a stand-in instance, which keeps the event and is parked.
-    """
+    key: Key
+    input: EventArrived | EventRejected
+    disposition: Disposition = DUPLICATE
+    """For the caller to note what came of it."""
+
+
+def route(saga: SagaVersions, message: Message) -> tuple[Route, ...]:
+    """If a correlator raises, the event goes to a stand-in instance, which it parks."""
     chosen = {}
     try:
         for version, compiled in saga.versions.items():
@@ -35,19 +43,25 @@ def route(saga: SagaVersions, message: Message) -> list[tuple[str, EventArrived 
             else:
                 id = checked_id(id, "An instance's id")
             if len(saga.versions) == 1:
-                return [(id, EventArrived(message))]
+                return (Route((saga.name, id), EventArrived(message)),)
             chosen[version] = id
     except Exception as error:
-        return [unroutable(message.event, message.name, error)]
-    return [
-        (id, EventArrived(message, frozenset(v for v in chosen if chosen[v] == id)))
-        for id in dict.fromkeys(chosen.values())
-    ]
+        return (unroutable(saga, message.event, message.name, error),)
+    return _by_instance(saga, message, chosen)
 
 
-def unroutable(event: Event, name: str, error: Exception) -> tuple[str, EventRejected]:
-    rejected = EventRejected(event, "routing", describe(error, subject=name), error)
-    return f"unrouted:{_id_from(event)}", rejected
+def _by_instance(saga: SagaVersions, message: Message, chosen: dict[int, str]) -> tuple[Route, ...]:
+    """Versions of a saga may choose different instances for one event."""
+    routes = []
+    for id in dict.fromkeys(chosen.values()):
+        versions = frozenset(version for version in chosen if chosen[version] == id)
+        routes.append(Route((saga.name, id), EventArrived(message, versions)))
+    return tuple(routes)
+
+
+def unroutable(saga: SagaVersions, event: Event, name: str, error: Exception) -> Route:
+    rejected = EventRejected(event, "routing", describe(error, subject=name))
+    return Route((saga.name, f"unrouted:{_id_from(event)}"), rejected)
 
 
 def _id_from(event: Event) -> str:

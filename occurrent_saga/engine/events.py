@@ -53,7 +53,6 @@ def on_rejected(change: Change, input: EventRejected) -> None:
     change.disposition = WAITING
     if not (progress.troubles or progress.waiting):
         change.disposition = PARKED
-        change.error = input.error
         park(change, input.side, input.fault)
 
 

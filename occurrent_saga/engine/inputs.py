@@ -33,7 +33,6 @@ class EventRejected(Struct, frozen=True):
     event: Event
     side: Side
     fault: Fault
-    error: Exception | None = None
 
 
 class TimerDue(Struct, frozen=True, gc=False):
@@ -80,8 +79,8 @@ class Call(Struct, frozen=True):
     outgoing: Outgoing
     attempt: int
     """With `outgoing`, it tells a late outcome from that of the current call."""
-    name: str
-    """The kind of call."""
+    kind: str
+    """Each kind of call has its share of the workers."""
     needs_intent: bool = False
     """Whether `CallStarting` must be stored before the call is made."""
     unknown_fields: UnknownFields | None = None

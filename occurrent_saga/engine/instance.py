@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ..codec import UnknownFields
 from ..model.features import Action
 from ..model.history import EventHistory
+from ..model.moments import FOREVER
 from ..model.text import to_json
 from .faults import Fault, Side
 from .journal import UNREAD
@@ -149,7 +150,11 @@ class InstanceState(Struct, frozen=True, gc=False):
         progress = self.progress
         if progress.troubles or not progress.timers:
             return None
-        return min([timer.due for timer in progress.timers.values()])
+        due = FOREVER
+        for timer in progress.timers.values():
+            if timer.due < due:
+                due = timer.due
+        return due
 
     @property
     def work(self) -> tuple[Literal["inputs", "call", "reconcile"], int | None] | None:
@@ -168,7 +173,7 @@ class InstanceState(Struct, frozen=True, gc=False):
         return replace(self, state=UNREAD, unknown_fields=None)
 
     def without_commands(self) -> "InstanceState":
-        progress = at_command(self.progress, unsent=0, position=0, number=0, call="")
+        progress = at_command(self.progress, 0, 0, 0, "")
         return replace(self, progress=progress)
 
 

@@ -50,7 +50,9 @@ class StoredEffect(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 def stored_issue(issue: Issue, command: str) -> StoredEffect:
-    target, request_id, headers = issue.target, issue.request_id, issue.headers
+    target = issue.target
+    request_id = issue.request_id
+    headers = issue.headers
     return StoredEffect(
         Raw(command),
         None if target is None else checked_id(target, "A command's target"),
@@ -178,6 +180,8 @@ class Outgoing(Struct, frozen=True, gc=False):
     cause: Metadata
     command: Any = UNREAD
     """Kept only if no handler can change it. Any other is read anew for each attempt."""
+    kind: str = ""
+    """Of call, if that is known without reading the command."""
 
 
 class StoredEntry(Struct, frozen=True, gc=False):

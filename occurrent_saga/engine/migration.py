@@ -106,7 +106,7 @@ def _requeue(
             commands=[Outgoing(position, outgoing.number, effect, outgoing.cause)],
         )
         if outgoing is queued[0]:
-            update(change, outbox=position, sent=outgoing.number, call=target.call_name(command))
+            update(change, outbox=position, sent=outgoing.number, call=target.kind_of(command))
     types = tuple(dict.fromkeys(stored_name(type(command)) for command in commands))
     needed = replace(change.instance.requirements, commands=types)
     change.instance = replace(change.instance, requirements=needed)

@@ -14,11 +14,13 @@ from .reading import compiled_for, state_of
 from .signals import audit, operator_signal
 from .transitions import plan_reconciling
 
-RECONCILER = "reconciler"
-"""The kind of call that asks one, and the actor in the audit record of what it decides."""
-
 _NO_COMMAND = Outgoing(0, 0, StoredEffect(), NO_METADATA)
 _NOT_ASKED = (Ending.NOT_STARTED, Ending.POSTPONED, Ending.INTERRUPTED)
+
+
+def reconciler_of(saga: str) -> str:
+    """The kind of the calls that ask a saga's reconciler."""
+    return f"{saga} reconciler"
 
 
 def reconciling_call(change: Change) -> Call | None:
@@ -40,7 +42,7 @@ def reconciling_call(change: Change) -> Call | None:
         command=evolve(attention.uncertainty, version=instance.version, since=since),
         outgoing=_NO_COMMAND,
         attempt=1,
-        name=RECONCILER,
+        kind=reconciler_of(change.saga.name),
         reconciles=True,
     )
 
@@ -62,7 +64,7 @@ def on_reconciled(change: Change, outcome: CallEnded) -> None:
         update(change, reconcile_at=min(settled_at, LATEST))  # The call may yet arrive.
     elif isinstance(outcome.decision, Succeeded | FailedNoEffect):
         try:
-            return on_resolve(change, ResolveRequest(RECONCILER, outcome.decision, "reconcile"))
+            return on_resolve(change, ResolveRequest("reconciler", outcome.decision, "reconcile"))
         except Stop as stop:
             if not isinstance(stop.answer, Refusal):
                 raise

@@ -38,11 +38,13 @@ class CompiledSaga:
         self.serializer = Serializer(self.types, self.codec)
         self._handlers = handlers
         self._fallback = fallback
+        own = saga.own_handlers.by_name if saga.own_handlers else ()
+        self._own_kinds = {name: f"{saga.name} {name}" for name in own}
 
-    def call_name(self, command: object) -> str:
-        """Names the kind of call that a command needs. Each kind has its share of the workers."""
+    def kind_of(self, command: object) -> str:
+        """A command's type is one kind of call in all sagas. A saga's own calls are its alone."""
         own = self.saga.own_handlers
-        return own.name_of(command) if own else stored_name(type(command))
+        return self._own_kinds.get(own.name_of(command), "") if own else stored_name(type(command))
 
     def handler_for(self, command: object) -> Handler:
         own = self.saga.own_handlers
@@ -53,10 +55,10 @@ class CompiledSaga:
             raise UnreadableError(f"{name} has no handler. Add handlers={{{name}: ...}}.")
         return handler
 
-    def handler_named(self, call_name: str) -> Handler | None:
+    def handler_of_kind(self, kind: str) -> Handler | None:
         if own := self.saga.own_handlers:
-            return own.by_name.get(call_name)
-        return self._handlers[self.serializer.names.classes.get(call_name, object)]
+            return own.by_name.get(kind.removeprefix(f"{self.saga.name} "))
+        return self._handlers[self.serializer.names.classes.get(kind, object)]
 
     def may_handle(self, name: str) -> bool:
         """Whether commands stored under this name can be read, and have a handler."""
@@ -74,6 +76,7 @@ class SagaVersions:
         self.latest = self.versions[max(self.versions)]
         self.name = self.latest.saga.name
         self.per_event = self.latest.saga.routing.per_event
+        self.has_memory = any(compiled.saga.memory for compiled in versions)
         self.events = events
         self.retry = retry
         self.observed = observed

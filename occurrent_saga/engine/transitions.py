@@ -4,13 +4,13 @@
 all. `enact` cannot fail.
 """
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.structs import replace
 
 from ..model.effects import CancelTimeout, Issue, Transition
 from ..model.features import Attention
 from ..model.storage import stored_name
-from .change import Change, add_entry, observe, stored_entry, update
+from .change import Change, Prepared, observe, stored_entry, update
 from .instance import EMPTY, InstanceState, Progress, Requirements, Timer
 from .journal import (
     ABSENT,
@@ -18,7 +18,6 @@ from .journal import (
     Applied,
     Outgoing,
     StoredEffect,
-    StoredEntry,
     stored_cancel,
     stored_issue,
     stored_timer,
@@ -26,16 +25,6 @@ from .journal import (
 from .messages import Message
 from .reading import state_of, value_of, with_events
 from .registry import CompiledSaga
-
-
-class Prepared(Struct, frozen=True, gc=False):
-    """A transition in the form in which it will be stored."""
-
-    instance: InstanceState
-    entry: StoredEntry
-    transition: Transition
-    cause: Message
-    attention: Attention | None
 
 
 def decide(change: Change, compiled: CompiledSaga, message: Message) -> Transition:
@@ -124,7 +113,7 @@ def _effects(
     cause: Message,
     fired: str | None,
     kind: type[Applied],
-) -> tuple[list[StoredEffect], list[Outgoing], Progress, tuple[str, ...] | None]:
+) -> tuple[tuple[StoredEffect, ...], tuple[Outgoing, ...], Progress, tuple[str, ...] | None]:
     """The effects as stored, the commands among them, the progress, and the unsent types."""
     instance = change.instance
     progress = instance.progress
@@ -134,21 +123,20 @@ def _effects(
     if fired:
         del timers[fired]
     types = instance.requirements.commands if progress.unsent else ()
-    outbox, call = progress.outbox, progress.call
-    effects = []
+    effects: list[StoredEffect] = []
     commands: list[Outgoing] = []
     for effect in transition.effects:
         if isinstance(effect, Issue):
             body, command = compiled.serializer.write(effect.command, learn=True)
             if unknown:
                 body = compiled.serializer.restored(effect.command, unknown)
-            if not (commands or progress.unsent):
-                outbox, call = position, compiled.call_name(command)
-            if types is not None and (name := stored_name(type(command))) not in types:
+            name = stored_name(type(command))
+            call = compiled.kind_of(command) if compiled.saga.own_handlers else name
+            if types is not None and name not in types:
                 types += (name,)
             stored = stored_issue(effect, body)
             kept = command if command is effect.command and not unknown else UNREAD
-            commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept))
+            commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept, call))
         elif isinstance(effect, CancelTimeout):
             stored = stored_cancel(effect.name)
             timers.pop(stored.cancel, None)
@@ -159,15 +147,16 @@ def _effects(
                 stored.due, event.source, event.id, event.correlation, event.headers
             )
         effects.append(stored)
+    is_first = commands and not progress.unsent
     progress = replace(
         progress,
         received=progress.received + (kind is Applied and not fired),
         timers=timers or EMPTY,
         unsent=progress.unsent + len(commands),
-        outbox=outbox,
-        call=call,
+        outbox=position if is_first else progress.outbox,
+        call=commands[0].kind if is_first else progress.call,
     )
-    return effects, commands, progress, types
+    return tuple(effects), tuple(commands), progress, types
 
 
 def ended(progress: Progress) -> Progress:
@@ -179,11 +168,8 @@ def ended(progress: Progress) -> Progress:
 
 def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:
     change.instance = prepared.instance
-    add_entry(change, prepared.entry)
-    if isinstance(change.applied, list):
-        change.applied.append((prepared.cause, prepared.transition))
-    else:
-        change.applied = [(prepared.cause, prepared.transition)]
+    change.entries.append(prepared.entry)
+    change.applied.append(prepared)
     if prepared.attention or prepared.instance.progress.attention:
         _note_attention(change, compiled, prepared.attention)
 

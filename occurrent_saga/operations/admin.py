@@ -11,7 +11,6 @@ from attrs import field, frozen
 from msgspec import json
 from returns.result import Failure, Result, Success
 
-from ..engine.change import Refusal
 from ..engine.correlation import route
 from ..engine.early import DOUBT_WINDOW
 from ..engine.inputs import (
@@ -29,7 +28,7 @@ from ..engine.instance import read_requirements
 from ..engine.migration import CALL_UNDER_WAY
 from ..engine.reading import inbox, message_of
 from ..engine.reconciling import reconciling_call
-from ..model.errors import ConflictError, SagaError, UnreadableError
+from ..model.errors import ConflictError, UnreadableError
 from ..model.events import Key
 from ..model.features import SagaId
 from ..model.inputs import Decision
@@ -41,7 +40,7 @@ from ..runtime.executor import Control
 from ..runtime.observe import log
 from ..runtime.rows import read, scan
 from ..runtime.runner import Runner
-from ..runtime.unit_of_work import BATCH, UnitOfWork
+from ..runtime.unit_of_work import BATCH, RequestRefused, UnitOfWork
 from ..stores.interface import RefusedError
 from ..stores.values import ACTIVE, PARKED, VISIBLE, Batch, Query
 from .reader import key_of
@@ -60,10 +59,6 @@ class MigrationReport:
     migrated: int
     refused: Mapping[str, str] = field(hash=False)
     dry_run: bool
-
-
-class _Refused(SagaError):
-    """Ends a request with no commit."""
 
 
 class Admin:
@@ -131,7 +126,7 @@ class Admin:
             row = self._repository.transact(lambda unit: self._find(unit, key, None).row)
             assert row
             call = read(self._store, self._sagas[saga_name], row, reconciling_call)
-        except (_Refused, UnreadableError) as refusal:
+        except (RequestRefused, UnreadableError) as refusal:
             return _failure(key, refusal)
         if call is None:
             return _failure(key, "It has no call of unknown outcome, or its saga no reconciler.")
@@ -263,13 +258,15 @@ class Admin:
     def _find(self, unit: UnitOfWork, key: Key, at_version: int | None) -> Loaded:
         self._repository.check_open()
         if key[0] not in self._sagas:
-            raise _Refused("This runner has no such saga.")
+            raise RequestRefused("This runner has no such saga.")
         unit.load([key], fresh=True)
         loaded = unit.loaded[key]
         if loaded.row is None or loaded.row.status not in VISIBLE:
-            raise _Refused("There is no such instance.")
+            raise RequestRefused("There is no such instance.")
         if at_version not in (None, loaded.row.version):
-            raise _Refused(f"It is at version {loaded.row.version}, not {at_version}. Look again.")
+            raise RequestRefused(
+                f"It is at version {loaded.row.version}, not {at_version}. Look again."
+            )
         return loaded
 
     def _request(self, key: Key, at_version: int | None, request: Request) -> Answer:
@@ -277,8 +274,7 @@ class Admin:
             loaded = self._find(unit, key, at_version)
             if isinstance(request, RetryRequest) and "routing" in loaded.instance.progress.troubles:
                 self._route_again(unit, loaded)
-            if isinstance(refusal := unit.step(loaded, request, unit.now), Refusal):
-                raise _Refused(refusal.reason)
+            unit.apply(loaded, request, unit.now)
             return resume(unit)
 
         def resume(unit: UnitOfWork) -> bool:
@@ -290,7 +286,7 @@ class Admin:
 
         try:
             has_more = self._repository.transact(grant)
-        except (_Refused, UnreadableError, RefusedError) as refusal:
+        except (RequestRefused, UnreadableError, RefusedError) as refusal:
             return _failure(key, refusal)
         with suppress(RefusedError):  # A worker parks the instance for that.
             while has_more:
@@ -301,20 +297,22 @@ class Admin:
         assert stand_in.row
         saga = stand_in.saga
         message = read(self._store, saga, stand_in.row, lambda it: message_of(it, next(inbox(it))))
-        routes = route(saga, message)
-        for id, input in routes:
-            if isinstance(input, EventRejected):
-                raise _Refused(f"Its correlator still fails: {input.error!r}")
-            unit.load([(saga.name, id)])
-            unit.apply(unit.loaded[saga.name, id], input, unit.now)
+        for each in route(saga, message):
+            if isinstance(each.input, EventRejected):
+                raise RequestRefused(f"Its correlator still fails: {each.input.fault.error}")
+            unit.load([each.key])
+            unit.apply(unit.loaded[each.key], each.input, unit.now)
 
 
 def _migrate(unit: UnitOfWork, loaded: Loaded, request: MigrateRequest) -> str | None:
     """Gives the reason, if it is refused."""
     if loaded.row and loaded.row.owner:
         return CALL_UNDER_WAY
-    answer = unit.step(loaded, request, unit.now)
-    return answer.reason if isinstance(answer, Refusal) else None
+    try:
+        unit.apply(loaded, request, unit.now)
+    except RequestRefused as refusal:
+        return str(refusal)
+    return None
 
 
 def _failure(key: Key, why: object) -> Failure[str]:

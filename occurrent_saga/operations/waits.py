@@ -86,7 +86,7 @@ def _targets(services: Services, event: Event) -> list[tuple[str, str | None]]:
     with suppress(UnreadableError):
         message = decode(services.repository.registry.events, event)
         takers = services.router.directory.takers(message.value.__class__)
-        own = [(saga.name, id) for saga in takers.own for id, _ in route(saga, message)]
+        own = [each.key for saga in takers.own for each in route(saga, message)]
         return [*own, *((saga, None) for saga in takers.others)]
     return [(ANY_SAGA, None)]
 

@@ -1,5 +1,7 @@
 """The instances that a runner has in memory. A thread takes one out for as long as it uses it."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,7 +14,7 @@ from ..stores.values import Row
 from .rows import LARGEST_PAGE, instance_of
 
 _GENERATION_BYTES = 16 * 2**20
-_BYTES_PER_INSTANCE = 1200
+_BYTES_PER_INSTANCE = 600
 BYTES_PER_ENTRY = 300
 HISTORY_BYTES = 2 * 2**20
 """How much of one instance's journal is fetched, or kept in memory, ahead of need."""
@@ -28,19 +30,22 @@ class Loaded(Struct):
     instance: InstanceState
     """With the changes that are not yet committed."""
     history: dict[int, StoredEntry | None]
-    is_fresh: bool = True
-    """Whether the store was seen to have `row` during the present unit of work."""
-    is_cached: bool = False
-    """Whether `row` is from an earlier unit of work, so that its `owner` may have changed."""
-    is_outdated: bool = False
-    """Known to be behind the store. It is only good for its history."""
     history_bytes: int = 0
     event_bytes: int = 0
-    """Of the events that its state may hold."""
+    """Of the entries that have left `history`, if its state may still hold their events."""
     page: int = 4
     """How many entries to fetch next time."""
     weight: int = 0
-    """The bytes that the cache has counted for it."""
+    """The bytes that the cache has counted for it. 0 if `row` has just been read."""
+    is_outdated: bool = False
+    """Known to be behind the store. It is only good for its history."""
+
+    is_confirmed: bool = False
+    """Whether the store has just reported the revision of this cached copy."""
+    is_claimed: bool = False
+    """Whether to write it as a worker's, with the two fields below."""
+    owner: str | None = None
+    repeatable: bool = False
 
     def outdated(self) -> "Loaded":
         """A copy with nothing that is uncommitted, or that a failed attempt may have changed."""
@@ -63,7 +68,9 @@ class Loaded(Struct):
         """For a row that was just read, with as much of this as still holds."""
         old = self.row
         if old and old.born == row.born and old.revision == row.revision and not self.is_outdated:
-            return replace(self, row=row, is_fresh=True, is_cached=False)
+            self.row = row
+            self.weight = 0
+            return self
         instance = instance_of(row)
         if not old or old.born != row.born or old.version > row.version:
             return Loaded(self.saga, row, instance, instance, {})
@@ -75,26 +82,25 @@ class Loaded(Struct):
             instance,
             instance,
             known.history,
-            history_bytes=known.history_bytes,
-            event_bytes=known.event_bytes,
-            page=known.page,
+            known.history_bytes,
+            known.event_bytes,
+            known.page,
         )
 
     def trim(self) -> None:
         """Let go of the entries that no command or waiting input will soon need."""
         progress = self.instance.progress
-        if not (progress.unsent or progress.waiting):
-            self.history.clear()
-            self.history_bytes = 0
-        elif len(self.history) > 2 * LARGEST_PAGE or self.history_bytes > 2 * HISTORY_BYTES:
-            position = progress.outbox if progress.unsent else progress.inbox
-            history, self.history, self.history_bytes = self.history, {}, 0
-            while len(self.history) < LARGEST_PAGE and self.history_bytes < HISTORY_BYTES:
-                if (stored := history.get(position)) is None:
-                    break
-                self.history[position] = stored
-                self.history_bytes += stored.size + BYTES_PER_ENTRY
-                position += 1
+        position = progress.outbox if progress.unsent else progress.inbox
+        history = self.history
+        before = self.history_bytes
+        self.history = {}
+        self.history_bytes = 0
+        while position and (stored := history.get(position)) and len(self.history) < LARGEST_PAGE:
+            self.history[position] = stored
+            self.history_bytes += stored.size + BYTES_PER_ENTRY
+            position = position + 1 if self.history_bytes < HISTORY_BYTES else 0
+        if self.saga.has_memory:
+            self.event_bytes += before - self.history_bytes
 
 
 class Cache:
@@ -114,16 +120,32 @@ class Cache:
             return loaded
         return self._old.pop(key, None)
 
-    def put(self, key: Key, loaded: Loaded) -> None:
-        if not loaded.row:
-            return
-        size = 2 * len(loaded.row.state or "") + 2 * len(loaded.row.progress)
-        size += loaded.history_bytes + loaded.event_bytes + _BYTES_PER_INSTANCE
+    def keep(self, instances: Mapping[Key, Loaded]) -> None:
+        """Each must be as it is stored, or outdated. Those that are done are let go."""
         # One that is heavier than a generation would otherwise push out all others, each time.
-        loaded.weight = size if size < _GENERATION_BYTES // 2 else _GENERATION_BYTES // 2
-        loaded.is_fresh = False
-        loaded.is_cached = True
-        if self._weight + loaded.weight > _GENERATION_BYTES:
-            self._old, self._young, self._weight = self._young, {}, 0
-        self._young[key] = loaded
-        self._weight += loaded.weight
+        heaviest = _GENERATION_BYTES // 2
+        for key, loaded in instances.items():
+            row = loaded.row
+            progress = loaded.instance.progress
+            if progress.unsent or progress.waiting:
+                if (
+                    len(loaded.history) > 2 * LARGEST_PAGE
+                    or loaded.history_bytes > 2 * HISTORY_BYTES
+                ):
+                    loaded.trim()
+            elif progress.ended:
+                continue
+            elif loaded.history:
+                loaded.trim()
+            if row is None:
+                continue
+            size = 2 * len(row.state or "") + 2 * len(row.progress) + _BYTES_PER_INSTANCE
+            size += loaded.history_bytes + loaded.event_bytes
+            loaded.weight = size = size if size < heaviest else heaviest
+            loaded.stored = loaded.instance
+            loaded.is_confirmed = loaded.is_claimed = False
+            if self._weight + size > _GENERATION_BYTES:
+                self._old, self._young = self._young, {}
+                self._weight = 0
+            self._young[key] = loaded
+            self._weight += size

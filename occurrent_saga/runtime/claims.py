@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ..engine.answers import subject_of
-from ..engine.change import Change
 from ..engine.faults import describe
 from ..engine.inputs import Call, CallEnded, CallStarting, Ending, Proceed, Unstorable, WorkerDied
 from ..engine.messages import Message
@@ -25,11 +24,15 @@ from .cache import Loaded
 from .observe import log
 from .repository import Repository
 from .routing import Router
-from .unit_of_work import UnitOfWork
+from .unit_of_work import RequestRefused, UnitOfWork
 
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 _APPLY_INPUTS = Proceed(calls=False)
+_NOT_STARTED = Ending.NOT_STARTED
+
+_Next: TypeAlias = Call | Literal["later"] | None
+"""What follows a job's commit: a call, that commit once more, or the end of the claim."""
 
 
 class Job(Struct):
@@ -112,16 +115,16 @@ class Claims:
 
         def work(unit: UnitOfWork) -> bool:
             assert job.call
-            for loaded in self._load(unit, [job]).values():
-                if isinstance(unit.step(loaded, CallStarting(job.call), unit.now), Change):
-                    unit.write_claim(job.key, job.worker, repeatable=not job.call.handler.once)
-                    unit.batch.durable = job.call.handler.once
-                    return True
-            return False
+            (loaded,) = self._load(unit, [job])
+            if loaded:
+                unit.apply(loaded, CallStarting(job.call), unit.now)
+                unit.batch.durable = job.call.handler.once
+                _write(loaded, job.worker, repeatable=not job.call.handler.once)
+            return loaded is not None
 
         try:
             return self._repository.transact(work, wait=False)
-        except LockedError:
+        except (LockedError, RefusedError, RequestRefused):
             return False
 
     def take_postponed(self) -> list[Job]:
@@ -134,7 +137,7 @@ class Claims:
     def advance(self, jobs: list[Job], keep: bool, into: list[Job], *, wait: bool = False) -> None:
         """Store the jobs' outcomes, taking them off the list.
 
-        With `keep`, each instance that has a further call stays claimed, and its job goes `into`.
+        With `keep`, an instance that has a further call stays claimed, and its job goes `into`.
         """
         contended = self._repository.contended
         while jobs:
@@ -146,86 +149,89 @@ class Claims:
                 calm = [it for it in group if not it.pause and contended.get(it.key, 0) < now]
                 group = calm or group[:1]
             may_keep = keep and self._store.holds(worker)
-            done: list[tuple[Job, Job | None]] = []
+            calls: list[_Next] = []
             try:
                 self._repository.transact_all(
                     group,
                     partial(self._work, may_keep),
-                    done,
+                    calls,
                     on_failure=self._on_failure,
                     wait=wait,
                 )
             finally:
-                self._finish(jobs, done, into)
+                done = {id(job) for job in group[: len(calls)]} if len(calls) < len(jobs) else None
+                jobs[:] = [] if done is None else [job for job in jobs if id(job) not in done]
+                self._go_on(group, calls, into)
 
-    def _finish(self, jobs: list[Job], done: list[tuple[Job, Job | None]], into: list[Job]) -> None:
-        for job, following in done:
-            if following is job:
+    def _go_on(self, jobs: list[Job], calls: list[_Next], into: list[Job]) -> None:
+        for job, call in zip(jobs, calls, strict=False):
+            if call is None:
+                if job.worker == self._worker:
+                    self.held.pop(job.key, None)
+            elif isinstance(call, Call):
+                job.outcome = job.claim = None
+                job.seconds = job.pause = 0
+                job.call = call
+                job.kind = call.kind
+                into.append(job)
+            else:
                 self.postponed.append(job)
-            elif following:
-                into.append(following)
-                self.held[job.key] = following
-            elif job.worker == self._worker:
-                self.held.pop(job.key, None)
-        finished = {id(job) for job, _ in done} if len(done) < len(jobs) else None
-        jobs[:] = [job for job in jobs if id(job) not in finished] if finished is not None else []
 
-    def _load(self, unit: UnitOfWork, jobs: Sequence[Job]) -> dict[Key, Loaded]:
-        """The instances that are still theirs. Of a cached copy, the commit checks that."""
+    def _load(self, unit: UnitOfWork, jobs: Sequence[Job]) -> list[Loaded | None]:
+        """Each job's instance, if it is still claimed. Of a cached copy, the commit checks that."""
         unit.batch.worker = worker = jobs[0].worker
-        revisions = {it.key: (it.claim.born, it.claim.revision) for it in jobs if it.claim}
-        unit.load([job.key for job in jobs], revisions=revisions)
-        ours = {}
+        claims = {job.key: job.claim for job in jobs if job.claim}
+        unit.load([job.key for job in jobs], claims=claims)
+        ours: list[Loaded | None] = []
         cold = []
         for job in jobs:
             loaded = unit.loaded[job.key]
-            if loaded.row and (loaded.row.owner == worker or loaded.is_cached):
-                ours[job.key] = loaded
+            if loaded.weight or (loaded.row and loaded.row.owner == worker):
+                ours.append(loaded)
                 progress = loaded.instance.progress
                 if progress.unsent and progress.outbox not in loaded.history:
                     cold.append((loaded, progress.outbox, progress.outbox))
+            else:
+                ours.append(None)
         if cold:
             unit.read_ahead(cold)
         return ours
 
     def _work(
         self, keep: bool, unit: UnitOfWork, jobs: Sequence[Job], keep_replies: bool = False
-    ) -> list[tuple[Job, Job | None]]:
-        """Gives each job with the one that follows it."""
+    ) -> list[_Next]:
         ours = self._load(unit, jobs)
         now = unit.now
         replies: list[Message] = []
-        for job in jobs:
-            if (loaded := ours.get(job.key)) is None:
-                continue
-            if job.outcome:
-                replies += unit.apply(loaded, job.outcome, now).replies
-                if job.outcome.call.handler.once:
+        for job, loaded in zip(jobs, ours, strict=True):
+            if loaded and (outcome := job.outcome):
+                replies += unit.apply(loaded, outcome, now).replies
+                if outcome.call.handler.once:
                     unit.batch.durable = True
-            elif job.claim and job.claim.orphaned:
+            elif loaded and job.claim and job.claim.orphaned:
                 unit.apply(loaded, WorkerDied(job.claim.repeatable), now)
         if replies:
             self._router.publish(unit, replies, keep=keep_replies)
-        return [
-            (job, self._next_job(unit, job, ours[job.key], keep) if job.key in ours else None)
-            for job in jobs
-        ]
 
-    def _next_job(self, unit: UnitOfWork, job: Job, loaded: Loaded, keep: bool) -> Job | None:
-        call = None
-        if loaded.instance.work:
-            goes_on = keep and not (job.outcome and job.outcome.ending is Ending.NOT_STARTED)
-            call = unit.apply(loaded, self._proceed if goes_on else _APPLY_INPUTS, unit.now).call
-        if call is None:
-            unit.write_claim(job.key, None, False)
-            return None
-        repeatable = not (call.handler.once or call.reconciles)
-        is_as_claimed = job.claim and job.claim.repeatable == repeatable
-        if not (is_as_claimed and loaded.instance.progress is loaded.stored.progress):
-            unit.write_claim(job.key, job.worker, repeatable)
-        return Job(job.key, job.worker, None, call, unsent=loaded.instance.progress.unsent)
+        calls: list[_Next] = []
+        for job, loaded in zip(jobs, ours, strict=True):
+            call = None
+            if loaded and not (job.outcome and loaded.instance.work is None):
+                goes_on = keep and not (job.outcome and job.outcome.ending is _NOT_STARTED)
+                call = unit.apply(loaded, self._proceed if goes_on else _APPLY_INPUTS, now).call
+            calls.append(call)
+            if loaded and call:
+                progress = loaded.instance.progress
+                job.unsent = progress.unsent
+                repeatable = not (call.handler.once or call.reconciles)
+                is_as_claimed = job.claim and job.claim.repeatable == repeatable
+                if not (is_as_claimed and progress is loaded.stored.progress):
+                    _write(loaded, job.worker, repeatable)
+            elif loaded:
+                _write(loaded, None, False)
+        return calls
 
-    def _on_failure(self, job: Job, error: StoreError) -> list[tuple[Job, Job | None]]:
+    def _on_failure(self, job: Job, error: StoreError) -> list[_Next]:
         """If the store refuses it, keep its replies to route later, or else park the instance."""
         if isinstance(error, RefusedError):
             fallbacks = [partial(self._park, job, error)]
@@ -238,20 +244,20 @@ class Claims:
                 log.error("Saga %r instance %r cannot be written: %s", *job.key, error)
         job.pause = min(job.pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
         job.retry_at = monotonic() + job.pause
-        return [(job, job)]
+        return ["later"]
 
-    def _park(self, job: Job, error: StoreError, unit: UnitOfWork) -> list[tuple[Job, Job | None]]:
-        for loaded in self._load(unit, [job]).values():
-            if outcome := job.outcome:
-                if outcome.replies or outcome.decision:
-                    fault = describe(error, subject_of(outcome.call))
-                    outcome = replace(
-                        outcome, ending=Ending.UNUSABLE, replies=(), decision=None, fault=fault
-                    )
-                unit.apply(loaded, outcome, unit.now)
-            unit.apply(loaded, Unstorable("input", describe(error, "")), unit.now)
-            unit.write_claim(job.key, None, False)
-        return [(job, None)]
+    def _park(self, job: Job, error: StoreError, unit: UnitOfWork) -> list[_Next]:
+        (loaded,) = self._load(unit, [job])
+        if loaded is None:
+            return [None]
+        if outcome := job.outcome:
+            if outcome.replies or outcome.decision:
+                fault = describe(error, subject_of(outcome.call))
+                outcome = CallEnded(outcome.call, Ending.UNUSABLE, outcome.started, fault=fault)
+            unit.apply(loaded, outcome, unit.now)
+        unit.apply(loaded, Unstorable("input", describe(error, "")), unit.now)
+        _write(loaded, None, False)
+        return [None]
 
     def leave(self) -> None:
         worker, self._worker = self._worker, None
@@ -259,3 +265,10 @@ class Claims:
         if worker:
             with suppress(StoreError):  # Then its claims lapse, as a dead worker's do.
                 self._store.leave(worker)
+
+
+def _write(loaded: Loaded, owner: str | None, repeatable: bool) -> None:
+    """Have the commit keep the claim on an instance, or give it up."""
+    loaded.is_claimed = True
+    loaded.owner = owner
+    loaded.repeatable = repeatable

@@ -16,6 +16,8 @@ class Takers(Struct, frozen=True):
     own: tuple[SagaVersions, ...]
     others: tuple[str, ...]
     """Those that this runner lacks, or has in a release that does not take it yet."""
+    starts: bool = False
+    """Whether it starts an instance in each of `own`."""
 
 
 def live_editions(registrations: Iterable[Edition]) -> list[Edition]:
@@ -59,7 +61,8 @@ class Directory:
             for saga in self._taken
             if saga not in here and any(names & taken for taken in self.newer(saga))
         )
-        return Takers(own, tuple(others))
+        starts = all(issubclass(cls, saga.latest.saga.starts) for saga in own)
+        return Takers(own, tuple(others), starts)
 
     def is_taken(self, cls: type) -> bool:
         takers = self.takers(cls)

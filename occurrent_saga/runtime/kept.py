@@ -7,7 +7,7 @@ from time import monotonic
 
 from ..engine.correlation import route, unroutable
 from ..engine.faults import Fault, describe
-from ..engine.inputs import EventArrived, EventRejected
+from ..engine.inputs import EventRejected
 from ..engine.messages import decode, type_name
 from ..model.errors import StoreError, UnreadableError
 from ..model.events import Event, Key
@@ -17,10 +17,9 @@ from ..stores.values import ANY_SAGA, Kept
 from .directory import names_of
 from .observe import log
 from .repository import Repository
-from .routing import Router
+from .routing import Router, Routes
 from .unit_of_work import BATCH, UnitOfWork
 
-_Routes = list[tuple[Key, EventArrived | EventRejected]]
 _PAUSE = 0.25
 """Seconds between looks at events that could not be routed."""
 
@@ -84,10 +83,10 @@ class KeptEvents:
         following = store.kept(saga, 1, after=page[-1].position)
         return following[0].event.arrived - 1 if following else FOREVER
 
-    def _routes(self, kept: Kept) -> _Routes | None:
+    def _routes(self, kept: Kept) -> Routes | None:
         """None if only a newer release can route it."""
         if kept.saga == ANY_SAGA:
-            return []
+            return ()
         directory = self._router.directory
         saga = self._repository.registry[kept.saga]
         try:
@@ -95,51 +94,49 @@ class KeptEvents:
         except UnreadableError as error:
             name = type_name(kept.event)
             if directory.is_dropped(saga, name):
-                return []
+                return ()
             if directory.newer(saga.name):
                 return None
-            id, rejected = unroutable(kept.event, name, error)
-            return [((saga.name, id), rejected)]
+            return (unroutable(saga, kept.event, name, error),)
         if saga.name in directory.takers(message.value.__class__).others:
             return None
-        return [((saga.name, id), input) for id, input in route(saga, message)]
+        return route(saga, message)
 
     def _work(
         self,
         locked: set[Key],
         refusal: Fault | None,
         unit: UnitOfWork,
-        items: Sequence[tuple[Kept, _Routes]],
+        items: Sequence[tuple[Kept, Routes]],
     ) -> list[Kept]:
         if unit.is_retry:  # Another worker may have routed some of them.
             self._router.refresh()
             positions = _still_kept(unit, items)
             items = [item for item in items if item[0].position in positions]
-        items = [item for item in items if locked.isdisjoint(key for key, _ in item[1])]
-        unit.load([key for _, routes in items for key, _ in routes], fresh=True)
+        items = [item for item in items if locked.isdisjoint(it.key for it in item[1])]
+        unit.load([each.key for _, routes in items for each in routes], fresh=True)
         passed_on: list[Kept] = []
         for kept, routes in items:
             if kept.saga == ANY_SAGA:
                 passed_on += [Kept(saga, kept.event) for saga in self._sagas_for(kept.event)]
                 unit.batch.generation = self._router.directory.generation
-            for key, input in routes:
-                if refusal:
-                    input = EventRejected(kept.event, "input", refusal)
+            for each in routes:
+                input = EventRejected(kept.event, "input", refusal) if refusal else each.input
                 # Its timers run from its arrival, as if its publisher had had the saga.
-                unit.apply(unit.loaded[key], input, kept.event.arrived)
+                unit.apply(unit.loaded[each.key], input, kept.event.arrived)
         unit.batch.kept = passed_on
         unit.batch.routed = routed = [kept for kept, _ in items]
         return routed
 
     def _on_failure(
-        self, locked: set[Key], item: tuple[Kept, _Routes], error: StoreError
+        self, locked: set[Key], item: tuple[Kept, Routes], error: StoreError
     ) -> list[Kept]:
         kept, routes = item
         if isinstance(error, RefusedError):
             work = partial(self._work, locked, describe(error, type_name(kept.event)), items=[item])
             with suppress(LockedError, RefusedError):
                 return self._repository.transact(work, wait=False)
-        locked.update(key for key, _ in routes)
+        locked.update(each.key for each in routes)
         return []
 
     def _sagas_for(self, event: Event) -> list[str]:
@@ -162,7 +159,7 @@ class KeptEvents:
             )
 
 
-def _still_kept(unit: UnitOfWork, items: Sequence[tuple[Kept, _Routes]]) -> set[int]:
+def _still_kept(unit: UnitOfWork, items: Sequence[tuple[Kept, Routes]]) -> set[int]:
     first = items[0][0]
     last = items[-1][0].position
     positions: set[int] = set()

@@ -22,7 +22,7 @@ from ..model.saga import Saga
 from ..operations.views import Delivery, Receipt, Totals
 from ..stores.interface import LockedError, RefusedError, Store
 from .repository import Repository
-from .routing import Deliveries, Router
+from .routing import Router, Routes
 from .unit_of_work import BATCH, BATCH_BYTES, UnitOfWork
 
 R = TypeVar("R")
@@ -58,7 +58,7 @@ class Publisher:
     def publish(self, given: object, within: object = None) -> Receipt:
         joined = self._joined(within)
         message = self._encode(given)
-        done: list[Deliveries | None] = []
+        done: list[Routes | None] = []
         self._commit_events([message], done, joined)
         return self._receipt(message, done[0])
 
@@ -165,7 +165,7 @@ class Publisher:
             raise
 
     def _commit_events(
-        self, messages: list[Message], done: list[Deliveries | None], joined: Store | None
+        self, messages: list[Message], done: list[Routes | None], joined: Store | None
     ) -> None:
         self._repository.transact_all(
             messages,
@@ -175,7 +175,7 @@ class Publisher:
             within=joined,
         )
 
-    def _keep(self, message: Message, joined: Store | None = None) -> list[Deliveries | None]:
+    def _keep(self, message: Message, joined: Store | None = None) -> list[Routes | None]:
         """The store refuses what the event leads to. A worker will park the instance at fault."""
         return self._repository.transact(
             lambda unit: self._router.publish(unit, [message], keep=True), within=joined
@@ -187,12 +187,12 @@ class Publisher:
         except RefusedError as refusal:
             return [refusal]
 
-    def _receipt(self, message: Message, deliveries: Deliveries | None) -> Receipt:
-        duplicate = deliveries is None
-        if deliveries is None:
-            deliveries = self._router.duplicate(message)
+    def _receipt(self, message: Message, routes: Routes | None) -> Receipt:
+        duplicate = routes is None
+        if routes is None:
+            routes = self._router.duplicate(message)
         about = message.metadata
-        made = tuple([Delivery(*delivery) for delivery in deliveries])
+        made = tuple([Delivery(it.key[0], it.key[1] or None, it.disposition) for it in routes])
         return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
 
 

@@ -42,7 +42,7 @@ class Repository:
         self.observer = observer
         self.closed = False
         self.inputs = 0
-        """How many inputs have been committed here."""
+        """How many journal entries have been committed here, which is about one for each input."""
         self.rewinds = 0
         """How often the store has said that it may have lost commits."""
         self.contended: dict[Key, float] = {}
@@ -96,7 +96,8 @@ class Repository:
                     sleep(_PAUSE_WHEN_DISPLACED)
                 turn = max(self._turn, unit.now)
                 self._turn = turn + len(unit.loaded)
-                rows = unit.commit(turn)
+                read = [loaded.row for loaded in unit.loaded.values()] if within else []
+                unit.commit(turn)
                 break
             except ConflictError as error:
                 if isinstance(error, RewoundError):
@@ -112,11 +113,11 @@ class Repository:
                 raise
         assert unit
         if within is None:
-            unit.keep_in_cache()
-            self.inputs += unit.inputs
-            self._spread_news(unit, rows)
+            cache.keep(unit.loaded)
+            self.inputs += len(unit.batch.entries)
+            self._spread_news(unit)
         else:
-            self._keep_committed_histories(unit, cache, rows)
+            self._keep_committed_histories(unit, cache, read)
         if unit.observations:
             announce(unit.observations, self.observer)
         return result
@@ -162,33 +163,25 @@ class Repository:
     def _keep_histories(self, unit: UnitOfWork, cache: Cache, within: Store | None) -> None:
         """After a failure, so that the next attempt need not read them again."""
         self._note_contended(unit)
-        for key, loaded in unit.loaded.items() if within is None else ():
-            cache.put(key, loaded.outdated())
+        if within is None:
+            cache.keep({key: loaded.outdated() for key, loaded in unit.loaded.items()})
 
     def _keep_committed_histories(
-        self, unit: UnitOfWork, cache: Cache, rows: list[tuple[Row | None, Row]]
+        self, unit: UnitOfWork, cache: Cache, read: list[Row | None]
     ) -> None:
         """A user's transaction may yet be rolled back, so only what others can see is cached."""
-        read = {old.key: old for old, _ in rows if old and old.version > _LONG_HISTORY}
-        for committed in self.store.load(list(read)) if read else ():
-            loaded = unit.loaded[committed.key]
-            if known := loaded.as_of(committed, read[committed.key]):
-                cache.put(committed.key, known)
+        long = {row.key: row for row in read if row and row.version > _LONG_HISTORY}
+        for committed in self.store.load(list(long)) if long else ():
+            if known := unit.loaded[committed.key].as_of(committed, long[committed.key]):
+                cache.keep({committed.key: known})
 
     def _note_contended(self, unit: UnitOfWork) -> None:
         until = monotonic() + _CONTENDED_FOR
         recent = self.contended | dict.fromkeys(unit.contended, until)
         self.contended = dict(list(recent.items())[-_MOST_CONTENDED:])
 
-    def _spread_news(self, unit: UnitOfWork, rows: list[tuple[Row | None, Row]]) -> None:
+    def _spread_news(self, unit: UnitOfWork) -> None:
         if unit.contended:
             self._note_contended(unit)
-        queues: dict[tuple[str, str, bool], int] = {}
-        is_news = bool(unit.batch.kept or unit.batch.routed)
-        for old, row in rows:
-            if row.ready is not None and row.owner is None:
-                queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
-            elif row.due != (old and old.due):
-                is_news = True
-        if queues or is_news:
-            self.on_news({Queue(*queue): ready for queue, ready in queues.items()})
+        if unit.queues or unit.moves_timers or unit.batch.kept or unit.batch.routed:
+            self.on_news({Queue(*queue): ready for queue, ready in unit.queues.items()})

@@ -8,20 +8,19 @@ behind them, as nobody knows yet which instances the earlier ones are for.
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from ..engine.correlation import first_arrivals, route
-from ..engine.inputs import EventArrived, EventRejected
+from ..engine.correlation import Route, first_arrivals, route
+from ..engine.inputs import EventArrived
 from ..engine.messages import DUPLICATE, WAITING, Disposition, Message
 from ..engine.observations import Kind, Observation
 from ..engine.registry import Registry
-from ..model.events import Key
 from ..model.moments import to_moment
 from ..stores.interface import Store
 from ..stores.values import ANY_SAGA, Kept
 from .directory import Directory
 from .unit_of_work import UnitOfWork
 
-Deliveries: TypeAlias = list[tuple[str, str | None, Disposition]]
-"""What became of an event, by saga and instance. One that is kept has no instance yet."""
+Routes: TypeAlias = tuple[Route, ...]
+"""What became of an event. One that is kept for a saga has no instance yet, and "" as its id."""
 
 
 class Router:
@@ -42,7 +41,7 @@ class Router:
 
     def publish(
         self, unit: UnitOfWork, messages: Sequence[Message], *, keep: bool = False
-    ) -> list[Deliveries | None]:
+    ) -> list[Routes | None]:
         """Log events and deliver them. A duplicate gives None. With `keep`, all are only kept.
 
         A single event is expected to be new, as is an instance that it starts. The commit fails if
@@ -54,66 +53,54 @@ class Router:
         is_new = self._are_new(unit, messages)
         behind = self._sagas_behind(unit, directory, messages)
         kept: list[Kept] = []
-        plans: list[
-            tuple[list[tuple[Key, EventArrived | EventRejected]], tuple[str, ...]] | None
-        ] = []
-        keys = []
-        starts_only = len(messages) == 1
+        routed: list[Routes | None] = []
+        direct: list[Route] = []
         for message, new in zip(messages, is_new, strict=True):
             if self._observed:
                 unit.observations.append(_observation("published" if new else "duplicate", message))
             if not new:
-                plans.append(None)
+                routed.append(None)
                 continue
             unit.batch.events.append(message.event)
             takers = directory.takers(message.value.__class__)
             keep_for = takers.others
-            routes = []
+            routes: Routes = ()
             for saga in takers.own:
                 if keep or (behind and (saga.name in behind or ANY_SAGA in behind)):
                     keep_for += (saga.name,)
-                    continue
-                for id, input in route(saga, message):
-                    keys.append(key := (saga.name, id))
-                    routes.append((key, input))
-                starts_only = starts_only and isinstance(message.value, saga.latest.saga.starts)
+                else:
+                    routes += route(saga, message)
+            direct += routes
             if keep_for:
                 names = (ANY_SAGA,) if ANY_SAGA in behind else keep_for
                 kept += [Kept(name, message.event) for name in names]
                 behind.update(names)
-            plans.append((routes, keep_for))
-        unit.batch.kept = [*unit.batch.kept, *kept] if kept else unit.batch.kept
+                routes += _unrouted(keep_for, message, WAITING)
+            routed.append(routes)
+        unit.batch.kept = kept
         unit.batch.generation = directory.generation
+        self._deliver(
+            unit,
+            direct,
+            is_start=len(messages) == 1 and directory.takers(messages[0].value.__class__).starts,
+        )
+        return routed
+
+    def _deliver(self, unit: UnitOfWork, routes: list[Route], is_start: bool) -> None:
         # With no worker here, a copy is outdated as soon as its commands have been sent.
-        unit.load(keys, new=starts_only, fresh=not (self._has_worker or starts_only))
-        return [
-            plan and self._deliver(unit, message, *plan)
-            for message, plan in zip(messages, plans, strict=True)
-        ]
+        fresh = not (self._has_worker or is_start)
+        unit.load([each.key for each in routes], new=is_start, fresh=fresh)
+        loaded = unit.loaded
+        for each in routes:
+            input = each.input
+            event = input.message.event if isinstance(input, EventArrived) else input.event
+            each.disposition = unit.apply(loaded[each.key], input, event.arrived).disposition
 
-    def _deliver(
-        self,
-        unit: UnitOfWork,
-        message: Message,
-        routes: list[tuple[Key, EventArrived | EventRejected]],
-        kept_for: tuple[str, ...],
-    ) -> Deliveries:
-        deliveries: Deliveries = []
-        for key, input in routes:
-            disposition = unit.apply(unit.loaded[key], input, message.event.arrived).disposition
-            assert disposition
-            deliveries.append((key[0], key[1], disposition))
-        for saga in kept_for:
-            deliveries.append((saga, None, WAITING))
-        return deliveries
-
-    def duplicate(self, message: Message) -> Deliveries:
-        """The deliveries to report for an event that was published before."""
+    def duplicate(self, message: Message) -> Routes:
+        """Where an event went that was published before."""
         takers = self.directory.takers(message.value.__class__)
-        found: Deliveries = [
-            (saga.name, id, DUPLICATE) for saga in takers.own for id, _ in route(saga, message)
-        ]
-        return [*found, *((saga, None, DUPLICATE) for saga in takers.others)]
+        own = (each for saga in takers.own for each in route(saga, message))
+        return (*own, *_unrouted(takers.others, message, DUPLICATE))
 
     def _are_new(self, unit: UnitOfWork, messages: Sequence[Message]) -> list[bool]:
         if len(messages) == 1 and not unit.is_careful:
@@ -142,3 +129,7 @@ class Router:
 def _observation(kind: Kind, message: Message) -> Observation:
     at = to_moment(message.event.arrived)
     return Observation(kind, at, None, None, message.name, message.metadata)
+
+
+def _unrouted(sagas: tuple[str, ...], message: Message, disposition: Disposition) -> Routes:
+    return tuple(Route((saga, ""), EventArrived(message), disposition) for saga in sagas)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from msgspec import DecodeError
+from msgspec.structs import replace
 
 from ..engine.change import Change, NeedHistory
 from ..engine.instance import InstanceState, read_progress, read_requirements, write_requirements
@@ -29,6 +30,7 @@ from ..stores.values import (
 T = TypeVar("T")
 
 LARGEST_PAGE = 1000
+_QUEUES = {"inputs": "", "reconcile": RECONCILE}
 
 
 def instance_of(row: Row) -> InstanceState:
@@ -60,38 +62,43 @@ def row_of(
     old: Row | None,
     now: int,
     turn: int,
-    owner: str | None = None,
-    repeatable: bool = False,
+    owner: str | None,
+    repeatable: bool,
 ) -> Row:
-    """The row that follows `old`. `turn` is its place, if it has to queue anew."""
-    progress = to_json(instance.progress).decode()
+    """The row that follows `old`. `turn` is its place, if it has work to do at once."""
     ready = None
     queue = ""
     delayed = False
     if work := instance.work:
-        kind, ready = work
-        queue = instance.progress.call if kind == "call" else RECONCILE * (kind == "reconcile")
-        if not (delayed := ready is not None):
-            ready = turn
+        kind, due = work
+        queue = instance.progress.call if kind == "call" else _QUEUES[kind]
+        delayed = due is not None
+        ready = turn if due is None else due
+    progress = to_json(instance.progress).decode()
     needs = instance.needs if instance.needs > saga.edition else 0
     if old and old.version == instance.version:
-        status, requirements, changed, due = old.status, old.requirements, old.changed, old.due
-    else:
-        status = status_of(saga, instance)
-        requirements = write_requirements(instance.requirements)
-        changed = now
-        due = instance.due
+        return replace(
+            old,
+            revision=old.revision + 1,
+            ready=ready,
+            queue=queue,
+            delayed=delayed,
+            needs=needs,
+            progress=progress,
+            owner=owner,
+            repeatable=repeatable,
+        )
     return Row(
         saga.name,
         instance.id,
         old.born if old else now,
         old.revision + 1 if old else 1,
         instance.version,
-        status,
+        status_of(saga, instance),
         instance.step,
-        requirements,
-        changed,
-        due,
+        write_requirements(instance.requirements),
+        now,
+        instance.due if instance.progress.timers else None,
         instance.text,
         instance.held,
         ready,

@@ -4,13 +4,14 @@ Queues take turns, so no backlog holds up another kind of call, and due retries 
 new work. A worker claims about as many calls of a kind as it can begin in the next moments.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
-from ..engine.reconciling import RECONCILER
+from ..engine.reconciling import reconciler_of
 from ..engine.registry import Registry
 from ..model.moments import FOREVER
 from ..stores.values import RECONCILE, Queue, Quota, Work
+from .claims import Job
 from .unit_of_work import BATCH, BATCH_BYTES
 
 ROUND = 0.02
@@ -29,11 +30,6 @@ class Schedule:
         self._terms: dict[Queue, tuple[str, bool]] = {}
         self.ahead: dict[str, int] = {}
         """By kind, how many calls one thread gets through in half a round."""
-
-    def kind(self, saga: str, name: str) -> str:
-        """A command's type is one kind in all sagas. A saga's own calls are its alone."""
-        is_own = name == RECONCILER or self._registry.sagas[saga].latest.saga.own_handlers
-        return f"{saga} {name}" if is_own else name
 
     def learn(self, heads: Mapping[Queue, int]) -> None:
         for queue, ready in sorted(heads.items(), key=lambda head: head[1]):
@@ -86,24 +82,21 @@ class Schedule:
                 times.append(max(ready, earliest) if queue.delayed else earliest)
         return min(times, default=None)
 
-    def measure(self, calls: Iterable[tuple[str, float, int]]) -> None:
-        """Learn from the kinds, durations and sizes of some calls."""
-        totals: dict[str, list[float]] = {}
-        for kind, seconds, size in calls:
-            total = totals.get(kind) or totals.setdefault(kind, [0, 0, 0])
-            total[0] += 1
-            total[1] += seconds
-            total[2] += size
-        for kind, (count, seconds, size_sum) in totals.items():
-            in_time = ROUND / 2 * count / (seconds or 1e-9)
-            self.ahead[kind] = int(min(in_time, BATCH_BYTES * count / (size_sum or 1), BATCH))
+    def measure(self, jobs: list[Job]) -> None:
+        """Learn how long calls take, and how large they are."""
+        for kind in {job.kind for job in jobs}:
+            calls = [job for job in jobs if job.kind == kind and job.seconds]
+            if seconds := sum([job.seconds for job in calls]):
+                size = sum([len(job.call.outgoing.effect.issue) for job in calls if job.call])
+                each = min(ROUND / 2 / seconds, BATCH_BYTES / (size or 1))
+                self.ahead[kind] = int(min(each * len(calls), BATCH))
 
     def _terms_of(self, queue: Queue) -> tuple[str, bool]:
         """Its kind of call, and whether this runner makes those without storing the intent."""
         if queue not in self._terms:
             versions = self._registry.sagas[queue.saga].versions.values()
-            handlers = [compiled.handler_named(queue.name) for compiled in versions]
-            name = RECONCILER if queue.name == RECONCILE else queue.name
-            repeatable = bool(name) and all(not handler.once for handler in handlers if handler)
-            self._terms[queue] = self.kind(queue.saga, name), repeatable and any(handlers)
+            handlers = [compiled.handler_of_kind(queue.name) for compiled in versions]
+            repeatable = any(handlers) and not any(it.once for it in handlers if it)
+            kind = reconciler_of(queue.saga) if queue.name == RECONCILE else queue.name
+            self._terms[queue] = kind, repeatable and queue.name not in ("", RECONCILE)
         return self._terms[queue]

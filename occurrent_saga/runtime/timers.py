@@ -101,7 +101,7 @@ class Timers:
             [
                 (loaded, 1, 1)
                 for loaded in instances
-                if loaded.saga.latest.saga.memory and loaded.instance.state is UNREAD
+                if loaded.saga.has_memory and loaded.instance.state is UNREAD
             ]
         )
         due = TimerDue(until)

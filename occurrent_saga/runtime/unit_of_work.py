@@ -2,18 +2,16 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from msgspec.structs import replace
-
 from ..engine.change import Change, NeedHistory, Refusal
 from ..engine.inputs import Input
 from ..engine.instance import EMPTY, InstanceState
 from ..engine.observations import Observation
 from ..engine.registry import Registry
 from ..engine.step import step
-from ..model.errors import ConflictError
+from ..model.errors import ConflictError, SagaError
 from ..model.events import Key
 from ..stores.interface import RefusedError, Store
-from ..stores.values import Batch, Entry, Row, Span
+from ..stores.values import Batch, Claim, Entry, Row, Span
 from .cache import BYTES_PER_ENTRY, HISTORY_BYTES, Cache, Loaded
 from .rows import LARGEST_PAGE, history_of, instance_of, row_of
 
@@ -23,24 +21,28 @@ BATCH_BYTES = 16 * 2**20
 """The most that a commit reads or writes, unless it is for a single item."""
 
 
+class RequestRefused(SagaError):
+    """The engine refuses a request, and nothing has changed."""
+
+
 class UnitOfWork:
     """Nothing is locked while it decides. Its commit fails if what it read has changed since."""
 
     __slots__ = (
         "_cache",
-        "_claims",
         "_max_bytes",
         "_previous",
         "_registry",
         "_size",
         "batch",
         "contended",
-        "inputs",
         "is_careful",
         "is_retry",
         "loaded",
+        "moves_timers",
         "now",
         "observations",
+        "queues",
         "store",
         "was_displaced",
     )
@@ -62,7 +64,6 @@ class UnitOfWork:
         self._previous = previous
         self._max_bytes = max_bytes
         self._size = 0
-        self._claims: dict[Key, tuple[str | None, bool]] = {}
         self.store = store
         self.now = now
         self.is_retry = previous is not None
@@ -71,8 +72,9 @@ class UnitOfWork:
         self.batch = Batch()
         self.loaded: dict[Key, Loaded] = {}
         self.observations: list[Observation] = []
-        self.inputs = 0
-        """How many inputs sagas have been given."""
+        self.queues: dict[tuple[str, str, bool], int] = {}
+        """Those to which the commit adds a row for any worker to claim, with its `ready`."""
+        self.moves_timers = False
         self.contended: Collection[Key] = ()
         """The instances that another writer changed during the previous attempt."""
         self.was_displaced = False
@@ -84,12 +86,12 @@ class UnitOfWork:
         *,
         fresh: bool = False,
         new: bool = False,
-        revisions: Mapping[Key, tuple[int, int]] = EMPTY,
+        claims: Mapping[Key, Claim] = EMPTY,
     ) -> None:
         """Fill `loaded`. An instance that is not stored has no `row`.
 
         With `fresh`, no cached copy is trusted. With `new`, one that is not cached is expected not
-        to exist. `revisions` has the births and revisions that the store has just reported.
+        to exist. `claims` have the revisions that the store has just reported.
         """
         loaded = self.loaded
         take = self._cache.take
@@ -99,15 +101,18 @@ class UnitOfWork:
         for key in keys:
             if key in loaded or key in wanted:
                 continue
-            cached = earlier[key].outdated() if key in earlier else take(key)
-            if cached and cached.row and trusting and not cached.is_outdated:
-                if key in revisions:
-                    cached.is_fresh = revisions[key] == (cached.row.born, cached.row.revision)
-                if cached.is_fresh or key not in revisions:
-                    loaded[key] = cached
-                    continue
-            if new and trusting and not cached:
+            cached = earlier[key].outdated() if earlier and key in earlier else take(key)
+            if not (trusting and (cached or new)):
+                wanted[key] = cached
+            elif cached is None:
                 loaded[key] = self._absent(key)
+            elif cached.is_outdated or not (row := cached.row):
+                wanted[key] = cached
+            elif not claims or (claim := claims.get(key)) is None:
+                loaded[key] = cached
+            elif claim.revision == row.revision and claim.born == row.born:
+                cached.is_confirmed = True
+                loaded[key] = cached
             else:
                 wanted[key] = cached
         if wanted:
@@ -151,44 +156,32 @@ class UnitOfWork:
             return [row for row in rows if row.key not in again] + self.store.reserve(again)
         return rows
 
-    def step(self, loaded: Loaded, input: Input, now: int) -> Change | Refusal:
+    def apply(self, loaded: Loaded, input: Input, now: int) -> Change:
         """Give the engine an input, and whatever history it asks for."""
         change = step(loaded.saga, loaded.instance, input, now, loaded.history)
-        while type(change) is NeedHistory:
-            if not loaded.saga.latest.saga.memory:  # A reaction may have changed it in place.
+        while type(change) is not Change:
+            # A user's function may have changed the state in place, unless that holds only events.
+            if not loaded.saga.has_memory:
                 loaded.instance = loaded.instance.without_state()
+            if isinstance(change, Refusal):
+                raise RequestRefused(change.reason)
+            assert isinstance(change, NeedHistory)
             self.read_ahead([(loaded, change.first, change.last)])
             change = step(loaded.saga, loaded.instance, input, now, loaded.history)
-        if not isinstance(change, Change):
-            assert isinstance(change, Refusal)
-            loaded.instance = loaded.instance.without_state()
-            return change
         loaded.instance = instance = change.instance
-        if change.entries:
+        for stored in change.entries:
             born = loaded.row.born if loaded.row else self.now
-            name = loaded.saga.name
-            for stored in change.entries:
-                event = stored.event if stored.logged else None
-                entry = Entry(name, instance.id, born, stored.position, stored.text, event)
-                self.batch.entries.append(entry)
-                loaded.history[stored.position] = stored
-                size = len(stored.text) + BYTES_PER_ENTRY
-                body = len(event.body) + BYTES_PER_ENTRY if event else 0
-                loaded.history_bytes += size + body
-                if loaded.saga.latest.saga.memory:
-                    loaded.event_bytes += body
-                self._size += size
-            self.inputs += len(change.applied)
+            event = stored.event if stored.logged else None
+            entry = Entry(loaded.saga.name, instance.id, born, stored.position, stored.text, event)
+            self.batch.entries.append(entry)
+            loaded.history[stored.position] = stored
+            size = len(stored.text) + BYTES_PER_ENTRY
+            loaded.history_bytes += size + len(event.body) if event else size
+            self._size += size
             if self._max_bytes and self._size > self._max_bytes:
                 raise RefusedError("The batch is too large for one commit.")
         if change.observations:
             self.observations += change.observations
-        return change
-
-    def apply(self, loaded: Loaded, input: Input, now: int) -> Change:
-        """For an input that is never refused."""
-        change = self.step(loaded, input, now)
-        assert type(change) is Change
         return change
 
     def read_ahead(self, wanted: Sequence[tuple[Loaded, int, int]]) -> None:
@@ -203,11 +196,9 @@ class UnitOfWork:
             if len(page) <= span.last - span.first and loaded.row:
                 self._verify([loaded.row])  # It may have been removed since it was read.
             loaded.history |= history_of(span, page)
-            bodies = sum([len(it.event.body) + BYTES_PER_ENTRY for it in page if it.event])
-            size = bodies + sum([len(entry.doc) + BYTES_PER_ENTRY for entry in page])
+            size = sum([len(it.doc) + len(it.event.body if it.event else "") for it in page])
+            size += BYTES_PER_ENTRY * len(page)
             loaded.history_bytes += size
-            if loaded.saga.latest.saga.memory:
-                loaded.event_bytes += bodies
             fitting = HISTORY_BYTES * len(page) // (size or 1)
             loaded.page = max(min(4 * loaded.page, LARGEST_PAGE, fitting), 1)
 
@@ -217,76 +208,58 @@ class UnitOfWork:
         self.observations.clear()
         self.batch = Batch()
 
-    def write_claim(self, key: Key, owner: str | None, repeatable: bool) -> None:
-        """Write an instance as the work of `batch.worker`, which keeps it or gives it up."""
-        self._claims[key] = owner, repeatable
-
-    def commit(self, turn: int) -> list[tuple[Row | None, Row]]:
-        """Gives each row that was written, after the one it replaced.
-
-        `turn` is the first of the places to give to the instances that queue anew.
-        """
+    def commit(self, turn: int) -> None:
+        """`turn` is the first of the places to give to the instances that queue anew."""
         batch = self.batch
-        written = []
+        rows = []
         unverified = []
         removed = set()
         for key, loaded in self.loaded.items():
             instance = loaded.instance
             stored = loaded.stored
             old = loaded.row
-            claim = self._claims.get(key)
-            is_same = instance.version == stored.version and instance.progress is stored.progress
-            if is_same and instance.needs == stored.needs and not claim:
-                if old and not loaded.is_fresh:
+            is_same = instance.progress is stored.progress and instance.version == stored.version
+            if is_same and not loaded.is_claimed and instance.needs == stored.needs:
+                if old and loaded.weight and not loaded.is_confirmed:
                     unverified.append(old)
+                rows.append(old)
                 continue
-            if claim:
-                row = row_of(loaded.saga, instance, old, self.now, turn, *claim)
-            else:
-                row = row_of(loaded.saga, instance, old, self.now, turn)
-            turn += 1
             # Only work that has been done sends an instance to the back of its queue.
-            if old and (is_same or not claim) and _is_queued(old) and _is_queued(row):
-                row = replace(row, ready=old.ready)
-            written.append((loaded, row))
+            keeps_place = old and not old.delayed and (is_same or not loaded.is_claimed)
+            place = old.ready if keeps_place and old and old.ready is not None else turn
+            turn += 1
+            if loaded.is_claimed:
+                row = row_of(
+                    loaded.saga, instance, old, self.now, place, loaded.owner, loaded.repeatable
+                )
+            else:
+                row = row_of(loaded.saga, instance, old, self.now, place, None, False)
+            rows.append(row)
             if loaded.saga.per_event and instance.is_done and not instance.progress.audited:
                 removed.add(key)  # An instance for one event goes once its commands have left.
                 batch.removed += [row] if old else []
-            elif claim:
+            elif loaded.is_claimed:
                 batch.worked.append(row)
             elif old:
                 batch.changed.append(row)
             else:
                 batch.created.append(row)
+            if row.ready is not None and row.owner is None:
+                self.queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
+            elif row.due != (old and old.due):
+                self.moves_timers = True
         if unverified:
             self._verify(unverified)
-        if written or batch.events or batch.routed or batch.kept:
-            batch.durable = batch.durable or bool(batch.events or batch.entries or batch.kept)
-            if removed:
-                batch.entries = [it for it in batch.entries if (it.saga, it.id) not in removed]
+        if removed:
+            batch.entries = [it for it in batch.entries if (it.saga, it.id) not in removed]
+        batch.durable = batch.durable or bool(batch.events or batch.entries or batch.kept)
+        if batch.worked or batch.durable or batch.changed or batch.removed or batch.routed:
             self.store.commit(batch)
-        rows = []
-        for loaded, row in written:
-            rows.append((loaded.row, row))
-            loaded.row = row
-        return rows
+        for loaded, written in zip(self.loaded.values(), rows, strict=True):
+            loaded.row = written
 
     def _verify(self, rows: list[Row]) -> None:
         """An answer from a cached copy must be as true as one that was written."""
         found = {(it.key, it.born, it.revision) for it in self.store.load([it.key for it in rows])}
         if any((row.key, row.born, row.revision) not in found for row in rows):
             raise ConflictError("Another writer changed an instance.")
-
-    def keep_in_cache(self) -> None:
-        """After the commit."""
-        put = self._cache.put
-        for key, loaded in self.loaded.items():
-            progress = loaded.instance.progress
-            if progress.unsent or not progress.ended:
-                loaded.stored = loaded.instance
-                loaded.trim()
-                put(key, loaded)
-
-
-def _is_queued(row: Row) -> bool:
-    return row.ready is not None and not row.delayed

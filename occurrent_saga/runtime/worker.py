@@ -39,6 +39,8 @@ _TURNS_WHILE_OTHERS_WAIT = 8
 """Commits through which instances may keep their claims while others wait."""
 _UNMEASURED = 16
 """How many calls of a kind one thread claims before it knows how long they take."""
+_NOT_STARTED = Ending.NOT_STARTED
+_INTERRUPTED = Ending.INTERRUPTED
 _NO_WORK = Work([], {}, None)
 
 
@@ -325,11 +327,11 @@ class Worker:
         call = job.call
         assert call
         began = monotonic()
-        ending = Ending.NOT_STARTED
+        ending = _NOT_STARTED
         try:
             is_allowed = not self._control.stopping and self._claims.holds(job)
             if is_allowed and (not call.needs_intent or self._claims.record_intent(job)):
-                ending = Ending.INTERRUPTED
+                ending = _INTERRUPTED
                 job.outcome = self._services.executor.perform(call, self._control, faults)
                 job.seconds = monotonic() - began
         finally:
@@ -355,16 +357,11 @@ class Worker:
 
     def _store_outcomes(self) -> bool:
         """True if there were any."""
-        if ended := [self._ended.popleft() for _ in range(len(self._ended))]:
+        if self._ended:
+            ended = [self._ended.popleft() for _ in range(len(self._ended))]
             self._to_store += ended
             self._in_pool -= len(ended) if self._pooled else 0
-            self._schedule.measure(
-                [
-                    (job.kind, job.seconds, len(job.call.outgoing.effect.issue))
-                    for job in ended
-                    if job.seconds and job.call
-                ]
-            )
+            self._schedule.measure(ended)
         if self._claims.postponed:
             self._to_store += self._claims.take_postponed()
         if not self._to_store:
@@ -384,9 +381,6 @@ class Worker:
         try:
             self._claims.advance(self._to_store, keep, jobs)
         finally:
-            for job in jobs:
-                assert job.call
-                job.kind = self._schedule.kind(job.key[0], job.call.name)
             self._budget -= len(jobs)
             if first:
                 self._to_call.extendleft(reversed(jobs))

@@ -91,8 +91,8 @@ class Simulation:
 
     def _publish(self, message: Message) -> None:
         if not message.identified or all(first_arrivals([message], self._seen)):
-            for saga_id, input in route(self.engine.versions, message):
-                self._step(saga_id, input, commands_handled=True)
+            for each in route(self.engine.versions, message):
+                self._step(each.key[1], each.input, commands_handled=True)
 
     def signal(self, saga_id: str, signal: Signal) -> None:
         if isinstance(signal, Begun) and self.engine.saga.entity:
@@ -180,8 +180,8 @@ class Simulation:
         instance = change.instance
         for stored in change.entries:
             journal[stored.position] = stored
-        for message, transition in change.applied:
-            self._on_applied(Applied(saga_id, self.now, message.value, transition))
+        for applied in change.applied:
+            self._on_applied(Applied(saga_id, self.now, applied.cause.value, applied.transition))
         if instance.progress.troubles and saga_id not in self.errors:
             fault = next(iter(instance.progress.troubles.values()))
             self.errors[saga_id] = change.error or ReactionError(f"{fault.subject}: {fault.error}")
