@@ -1,5 +1,6 @@
 """An exception from a signal handler, at any moment of any method, leaves the store sound."""
 
+import gc
 import signal
 from contextlib import contextmanager
 from random import Random
@@ -67,9 +68,11 @@ class Alarm:
 def alarm():
     alarm = Alarm()
     before = signal.signal(signal.SIGALRM, alarm.ring)
+    gc.disable()  # Python swallows an exception in another library's finaliser or callback.
     try:
         yield alarm
     finally:
+        gc.enable()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
 
