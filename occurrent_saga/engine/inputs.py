@@ -89,7 +89,10 @@ class Call(Struct, frozen=True):
 
     def context(self) -> Context:
         outgoing = self.outgoing
-        return Context(*self.key, self.attempt, outgoing.cause, outgoing.number, outgoing.effect)
+        saga, saga_id = self.key
+        return Context(
+            saga, saga_id, self.attempt, outgoing.cause, outgoing.number, outgoing.effect
+        )
 
 
 class CallStarting(Struct, frozen=True):
@@ -116,7 +119,7 @@ class Ending(Enum):
     """Not started either, and to be tried a little later."""
 
 
-class CallEnded(Struct, frozen=True):
+class CallEnded(Struct, frozen=True, gc=False):
     """A call's outcome. `returned` and `raised` make one."""
 
     call: Call

@@ -1,7 +1,7 @@
 """A runner's sagas and handlers, checked against each other and made ready to run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 from typing import Any, TypeAlias, get_origin
 
@@ -36,6 +36,8 @@ class CompiledSaga:
         commands = saga.commands or (() if saga.own_handlers else handlers.registered)
         self.types = (Timeout, *self.signals, *saga.stored_types, *_with_arguments(commands, keys))
         self.serializer = Serializer(self.types, self.codec)
+        self.shared_text = lru_cache(maxsize=1024)(lambda saved: self.serializer.write(saved)[0])
+        """For the part of a state that `EventMemory` saves."""
         self._handlers = handlers
         self._fallback = fallback
         own = saga.own_handlers.by_name if saga.own_handlers else ()

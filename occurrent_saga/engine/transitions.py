@@ -4,6 +4,8 @@
 all. `enact` cannot fail.
 """
 
+from functools import lru_cache
+
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -25,6 +27,8 @@ from .journal import (
 from .messages import Message
 from .reading import state_of, value_of, with_events
 from .registry import CompiledSaga
+
+_shared_requirements = lru_cache(maxsize=1024)(Requirements)
 
 
 def decide(change: Change, compiled: CompiledSaga, message: Message) -> Transition:
@@ -56,8 +60,12 @@ def prepare(
     before = change.instance
     state = transition.state
     unknown = before.unknown_fields
-    saved = saga.memory.detach(state) if saga.memory else state
-    text = compiled.serializer.write(saved, copy=False)[0]
+    if saga.memory:
+        saved = saga.memory.detach(state)
+        text = compiled.shared_text(saved)
+    else:
+        saved = state
+        text = compiled.serializer.write(saved, copy=False)[0]
     if unknown:
         unknown.inherit(None if saga.memory else before.state, saved)
         text = compiled.serializer.restored(saved, unknown)
@@ -65,8 +73,6 @@ def prepare(
     effects, commands, progress, command_types = _effects(
         change, compiled, transition, cause, timer, kind
     )
-    if saga.is_terminal(state):
-        progress = ended(progress)
     attention = None
     if supervision := saga.supervision:
         attention = supervision.attention(state)
@@ -78,7 +84,7 @@ def prepare(
     entry = kind(change.now, ABSENT, None, cause.call, effects, Raw(text), step, timer, branch)
     position = before.version + 1
     needed = before.requirements
-    requirements = Requirements(
+    requirements = _shared_requirements(
         saga.version,
         needed.fingerprint if needed.version == saga.version else compiled.fingerprint,
         needed.edition if needed.edition > change.saga.edition else change.saga.edition,
@@ -148,22 +154,32 @@ def _effects(
             )
         effects.append(stored)
     is_first = commands and not progress.unsent
+    ends = compiled.saga.is_terminal(transition.state)
     progress = replace(
         progress,
         received=progress.received + (kind is Applied and not fired),
-        timers=timers or EMPTY,
+        ended=ends,
+        timers=timers if timers and not ends else EMPTY,
         unsent=progress.unsent + len(commands),
         outbox=position if is_first else progress.outbox,
         call=commands[0].kind if is_first else progress.call,
     )
+    if ends and (progress.waiting or progress.has_early):
+        progress = ended(progress)
     return tuple(effects), tuple(commands), progress, types
 
 
 def ended(progress: Progress) -> Progress:
     """An instance that has ended takes no input and has no timers. Its commands still leave."""
-    if progress.waiting or progress.has_early:
-        progress = replace(progress, has_early=False, waiting=0, inbox=0, order_in_doubt=False)
-    return replace(progress, ended=True, timers=EMPTY)
+    return replace(
+        progress,
+        ended=True,
+        timers=EMPTY,
+        has_early=False,
+        waiting=0,
+        inbox=0,
+        order_in_doubt=False,
+    )
 
 
 def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:

@@ -37,7 +37,7 @@ class EventMemory:
     """The state holds the events received. They are in the journal, so are not saved with it."""
 
     detach: Callable[[Any], object]
-    """Gives what to save of a state."""
+    """Gives what to save of a state: a small, immutable value that many instances share."""
     attach: Callable[[Any, EventHistory, int], Any]
     """Gives the state, from what was saved, the events and their number."""
     events: Callable[[Any], EventHistory]

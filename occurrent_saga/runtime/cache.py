@@ -136,7 +136,9 @@ class Cache:
             elif progress.ended:
                 continue
             elif loaded.history:
-                loaded.trim()
+                loaded.history.clear()
+                loaded.event_bytes += loaded.history_bytes if loaded.saga.has_memory else 0
+                loaded.history_bytes = 0
             if row is None:
                 continue
             size = 2 * len(row.state or "") + 2 * len(row.progress) + _BYTES_PER_INSTANCE

@@ -35,8 +35,11 @@ _Next: TypeAlias = Call | Literal["later"] | None
 """What follows a job's commit: a call, that commit once more, or the end of the claim."""
 
 
-class Job(Struct):
-    """An instance in a worker's hands: just claimed, or with a call to make or to record."""
+class Job(Struct, gc=False):
+    """An instance in a worker's hands: just claimed, or with a call to make or to record.
+
+    A handler's traceback can lead back to it, so it lets go of its call when its claim ends.
+    """
 
     key: Key
     worker: str
@@ -166,6 +169,7 @@ class Claims:
     def _go_on(self, jobs: list[Job], calls: list[_Next], into: list[Job]) -> None:
         for job, call in zip(jobs, calls, strict=False):
             if call is None:
+                job.call = job.outcome = None
                 if job.worker == self._worker:
                     self.held.pop(job.key, None)
             elif isinstance(call, Call):
