@@ -1,4 +1,4 @@
-"""Values to JSON text and back. What is written reads back equal, or is refused there and then."""
+"""Converting values to JSON and back. A value that would not read back equal is refused."""
 
 from .masking import MASK_TEXT, with_masked_repr
 from .serializer import MAX_BYTES, Serializer

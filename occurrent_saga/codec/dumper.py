@@ -18,9 +18,9 @@ _FIELD = """
     except Exception as error:
         raise ConversionError.of(error, {path!r}) from None"""
 _SMALL = f" and not (type(f{{at}}) is int and {INTS.start} <= f{{at}} < {INTS.stop})"
-_STRAY = """
-    if not (record.plain and vars(value).keys() == names) and (stray := record.stray(value)):
-        raise ConversionError("it is not a field, so it would be lost; declare it", "." + stray)"""
+_UNDECLARED = """
+    if not (record.plain and vars(value).keys() == names) and (name := record.undeclared(value)):
+        raise ConversionError("it is not a field, so it would be lost; declare it", "." + name)"""
 _END = """
     data = {{{items}}}
     return data | current.writing.of(value) if current.writing else data"""
@@ -29,27 +29,34 @@ _END = """
 def record_dumper(
     cls: type,
     record: Record,
-    head: dict[str, Any],
+    header: dict[str, Any],
     fields: Sequence[tuple[Collection[type], Hook]],
     current: CurrentUnknownFields,
 ) -> Hook:
-    """`fields` gives, for each, the classes that are JSON as they are, and the hook for others."""
+    """Compile the function that dumps records of one class.
+
+    `fields` has a pair for each field: the classes whose values need no conversion, and the hook
+    that converts any other value. `header` holds the "$" keys that the data starts with.
+    """
     names = [field.name for field in record.fields]
     scope: dict[str, Any] = {
         "ConversionError": ConversionError,
         "record": record,
         "current": current,
     }
-    scope["names"], source = set(names), "def dump(value):"
+    scope["names"] = set(names)
+    source = "def dump(value):"
     for at, (name, (plain, dump)) in enumerate(zip(names, fields, strict=True)):
         scope |= {f"plain{at}": {*plain} - {int}, f"dump{at}": dump}
         spelled = name.isascii() and name.isidentifier() and not iskeyword(name)
         get = f"value.{name}" if spelled else f"getattr(value, {name!r})"
         small = _SMALL.format(at=at) if int in plain else ""
         source += _FIELD.format(at=at, get=get, unless_small=small, path=f".{name}")
-    scope |= {f"head{at}": it for at, it in enumerate(head.values())}
-    items = [f"{key!r}: head{at}" for at, key in enumerate(head)]
+    scope |= {f"header{at}": it for at, it in enumerate(header.values())}
+    items = [f"{key!r}: header{at}" for at, key in enumerate(header)]
     items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
-    exec(source + _STRAY * bool(cls.__dictoffset__) + _END.format(items=", ".join(items)), scope)
+    if cls.__dictoffset__:  # Without a __dict__, a value can hold nothing but its fields.
+        source += _UNDECLARED
+    exec(source + _END.format(items=", ".join(items)), scope)
     compiled: Callable[[Any], Any] = scope["dump"]
     return compiled

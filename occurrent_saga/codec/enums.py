@@ -16,7 +16,7 @@ Values: TypeAlias = dict[str, int | str]
 
 
 def values_of(cls: type[Enum]) -> Values:
-    """Those that are numbers or text. Aliases and combinations of flags are left out."""
+    """The members' values that are ints or strings. Aliases and combined flags are left out."""
     return {
         name: member.value
         for name, member in cls.__members__.items()
@@ -47,7 +47,10 @@ def misreading(cls: type[Enum], recorded: Values) -> tuple[str, str] | None:
 
 
 def is_numbered_by_position(cls: type[Enum]) -> bool:
-    """Whether its numbers may come from `auto()`, of which a class keeps no trace."""
+    """Whether an enum's numbers may come from `auto()`.
+
+    A class does not record that, so this reads its source, or else checks for consecutive numbers.
+    """
     numbers = [value for value in values_of(cls).values() if isinstance(value, int)]
     if not numbers:
         return False

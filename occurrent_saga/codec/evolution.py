@@ -10,8 +10,9 @@ Data = dict[str, Any]
 
 
 def cast(data: Data, schema: Schema) -> Data:
-    """A record's fields, as of the version that `schema` describes."""
-    version, fields = data.get("$v", 1), deepcopy(fields_of(data))
+    """Upcast or downcast a record's data to the version that `schema` describes."""
+    version = data.get("$v", 1)
+    fields = deepcopy(fields_of(data))
     if type(version) is not int:
         raise ConversionError("its version is not a whole number")
     newer = data.get("$newer")
@@ -19,10 +20,11 @@ def cast(data: Data, schema: Schema) -> Data:
         # Older code changed this through a downcaster. Fields that its change did not touch keep
         # the values that they had in the newer version.
         before = cast({**newer["as"], "$v": version}, schema)
-        after, was = cast({**fields, "$v": version}, schema), cast(newer["was"], schema)
+        after = cast({**fields, "$v": version}, schema)
+        was = cast(newer["was"], schema)
         return {
             **after,
-            **{key: it for key, it in was.items() if before.get(key) == after.get(key)},
+            **{key: value for key, value in was.items() if before.get(key) == after.get(key)},
         }
     while version != schema.version:
         up = version < schema.version
@@ -45,4 +47,5 @@ def cast(data: Data, schema: Schema) -> Data:
 
 
 def fields_of(data: Data) -> Data:
+    """A record's data without the library's own keys, which begin with "$"."""
     return {key: it for key, it in data.items() if key[:1] != "$"}

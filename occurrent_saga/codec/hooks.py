@@ -48,17 +48,20 @@ _ANYTHING = (*_JSON, *SCALARS, *_COLLECTIONS, *_MAPPINGS)
 
 
 class Hooks:
-    """The pairs for data as it is stored."""
+    """Builds and caches the (dump, load) pair of each annotation, for stored data."""
 
     def __init__(self, codec: Codec, names: Names) -> None:
-        self._names, self._conversions = names, codec.conversions
-        self._budget, self.current = Budget(), CurrentUnknownFields()
+        self._names = names
+        self._conversions = codec.conversions
+        self._budget = Budget()
+        self.current = CurrentUnknownFields()
         self._part = cache(self._pair)
         self.record: Callable[[type], Pair] = cache(self._record_pair)
 
     def pair(self, form: Any) -> Pair:
-        """The pair for a whole value."""
-        (dump, load), budget = self._part(form), self._budget
+        """The pair for a top-level value. Each dump resets the count of collection items."""
+        (dump, load) = self._part(form)
+        budget = self._budget
 
         def dump_whole(value: Any) -> Any:
             budget.left = MAX_ITEMS
@@ -72,7 +75,8 @@ class Hooks:
             present = [option for option in options if option is not NoneType]
             return optional(*self._part(present[0])) if len(present) == 1 else self._choice(options)
         form = options[0]
-        cls, args = get_origin(form) or form, get_args(form)
+        cls = get_origin(form) or form
+        args = get_args(form)
         if cls in self._conversions:
             return conversion(*self._conversions[cls])
         if cls in _JSON:
@@ -102,10 +106,15 @@ class Hooks:
         return self._choice(options)
 
     def _choice(self, options: tuple[Any, ...]) -> Pair:
-        """A union, a class that may have subclasses, or anything: decided by the value's class."""
+        """The pair for a union, a class that may have subclasses, or `Any`.
+
+        Dumping picks a hook by the value's class, and loading by the data's "$type".
+        """
         forms: dict[type, Any] = {}
-        for cls, form in (each for option in options for each in _alternatives(option)):
-            # Of list[int] | list[str] only a list is left, whose items then say what they are.
+        for cls, form in (
+            alternative for option in options for alternative in _alternatives(option)
+        ):
+            # list[int] | list[str] is treated as a bare list, whose items carry their own tags.
             forms[cls] = form if forms.get(cls, form) == form else cls
         if float in forms:
             forms.setdefault(int, int)
@@ -127,7 +136,8 @@ class Hooks:
                 self._names.require(cls)
                 if is_record(cls) and cls not in self._conversions:
                     return self.record(cls)[0]
-            dump, tag = self._part(forms.get(cls, cls))[0], tag_of(cls)
+            dump = self._part(forms.get(cls, cls))[0]
+            tag = tag_of(cls)
             if cls in (*_JSON, list, dict) and cls not in self._conversions:
                 return dump
             if cls in self._conversions and self._names.converts_hidden(cls):
@@ -145,10 +155,14 @@ class Hooks:
             return (lambda data: load(data["$value"])) if cls in self._conversions else load
 
         def untagged(data: Any) -> Any:
-            """Data from before the annotation was widened, or from another program."""
+            """Load data that has no "$type", by finding the one alternative that fits it.
+
+            Such data comes from another program, or from before the annotation was widened.
+            """
             if type(data) in forms:
                 return self._part(forms[type(data)])[1](data)
-            found, errors = [], []
+            found = []
+            errors = []
             for cls, form in forms.items():
                 record = is_record(cls) and cls not in self._conversions
                 if record or cls in _ANYTHING or self._names.is_named(cls):
@@ -173,14 +187,20 @@ class Hooks:
         return lambda value: dumper(value.__class__)(value), load
 
     def _record_pair(self, cls: type) -> Pair:
-        record, schema = self._names.record(cls), schema_of(cls)
+        record = self._names.record(cls)
+        schema = schema_of(cls)
         fields = [(field.name, self._part(field.form)[1]) for field in record.fields]
         required = {field.name for field in record.fields if field.required}
         names = dict.fromkeys(field.name for field in record.fields)
-        aliases = {it.name: None if it.alias in names else it.alias for it in record.fields}
-        head, current = self._names.heading(cls), self.current
-        hooks = [(self._as_they_are(it.form), self._part(it.form)[0]) for it in record.fields]
-        dump = record_dumper(cls, record, head, hooks, current)
+        aliases = {
+            field.name: None if field.alias in names else field.alias for field in record.fields
+        }
+        header = self._names.header(cls)
+        current = self.current
+        hooks = [
+            (self._passed_through(field.form), self._part(field.form)[0]) for field in record.fields
+        ]
+        dump = record_dumper(cls, record, header, hooks, current)
         tracks_unset = record.tracks_unset
         if tracks_unset:
             dump = noting_unset(dump)
@@ -209,15 +229,15 @@ class Hooks:
                 mark_unset(value, stored, data)
             if current.reading is not None:
                 newer = stored.get("$v", 1) > schema.version
-                current.reading.note(value, stored, dump(value) if newer else head | names)
+                current.reading.note(value, stored, dump(value) if newer else header | names)
             return value
 
         return dump, load
 
-    def _as_they_are(self, form: Any) -> set[type]:
-        """The classes whose values are JSON data under this annotation, long ints aside."""
+    def _passed_through(self, form: Any) -> set[type]:
+        """The classes that need no conversion under this annotation, very large ints aside."""
         options = members(form)
-        own = (it for it in (str, bool, NoneType, int) if it in options or Any in options)
+        own = (cls for cls in (str, bool, NoneType, int) if cls in options or Any in options)
         return {it for it in own if it not in self._conversions}
 
     def _fixed_tuple(self, forms: tuple[Any, ...]) -> Pair:
@@ -234,7 +254,7 @@ class Hooks:
         def through(side: int, items: Any) -> dict[str, Any]:
             if type(items) is not dict:
                 raise failure(items, cls.__name__)
-            return {key: self._part(forms.get(key, Any))[side](it) for key, it in items.items()}
+            return {key: self._part(forms.get(key, Any))[side](item) for key, item in items.items()}
 
         return lambda value: through(0, value), lambda data: through(1, data)
 
@@ -242,7 +262,8 @@ class Hooks:
 def _alternatives(form: Any) -> Iterator[tuple[type, Any]]:
     """The classes that a value of this annotation can have, each with its own annotation."""
     for option in members(form):
-        cls, args = get_origin(option) or option, get_args(option)
+        cls = get_origin(option) or option
+        args = get_args(option)
         if hasattr(option, "__supertype__"):
             yield from _alternatives(option.__supertype__)
         elif cls is Literal:
@@ -250,14 +271,14 @@ def _alternatives(form: Any) -> Iterator[tuple[type, Any]]:
         elif is_typeddict(cls):
             yield dict, option
         elif cls is Any or cls is object or not isinstance(cls, type) or is_protocol(cls):
-            # The value is read back and compared, so an annotation need not be understood.
+            # Allow any class. That is safe, as every written value is read back and compared.
             yield from ((each, each) for each in (*_ANYTHING, object))
         elif cls.__module__ == abc.__name__:
             kinds = _MAPPINGS if issubclass(cls, abc.Mapping) else _COLLECTIONS
-            for each in (each for each in kinds if issubclass(each, cls)):
+            for kind in (each for each in kinds if issubclass(each, cls)):
                 yield (
-                    each,
-                    GenericAlias(each, (*args, ...) if each is tuple else args) if args else each,
+                    kind,
+                    GenericAlias(kind, (*args, ...) if kind is tuple else args) if args else kind,
                 )
         else:
             yield cls, option

@@ -10,7 +10,9 @@ class _Masked(dict[str, Any]):
 
     def __repr__(self) -> str:
         hidden = self.get("$hide", ())
-        items = (f"{key!r}: {MASK_TEXT if key in hidden else repr(it)}" for key, it in self.items())
+        items = (
+            f"{key!r}: {MASK_TEXT if key in hidden else repr(value)}" for key, value in self.items()
+        )
         return f"{{{', '.join(items)}}}"
 
 

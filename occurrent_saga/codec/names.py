@@ -20,8 +20,10 @@ from .pairs import is_secret
 from .records import Field, Record, describe, is_record, untyped_fields
 from .scalars import SCALARS
 
-_USUAL = {cls.__name__: cls for cls in (*SCALARS, abc.Mapping, abc.Sequence, abc.Collection)}
-"""What linters move under `if TYPE_CHECKING`, where no annotation can be resolved from."""
+_STANDARD_NAMES = {
+    cls.__name__: cls for cls in (*SCALARS, abc.Mapping, abc.Sequence, abc.Collection)
+}
+"""Standard types that linters move under `if TYPE_CHECKING`, where annotations cannot find them."""
 
 
 class _Unresolved(DefinitionError):
@@ -29,6 +31,8 @@ class _Unresolved(DefinitionError):
 
 
 class Names:
+    """The classes that a serializer knows, by their stored names."""
+
     def __init__(self, converted: Iterable[type]) -> None:
         self.classes: dict[str, type] = {}
         self._converted = set(converted)
@@ -47,12 +51,13 @@ class Names:
         if form in within:
             return  # An alias that names itself.
         for member in members(form):
-            cls, inner = get_origin(member) or member, get_args(member)
+            cls = get_origin(member) or member
+            inner = get_args(member)
             if cls is Literal:
                 inner = tuple(map(type, inner))
             bounds = (getattr(member, name, None) for name in ("__supertype__", "__bound__"))
-            for each in (*inner, *filter(None, bounds)):
-                self._declare(each, (*within, form))
+            for part in (*inner, *filter(None, bounds)):
+                self._declare(part, (*within, form))
             if isinstance(cls, type) and cls is not Any and cls not in self._declared:
                 self._declare_class(cls)
 
@@ -83,19 +88,24 @@ class Names:
         if is_typeddict(cls):
             self._declare_fields(cls)
         elif cls is not object:
-            for each in (cls, *_descendants(cls)):
-                if self.is_named(each):
-                    self.learn(each)
+            for kind in (cls, *_descendants(cls)):
+                if self.is_named(kind):
+                    self.learn(kind)
 
     def learn(self, cls: type) -> None:
+        """Register a class under its stored name and its former names, and declare its fields."""
         if self.classes.get(stored_name(cls)) is cls:
             return
         schema = schema_of(cls)
         for name in (schema.name, *schema.former):
             other = self.classes.get(name, cls)
-            if other is not cls and (other in self._declared or _place(other) != _place(cls)):
+            if other is not cls and (
+                other in self._declared or _definition_site(other) != _definition_site(cls)
+            ):
+                first = ".".join(_definition_site(other))
+                second = ".".join(_definition_site(cls))
                 raise DefinitionError(
-                    f"{'.'.join(_place(other))} and {'.'.join(_place(cls))} would both be stored "
+                    f"{first} and {second} would both be stored "
                     f'as {name!r}. Give one another name with @stored("...").'
                 )
         self.classes.update(dict.fromkeys((schema.name, *schema.former), cls))
@@ -110,16 +120,20 @@ class Names:
     def hints(self, cls: type) -> dict[str, Any]:
         """A class's annotations. Declared classes stand in for names that its module lacks."""
         own = {cls.__name__: cls} | {
-            name: it
+            name: nested
             for base in reversed(cls.__mro__)
-            for name, it in vars(base).items()
-            if isinstance(it, type) and it.__qualname__ == f"{base.__qualname__}.{name}"
+            for name, nested in vars(base).items()
+            if isinstance(nested, type) and nested.__qualname__ == f"{base.__qualname__}.{name}"
         }
         with suppress(NameError):
             return get_type_hints(cls, localns=own)
-        known = _USUAL | {each.__name__: each for each in (*self._declared, *self.classes.values())}
+        known = _STANDARD_NAMES | {
+            declared.__name__: declared for declared in (*self._declared, *self.classes.values())
+        }
         for home in {base.__module__ for base in cls.__mro__} - {"builtins", "typing"}:
-            known = {k: it for k, it in known.items() if not hasattr(sys.modules.get(home), k)}
+            known = {
+                k: found for k, found in known.items() if not hasattr(sys.modules.get(home), k)
+            }
         try:
             return get_type_hints(cls, localns=known | own)
         except NameError as error:
@@ -140,15 +154,20 @@ class Names:
             self.learn(cls)
 
     def find(self, name: str, place: str | None = None) -> type:
-        """With a `place`, the class may also be the loaded one that is defined exactly there."""
+        """The class that is stored under a name.
+
+        `place` is "module:qualname". With it, an undeclared class is also found, if it is loaded
+        and defined there.
+        """
         if name not in self.classes:
+            site = place and tuple(place.split(":", 1))
             found = {
                 cls
                 for base in self._declared
                 if place or base is not object
                 for cls in _descendants(base)
                 # The place is checked first: even hashing an unrelated class may warn or raise.
-                if (base is not object or ":".join(_place(cls)) == place)
+                if (base is not object or _definition_site(cls) == site)
                 and self.is_named(cls)
                 and name in (stored_name(cls), *schema_of(cls).former)
             }
@@ -160,18 +179,26 @@ class Names:
             self.learn(found.pop())
         return self.classes[name]
 
-    def heading(self, cls: type) -> dict[str, Any]:
-        """What a record's data says of itself. "$hide" lets a reader with no classes mask it."""
+    def header(self, cls: type) -> dict[str, Any]:
+        """The "$" keys that a record's data starts with.
+
+        "$hide" lists the hidden fields, so that a reader with no classes can mask them.
+        """
         schema = schema_of(cls)
-        head: dict[str, Any] = {"$type": schema.name}
+        header: dict[str, Any] = {"$type": schema.name}
         if schema.version != 1:
-            head["$v"] = schema.version
+            header["$v"] = schema.version
         fields = self.record(cls).fields
-        if hidden := [it.name for it in fields if it.hidden or self.converts_hidden(it.form)]:
-            head["$hide"] = hidden
+        if hidden := [
+            field.name for field in fields if field.hidden or self.converts_hidden(field.form)
+        ]:
+            header["$hide"] = hidden
         if object in self._declared and self._declared.isdisjoint(cls.__mro__[:-1]):
-            head["$class"] = ":".join(_place(cls))  # Among all classes, a name is not enough.
-        return head
+            header["$class"] = ":".join(
+                _definition_site(cls)
+                # With `object` declared, any class may be stored, and a name may be ambiguous.
+            )
+        return header
 
     def converts_hidden(self, form: Any) -> bool:
         """Whether an annotation names a class that has a conversion, and holds a hidden value.
@@ -189,8 +216,8 @@ class Names:
         """The classes in an annotation; with `into_records`, their subclasses and fields too."""
         found: list[type] = []
         forms = [form]
-        for each in forms:
-            for member in members(each):
+        for pending in forms:
+            for member in members(pending):
                 cls = get_origin(member) or member
                 inner = [] if cls is Literal else list(get_args(member))
                 inner.append(getattr(member, "__supertype__", None))
@@ -205,7 +232,7 @@ class Names:
         return found
 
     def _fields(self, cls: type) -> tuple[Field, ...]:
-        """The fields of any class. One with a conversion need not have resolvable annotations."""
+        """A record's fields, or none for another class. Annotations need not be resolvable."""
         if not is_record(cls):
             return ()
         try:
@@ -233,7 +260,7 @@ class Names:
             return [1, list(cls.__members__)]
         if cls in self._converted:
             return [1, None]
-        fields = {field.name: _spelled(field.form) for field in self.record(cls).fields}
+        fields = {field.name: _annotation_text(field.form) for field in self.record(cls).fields}
         return [schema_of(cls).version, fields]
 
 
@@ -262,8 +289,8 @@ def classes_in(value: object, converted: tuple[type, ...]) -> tuple[type, ...]:
     return tuple(found)
 
 
-def _spelled(form: Any, within: tuple[Any, ...] = ()) -> str:
-    """An annotation in words that no module path or Python version changes."""
+def _annotation_text(form: Any, within: tuple[Any, ...] = ()) -> str:
+    """An annotation as text that does not depend on module paths or the Python version."""
     spellings: list[str] = []
     for member in () if form in within else members(form):
         origin = get_origin(member) or member
@@ -271,16 +298,16 @@ def _spelled(form: Any, within: tuple[Any, ...] = ()) -> str:
             spellings += map(repr, get_args(member))
         else:
             name = stored_name(origin) if isinstance(origin, type) else "?"
-            inner = (f"[{_spelled(arg, (*within, form))}]" for arg in get_args(member))
+            inner = (f"[{_annotation_text(arg, (*within, form))}]" for arg in get_args(member))
             spellings.append(name + "".join(inner))
     return "|".join(sorted(spellings))
 
 
-def _place(cls: type) -> tuple[str, str]:
+def _definition_site(cls: type) -> tuple[str, str]:
     return cls.__module__, cls.__qualname__
 
 
 def _descendants(cls: type) -> Iterator[type]:
-    for each in subclasses(cls):
-        yield each
-        yield from _descendants(each)
+    for subclass in subclasses(cls):
+        yield subclass
+        yield from _descendants(subclass)

@@ -1,4 +1,4 @@
-"""The parts that hooks are made of. A pair is two functions: to JSON data, and back."""
+"""Building blocks for conversions. A pair is two functions: to JSON data, and back."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sized
@@ -15,14 +15,15 @@ Pair = tuple[Hook, Hook]
 MAX_ITEMS = 1_000_000
 MAX_DEPTH = 100
 INTS = range(-(2**63), 2**64)
-"""Those that are written as JSON numbers. Few parsers take a longer one."""
+"""The ints that are written as JSON numbers. Few parsers take a larger one."""
 
 
 class ConversionError(Exception):
     """Why a value does not fit, and the path to it."""
 
     def __init__(self, why: str, path: str = "") -> None:
-        self.why, self.path = why, path
+        self.why = why
+        self.path = path
 
     @staticmethod
     def of(error: Exception, within: str = "") -> "ConversionError":
@@ -82,7 +83,11 @@ def json_scalar(cls: type) -> Pair:
 
 
 def conversion(dump: Hook, load: Hook) -> Pair:
-    """The encoder would turn a Decimal or an int key into text, and `load` be none the wiser."""
+    """Wrap a user's conversion, and check that its `dump` gives plain JSON data.
+
+    Otherwise the JSON encoder would silently turn a Decimal or an int key into text, and `load`
+    would be given something other than what `dump` gave.
+    """
 
     def checked(data: Any, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
@@ -90,7 +95,7 @@ def conversion(dump: Hook, load: Hook) -> Pair:
         if isinstance(data, list | tuple):
             return [checked(it, depth + 1) for it in data]
         if isinstance(data, dict) and all(isinstance(key, str) for key in data):
-            return {key: checked(it, depth + 1) for key, it in data.items()}
+            return {key: checked(item, depth + 1) for key, item in data.items()}
         if isinstance(data, str | bool | None) or (isinstance(data, float) and isfinite(data)):
             return float(data) if isinstance(data, float) else data
         if isinstance(data, int):
@@ -103,23 +108,25 @@ def conversion(dump: Hook, load: Hook) -> Pair:
 
 
 def exactly(cls: type, dump: Hook, load: Hook) -> Pair:
+    """A pair that refuses subclasses, and whose errors never quote the value."""
+
     def checked(value: Any) -> Any:
         if type(value) is not cls:
             raise failure(value, cls.__name__)
         return dump(value)
 
-    def discreet(data: Any) -> Any:
+    def load_unquoted(data: Any) -> Any:
         try:
             return load(data)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             # Their own messages quote the value, which may be a secret.
             raise ConversionError(f"it is not a valid {cls.__name__}") from None
 
-    return checked, untagging(cls, discreet)
+    return checked, untagging(cls, load_unquoted)
 
 
 def untagging(cls: type, load: Hook) -> Hook:
-    """Also reads what was written, with a tag, under a wider annotation."""
+    """Make `load` also accept tagged data, as written when the annotation was wider."""
     tag = tag_of(cls)
     return lambda data: load(
         data["$value"] if type(data) is dict and data.get("$type") == tag else data
@@ -162,7 +169,8 @@ def collection(cls: type, budget: Budget, dump_item: Hook, load_item: Hook) -> P
 
 
 def mapping(cls: Any, budget: Budget, keys: Pair, items: Pair) -> Pair:
-    (dump_key, load_key), (dump_item, load_item) = keys, items
+    (dump_key, load_key) = keys
+    (dump_item, load_item) = items
 
     def dump(value: Any) -> Any:
         if type(value) is not cls:
@@ -198,7 +206,10 @@ def _secret_error(name: str) -> ConversionError:
 
 
 def pydantic_type(cls: type, ordinary: Collection[type], dump_any: Hook, load_any: Hook) -> Pair:
-    """Some of pydantic's types, such as AwareDatetime, only constrain an ordinary value."""
+    """The pair for one of pydantic's own types.
+
+    Some, such as AwareDatetime, only constrain an `ordinary` value, which is stored as usual.
+    """
     from pydantic import TypeAdapter
 
     adapter: TypeAdapter[Any] = TypeAdapter(cls)

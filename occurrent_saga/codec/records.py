@@ -24,27 +24,27 @@ class Field:
     required: bool
     hidden: bool
     alias: str | None = None
-    """Another key that stored data may have it under."""
+    """A key to try in stored data that lacks the field's own name."""
     wire_key: str | None = None
     """The key that the class's own rules give it in JSON, if not its name."""
     sources: tuple[Path, ...] = ()
-    """Where those rules look for it in JSON, if not only under that key."""
+    """The paths at which those rules read it, if they differ from that key."""
 
 
 @frozen
 class Record:
     fields: tuple[Field, ...]
     make: Callable[[dict[str, Any]], Any]
-    """Builds the value from its fields, and does not convert them a second time."""
+    """Builds the value from its fields, without running their converters again."""
     plain: bool = False
     """Frozen, compared by value, and built with no code of the user's."""
     tracks_unset: bool = False
-    """A pydantic model, which knows the fields that it was not given."""
+    """Whether it is a pydantic model, which remembers the fields that it was not given."""
     tag: tuple[str, str | int] | None = None
     """The key and value by which a tagged msgspec struct names its class in JSON."""
 
-    def stray(self, value: Any) -> str | None:
-        """The name of something that the value holds, and that its fields would not bring back."""
+    def undeclared(self, value: Any) -> str | None:
+        """The name of an attribute that is not a field, and that reading back would lose."""
         held = _held(value)
         if len(held) == len(self.fields) and all(it.name in held for it in self.fields):
             return None
@@ -57,11 +57,13 @@ class Record:
             and not isinstance(getattr(type(value), name, None), cached_property)
         ]
         rebuilt = _held(self.make(fields)) if others else {}
-        return next((it for it in others if it not in rebuilt or rebuilt[it] != held[it]), None)
+        return next(
+            (name for name in others if name not in rebuilt or rebuilt[name] != held[name]), None
+        )
 
 
 def _held(value: Any) -> dict[str, Any]:
-    extra, private = (getattr(value, f"__pydantic_{it}__", None) for it in ("extra", "private"))
+    extra, private = (getattr(value, f"__pydantic_{kind}__", None) for kind in ("extra", "private"))
     return {**vars(value), **(extra or {}), **(private or {})}
 
 
@@ -105,13 +107,13 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
     declared = attrs.fields(cls)
     fields = tuple(
         Field(
-            name=it.name,
-            form=hints.get(it.name, it.type or Any),
-            required=it.default is attrs.NOTHING,
-            hidden=not it.repr,
-            wire_key=it.alias if it.init else None,
+            name=attribute.name,
+            form=hints.get(attribute.name, attribute.type or Any),
+            required=attribute.default is attrs.NOTHING,
+            hidden=not attribute.repr,
+            wire_key=attribute.alias if attribute.init else None,
         )
-        for it in declared
+        for attribute in declared
     )
     converts = any(it.converter for it in declared)
     build = _builder(cls, {it.name: it.alias for it in declared if it.init})
@@ -131,7 +133,7 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
         and not converts
     )
     own_init = hasattr(cls, "__attrs_init__")
-    return Record(fields, restore if converts or own_init else build, plain)
+    return Record(fields=fields, make=restore if converts or own_init else build, plain=plain)
 
 
 @frozen
@@ -150,7 +152,8 @@ def _attrs_default(attribute: Any, value: Any) -> Any:
 
 
 def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
-    declared, missing = dataclasses.fields(cls), dataclasses.MISSING
+    declared = dataclasses.fields(cls)
+    missing = dataclasses.MISSING
     if hasattr(cls, "__pydantic_fields__"):
         infos = field_infos(cls)
         fields = _pydantic_fields(infos, cls.__pydantic_config__)
@@ -165,17 +168,22 @@ def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
             ),
         )
     fields = tuple(
-        Field(it.name, hints[it.name], it.default is it.default_factory is missing, not it.repr)
-        for it in declared
+        Field(
+            name=field.name,
+            form=hints[field.name],
+            required=field.default is field.default_factory is missing,
+            hidden=not field.repr,
+        )
+        for field in declared
     )
     arguments = {it.name: it.name for it in declared if it.init}
     if signature(cls).parameters.keys() == arguments.keys():
         plain = cls.__dataclass_params__.frozen and not hasattr(cls, "__post_init__")
-        return Record(fields, _builder(cls, arguments), plain)
+        return Record(fields=fields, make=_builder(cls, arguments), plain=plain)
 
     def default(name: str, _: object) -> Any:
-        it = cls.__dataclass_fields__[name]
-        return it.default if it.default_factory is missing else it.default_factory()
+        field = cls.__dataclass_fields__[name]
+        return field.default if field.default_factory is missing else field.default_factory()
 
     # It has an InitVar, or its own __init__.
     return Record(fields, _restorer(cls, fields, default))
@@ -183,14 +191,20 @@ def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
 
 def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
     fields = tuple(
-        Field(name, hints.get(name, Any), name not in cls._field_defaults, False)
+        Field(
+            name=name,
+            form=hints.get(name, Any),
+            required=name not in cls._field_defaults,
+            hidden=False,
+        )
         for name in cls._fields
     )
     return Record(fields, lambda values: cls(**values), plain=True)
 
 
 def _struct(cls: Any, hints: dict[str, Any]) -> Record:
-    names, given = cls.__struct_fields__, signature(cls).parameters
+    names = cls.__struct_fields__
+    given = signature(cls).parameters
     fields = tuple(
         Field(
             name=name,
@@ -205,7 +219,7 @@ def _struct(cls: Any, hints: dict[str, Any]) -> Record:
     config = cls.__struct_config__
     plain = config.frozen and not hasattr(cls, "__post_init__")
     tag = None if config.tag is None else (config.tag_field, config.tag)
-    return Record(fields, lambda values: cls(**values), plain, tag=tag)
+    return Record(fields=fields, make=lambda values: cls(**values), plain=plain, tag=tag)
 
 
 def _pydantic(cls: Any) -> Record:
@@ -309,12 +323,15 @@ def _restorer(
     default: Callable[[str, Any], Any],
     extras: dict[str, Any] | None = None,
 ) -> Callable[[dict[str, Any]], Any]:
-    """Builds with no call of `__init__`, where that would not take the fields as they are."""
+    """A function that builds a record by setting its attributes directly.
+
+    It is for classes whose `__init__` would convert the fields again, or takes other arguments.
+    """
 
     def restore(values: dict[str, Any]) -> Any:
         value: Any = object.__new__(cls)
-        for name, it in (values | (extras or {})).items():
-            object.__setattr__(value, name, it)
+        for name, part in (values | (extras or {})).items():
+            object.__setattr__(value, name, part)
         for field in fields:
             if field.name not in values:
                 object.__setattr__(value, field.name, default(field.name, value))
@@ -329,7 +346,7 @@ def _builder(cls: type, arguments: dict[str, str]) -> Callable[[dict[str, Any]],
     def build(values: dict[str, Any]) -> Any:
         if values.keys() <= direct:
             return cls(**values)
-        value = cls(**{arguments[name]: it for name, it in values.items() if name in arguments})
+        value = cls(**{arguments[name]: part for name, part in values.items() if name in arguments})
         for name in values.keys() - arguments.keys():
             object.__setattr__(value, name, values[name])
         return value

@@ -1,8 +1,8 @@
-"""Knowing that a value reads back equal, without reading it back.
+"""Skipping the read-back check for values that are sure to pass it.
 
-Writing already refuses each part that does not fit its annotation. What else can go wrong depends
-only on how types are nested, as long as no code of the user's builds them. So a value is sure to
-read back if another with the same nesting of types, its signature, once did.
+Dumping already refuses each part that does not fit its annotation. Any other failure depends only
+on how types are nested, as long as no user code builds them. That nesting is a value's signature.
+Once one value has read back equal, so will every value with the same signature.
 """
 
 from collections.abc import Callable, Container, Hashable, Iterable
@@ -20,7 +20,7 @@ from .records import is_record
 JSON_EXACT = frozenset({str, int, bool, NoneType})
 _LEAVES = JSON_EXACT | {float, bytes, UUID, date, timedelta, Decimal}
 _TEXT = frozenset({str})
-_MOST_PROOFS = 10_000
+_MAX_PROOFS = 10_000
 
 
 class _Unprovable(Exception):
@@ -35,7 +35,8 @@ class RoundTripCache(dict[type, Callable[[Any], Hashable]]):
     """For each class, the function that gives the signature of a value of it."""
 
     def __init__(self, names: Names, converted: Container[type]) -> None:
-        self._names, self._converted = names, converted
+        self._names = names
+        self._converted = converted
         self._exact = {cls for cls in JSON_EXACT if cls not in converted}
         self.proven: dict[Hashable, bool] = {}
         """For each signature that has read back, whether such a value is immutable throughout."""
@@ -48,7 +49,7 @@ class RoundTripCache(dict[type, Callable[[Any], Hashable]]):
 
     def prove(self, signature: Hashable) -> None:
         """Note that a value with this signature has read back."""
-        if len(self.proven) < _MOST_PROOFS:
+        if len(self.proven) < _MAX_PROOFS:
             self.proven[signature] = _is_immutable(signature)
 
     def __missing__(self, cls: Any) -> Callable[[Any], Hashable]:
@@ -64,17 +65,19 @@ class RoundTripCache(dict[type, Callable[[Any], Hashable]]):
         if cls is tuple or cls is list:
             return of_items
         if cls is dict:
-            return lambda it: (of_items if _TEXT.issuperset(map(type, it)) else _unprovable)(
-                it.values()
-            )
+            return lambda mapping: (
+                of_items if _TEXT.issuperset(map(type, mapping)) else _unprovable
+            )(mapping.values())
         if issubclass(cls, Enum):
-            return lambda it: (cls, it._name_)
+            return lambda member: (cls, member._name_)
         if cls is datetime:
-            return lambda it: (cls, str(it.tzinfo))
+            return lambda moment: (cls, str(moment.tzinfo))
         if not (is_record(cls) and (record := self._names.record(cls)).plain):
             return _unprovable
         # Writing has checked the fields whose annotations leave nothing open.
-        names = [it.name for it in record.fields if not self._exact.issuperset(members(it.form))]
+        names = [
+            field.name for field in record.fields if not self._exact.issuperset(members(field.form))
+        ]
 
         def of_fields(value: Any) -> Hashable:
             parts: list[Hashable] = [cls]

@@ -1,4 +1,4 @@
-"""The checked round trip."""
+"""The serializer, which checks that whatever it writes reads back equal."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -33,10 +33,11 @@ class Serializer:
         for cls in self._codec.conversions:
             self.names.learn(cls)
         self._hooks = hooks = Hooks(self._codec, self.names)
-        (self._dump, self._load), self._current = hooks.pair(Any), hooks.current
+        (self._dump, self._load) = hooks.pair(Any)
+        self._current = hooks.current
         self._round_trips = RoundTripCache(self.names, self._codec.conversions)
         self._flat: dict[type, Hook] = {}
-        """Writers for the records that have one signature, once that is proven."""
+        """Dump hooks of the records whose values all have one signature, which has read back."""
         self._fields = cache(lambda cls: [it.name for it in self.names.record(cls).fields])
 
     def write(self, value: Any, *, learn: bool = False, copy: bool = True) -> tuple[str, Any]:
@@ -139,7 +140,7 @@ class Serializer:
             self._current.writing = None
 
     def _validate(self, value: Any) -> None:
-        """Run the validators that reading leaves out. For data that another program made."""
+        """Run the classes' validators. `read` skips them, as it trusts the store."""
         cls: Any = type(value)
         parts: Iterable[Any] = ()
         if is_record(cls) and cls not in self._codec.conversions:
@@ -148,7 +149,7 @@ class Serializer:
                 validate(value, fields)
             except (TypeError, ValueError) as error:
                 # A validator's message may quote any field.
-                secret = "$hide" in self.names.heading(cls)
+                secret = "$hide" in self.names.header(cls)
                 why = "a validator refused it" if secret else error
                 raise UnreadableError(f"{cls.__name__} is not valid: {why}") from None
             parts = fields.values()
@@ -169,7 +170,9 @@ class Serializer:
         if cls in self._codec.conversions:
             same = value == copy or cls.__eq__ is object.__eq__
         elif is_record(cls):
-            pairs = [(it, getattr(value, it), getattr(copy, it)) for it in self._fields(cls)]
+            pairs = [
+                (name, getattr(value, name), getattr(copy, name)) for name in self._fields(cls)
+            ]
             same = True
         elif isinstance(value, dict):
             same = list(value) == list(copy)

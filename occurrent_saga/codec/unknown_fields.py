@@ -1,8 +1,8 @@
-"""The fields that this code drops in reading another release's data, kept to be written back.
+"""Keeping the stored fields that this release does not know, so as to write them back.
 
-They belong to the very object that was read, wherever it is moved. An object that replaces it
-inherits them: one in the same field or under the same key, or in a collection the only one that is
-equal or has the same first field. Where that leaves a doubt, nothing is guessed.
+They stay with the object that was read, wherever a reaction moves it. An object that replaces it
+inherits them: one in the same field or under the same key, or, in a collection, the only one that
+is equal or has the same first field. If the replacement is ambiguous, writing is refused.
 """
 
 from collections import deque
@@ -14,7 +14,7 @@ from ..model.errors import UnreadableError
 from .evolution import Data, fields_of
 from .records import is_record
 
-_OURS = ("$hide", "$class", "$unset")
+_RESERVED_KEYS = ("$hide", "$class", "$unset")
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
@@ -22,15 +22,24 @@ class UnknownFields:
     def __init__(self, field_names: Callable[[Any], list[str]]) -> None:
         self._field_names = field_names
         self._kept: dict[int, tuple[Any, Data]] = {}
-        """By id. Each holds its object, so that no other can take that id."""
+        """By `id(value)`. Each entry holds the value too, so that its id cannot be reused."""
 
     def __bool__(self) -> bool:
         return bool(self._kept)
 
     def note(self, value: Any, stored: Data, known: Data) -> None:
-        """`known` has the keys that this code writes; and the values too, if `stored` is newer."""
-        theirs, ours = stored.get("$v", 1), known.get("$v", 1)
-        unknown = {key: it for key, it in stored.items() if key not in known and key not in _OURS}
+        """Keep the keys of `stored` that this release would not write.
+
+        `known` has the keys that it does write. If `stored` has a newer schema version, `known`
+        also has their values after downcasting.
+        """
+        theirs = stored.get("$v", 1)
+        ours = known.get("$v", 1)
+        unknown = {
+            key: item
+            for key, item in stored.items()
+            if key not in known and key not in _RESERVED_KEYS
+        }
         if theirs > ours:
             unknown = {"$newer": {"was": stored, "as": fields_of(known)}}
         if unknown and theirs >= ours:
@@ -48,7 +57,8 @@ class UnknownFields:
             return
         if type(new) is type(old) and id(old) in self._kept:
             self._kept[id(new)] = new, self.of(old)
-        before, after = self._parts(old), self._parts(new)
+        before = self._parts(old)
+        after = self._parts(new)
         if before and after:
             for key in before.keys() & after.keys():
                 self.inherit(before[key], after[key])
@@ -57,24 +67,25 @@ class UnknownFields:
 
     def _inherit_items(self, old: Iterable[Any], new: Iterable[Any]) -> None:
         stayed = set(map(id, old)) & set(map(id, new))
-        gone = [item for item in old if id(item) not in stayed]
-        come = [item for item in new if id(item) not in stayed]
-        if not any(map(self._holds_any, gone)):
+        removed = [item for item in old if id(item) not in stayed]
+        added = [item for item in new if id(item) not in stayed]
+        if not any(map(self._holds_any, removed)):
             return
-        for likeness in (repr, self._first_field):
+        for identify in (repr, self._first_field):
             sides: dict[str, tuple[list[Any], list[Any]]] = {}
-            for side, items in enumerate((gone, come)):
+            for side, items in enumerate((removed, added)):
                 for item in items:
-                    sides.setdefault(likeness(item), ([], []))[side].append(item)
-            gone, come = [], []
+                    sides.setdefault(identify(item), ([], []))[side].append(item)
+            removed = []
+            added = []
             for olds, news in sides.values():
                 if len(olds) == len(news) == 1:
                     self.inherit(olds[0], news[0])
                 else:
-                    gone += olds
-                    come += news
-        lost = next(filter(self._holds_any, gone), None)
-        if lost is not None and not all(map(self._holds_any, come)):
+                    removed += olds
+                    added += news
+        lost = next(filter(self._holds_any, removed), None)
+        if lost is not None and not all(map(self._holds_any, added)):
             raise UnreadableError(
                 f"A stored {type(lost).__name__} has fields that this code does not know, and "
                 "cannot tell where to keep. If they were removed, drop them in an upcaster."

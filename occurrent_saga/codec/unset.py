@@ -15,7 +15,7 @@ def noting_unset(dump: Hook) -> Hook:
 
     def dump_model(model: Any) -> Data:
         data: Data = dump(model)
-        given = model.__pydantic_fields_set__
+        given = model.model_fields_set
         if unset := [name for name in model.__pydantic_fields__ if name not in given]:
             # Those already listed are the fields of a newer release.
             data["$unset"] = unset + data.get("$unset", [])
@@ -27,4 +27,4 @@ def noting_unset(dump: Hook) -> Hook:
 def mark_unset(model: Any, stored: Data, current: Data) -> None:
     """`current` is `stored` after any upcasting. A field that an upcaster changed counts as set."""
     unchanged = (name for name in stored["$unset"] if stored.get(name) == current.get(name))
-    model.__pydantic_fields_set__.difference_update(unchanged)
+    model.model_fields_set.difference_update(unchanged)

@@ -18,7 +18,7 @@ from .records import Path, Record
 _ABSENT = object()
 _EXACT_FLOATS = 2**53
 """From here on, a float may be the rounding of another whole number."""
-_MOST_DIGITS = 4300
+_MAX_DIGITS = 4300
 
 
 class WireHooks(Hooks):
@@ -52,7 +52,8 @@ class _Keys:
             for field in record.fields
         }
         self._read = {path[0] for paths in self._sources.values() for path in paths}
-        # What we write, to the wire or a store, is also read, unless another field has that key.
+        # Also accept a field under the key that we write and under its own name, unless another
+        # field reads that key.
         taken = set(self._read)
         for name, key in (*self._written.items(), *((name, name) for name in self._written)):
             if key not in taken:
@@ -64,7 +65,9 @@ class _Keys:
         data = dict(stored)
         if unset := data.pop("$unset", None):
             # To the receiver of a patch, a null would mean "erase this".
-            data = {key: it for key, it in data.items() if it is not None or key not in unset}
+            data = {
+                key: value for key, value in data.items() if value is not None or key not in unset
+            }
             if sent := [name for name in unset if name in data]:
                 data["$unset"] = sent
         if "$hide" in data:
@@ -83,7 +86,8 @@ class _Keys:
         if not (isinstance(unset, list) and all(isinstance(name, str) for name in unset)):
             raise ConversionError("it is not a list of names", ".$unset")
         if data.get("$v", 1) != self._schema.version:
-            before, fields = fields, self._cast(data, fields)
+            before = fields
+            fields = self._cast(data, fields)
             unset = [name for name in unset if before.get(name) == fields.get(name)]
         return fields | {"$v": self._schema.version, "$unset": unset}
 
@@ -99,7 +103,10 @@ class _Keys:
         return names <= data.keys() and not names <= self._read and self._aliases.isdisjoint(data)
 
     def _cast(self, data: Data, fields: Data) -> Data:
-        """A caster finds each field under its name as well as its alias, and may change either."""
+        """Cast wire data to this release's schema version.
+
+        A caster sees each field under its name as well as its alias, and may change either.
+        """
         result = cast(data | fields, self._schema)
         changed = {
             name: result[name]
@@ -107,7 +114,7 @@ class _Keys:
             if name in result and result[name] != fields.get(name, _ABSENT)
         }
         dropped = fields.keys() - result.keys()
-        kept = {name: it for name, it in self._fields(result).items() if name not in dropped}
+        kept = {name: value for name, value in self._fields(result).items() if name not in dropped}
         return kept | changed
 
 
@@ -133,6 +140,6 @@ def _as_int(data: Any) -> Any:
     """A whole number as an int. Anything else is left as it is."""
     if type(data) is float and data.is_integer() and abs(data) < _EXACT_FLOATS:
         return int(data)
-    if type(data) is Decimal and data.is_finite() and data.adjusted() < _MOST_DIGITS:
+    if type(data) is Decimal and data.is_finite() and data.adjusted() < _MAX_DIGITS:
         return int(data) if data == data.to_integral_value() else data
     return data

@@ -29,7 +29,7 @@ def command_line(action: Action, instance: Instance) -> str:
 
 
 def _quoted(word: str) -> str:
-    """What cannot be printed is spelled out, so it needs quotes in which a shell reads it back."""
+    """Quote a word for a shell. Unprintable characters become escapes inside $'...'."""
     if word.isprintable():
         return shlex.quote(word)
     spelled = word.encode().decode("latin-1").encode("unicode_escape").decode()
@@ -37,25 +37,25 @@ def _quoted(word: str) -> str:
 
 
 @frozen
-class Doubt:
-    """The call that an UNKNOWN run waits to hear about."""
+class UncertainCall:
+    """The call whose outcome an UNKNOWN run is waiting to learn."""
 
     step: str
     undo: bool
     key: str
 
 
-def doubt_of(instance: Instance) -> Doubt | None:
+def uncertain_call(instance: Instance) -> UncertainCall | None:
     run = run_of(instance)
     if run.get("phase") != "unknown" or instance.troubles:
         return None
-    return Doubt(run["step"], run["reason"] is not None, run["key"])
+    return UncertainCall(step=run["step"], undo=run["reason"] is not None, key=run["key"])
 
 
 def needing_attention(
     reader: Reader, saga: str | None = None, *, among: int | None = None, **filters: Any
 ) -> Iterator[Instance]:
-    """Those that are parked, then those whose command keeps failing. `among` bounds each search."""
+    """Parked instances, then those with a failing command. `among` limits each of the two."""
     yield from reader.instances(saga, status=Status.PARKED, limit=among, **filters)
     yield from reader.instances(saga, retrying=True, limit=among, **filters)
 
@@ -69,34 +69,39 @@ def perform(
     version: int | None,
     entity: str = "",
 ) -> None:
-    """`entity` is JSON for the fields that a step which took effect has changed."""
+    """Carry out an action. `entity` is JSON for the fields that a successful step changed."""
     admin = Admin(runner, actor=actor)
     if action in ("retry", "skip", "cancel"):
-        granted(getattr(admin, action)(saga, id, at_version=version))
+        unwrap_answer(getattr(admin, action)(saga, id, at_version=version))
         return
     assert version is not None
     decision: Decision = FailedNoEffect()
     if action == "succeeded":
         decision = Succeeded(_entity(runner, saga, id, entity) if entity.strip() else None)
-    granted(admin.resolve(saga, id, decision, at_version=version))
+    unwrap_answer(admin.resolve(saga, id, decision, at_version=version))
 
 
-def granted(answer: Result[T, str]) -> T:
+def unwrap_answer(answer: Result[T, str]) -> T:
     if isinstance(answer, Failure):
         raise RequestError(answer.failure())
     return answer.unwrap()
 
 
 def _entity(runner: Runner, saga: str, id: str, text: str) -> Any:
-    """Only the changes are given, so that nobody has to see or type a masked field."""
+    """The run's entity with the operator's changes, which `text` gives as JSON.
+
+    Other fields keep their stored values, so nobody has to see or type a masked one.
+    """
     instance = Reader(runner.store).instance(saga, id)
-    doubt = doubt_of(instance) if instance else None
-    if instance is None or doubt is None:
-        return None  # Admin says why.
-    if doubt.undo:
-        raise RequestError("The call in doubt is an undo, which gives no entity. Leave it out.")
+    uncertain = uncertain_call(instance) if instance else None
+    if instance is None or uncertain is None:
+        # There is nothing to resolve. Admin refuses the request, and gives the reason.
+        return None
+    if uncertain.undo:
+        raise RequestError("The uncertain call is an undo, which gives no entity. Leave it out.")
     try:
-        old, changes = instance.state["entity"], json.decode(text)
+        old = instance.state["entity"]
+        changes = json.decode(text)
     except DecodeError as error:
         raise RequestError(f"The entity is not JSON: {error}.") from None
     new = changes

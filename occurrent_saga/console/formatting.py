@@ -1,4 +1,4 @@
-"""Text and time, written for people and read back from them."""
+"""Formatting text, times and durations for people, and parsing durations."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -14,10 +14,10 @@ class RequestError(SagaError):
 
 
 def visible(text: str) -> str:
-    """One line, with each character that could steer a terminal or reorder text spelled out."""
+    """Escape the characters that could break a line, control a terminal or reorder text."""
     if text.isprintable():
         return text
-    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def clipped(text: str, limit: int) -> str:

@@ -1,4 +1,4 @@
-"""An instance's timeline in words, the same for the terminal and the browser."""
+"""Describing an instance and its timeline, for both the terminal and the browser."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -39,10 +39,10 @@ class Entry:
 
     @property
     def input(self) -> str | None:
-        """Nothing for a timer or one of our own signals, of which the title says it all."""
+        """The input on one line. None for a timer or a signal, which the title describes."""
         input = self.record.input
-        told = isinstance(input, Timeout) or type_of(input).startswith("saga.")
-        return None if input is None or told else inline(input)
+        is_in_title = isinstance(input, Timeout) or type_of(input).startswith("saga.")
+        return None if input is None or is_in_title else inline(input)
 
     @property
     def effects(self) -> list[tuple[str, str]]:
@@ -53,7 +53,8 @@ class Entry:
         record = self.record
         if not (record.started and record.ended):
             return None
-        took, usual = record.ended - record.started, record.attempt == 1 and not record.trouble
+        took = record.ended - record.started
+        usual = record.attempt == 1 and not record.trouble
         parts = ["" if usual else f"attempt {record.attempt}", f"took {span(took)}" if took else ""]
         return ", ".join(filter(None, parts))
 
@@ -70,30 +71,37 @@ class Entry:
 
     @property
     def changes(self) -> list[Change]:
-        """What changed, less what a builder keeps for itself."""
+        """The changes of state, without the fields that a builder keeps for itself."""
         own = _BOOKKEEPING.get(type_of(self.record.state), ())
         empty = (None, "null", "{}", "false") if own else (None,)
         return [
-            it
-            for it in self.state
-            if it.changed
-            and it.path.partition("[")[0] not in own
-            and not (it.before in empty and it.after in empty)
+            change
+            for change in self.state
+            if change.changed
+            and change.path.partition("[")[0] not in own
+            and not (change.before in empty and change.after in empty)
         ]
 
 
-def records(reader: Reader, saga: str, id: str, first: int, last: int) -> Iterator[Record]:
-    """A part of a timeline. Reading starts earlier, to learn the state that it begins with."""
+def read_records(reader: Reader, saga: str, id: str, first: int, last: int) -> Iterator[Record]:
+    """Entries `first` to `last` of a timeline.
+
+    Reading starts earlier, so that the first entry knows the state before it.
+    """
     timeline = reader.timeline(saga, id, max(1, first - _LOOK_BACK))
-    return (it for it in takewhile(lambda it: it.version <= last, timeline) if it.version >= first)
+    return (
+        record
+        for record in takewhile(lambda record: record.version <= last, timeline)
+        if record.version >= first
+    )
 
 
-def length(reader: Reader, saga: str, id: str, instance: Instance | None) -> int:
-    """Without an instance there may still be a timeline: of early events, or of audits."""
+def timeline_length(reader: Reader, saga: str, id: str, instance: Instance | None) -> int:
+    """The number of entries. An id with no instance may still have early events or audits."""
     return instance.version if instance else sum(1 for _ in reader.timeline(saga, id))
 
 
-def tell(record: Record) -> Entry:
+def describe(record: Record) -> Entry:
     subject = record.trouble.subject.removeprefix("saga.") if record.trouble else ""
     if subject in ("RunStep", "UndoStep") and record.step:
         subject = f"{'step' if subject == 'RunStep' else 'the undo of'} {record.step}"
@@ -176,21 +184,21 @@ def _effect(effect: Effect) -> tuple[str, str]:
 
 
 def run_of(instance: Instance) -> dict[str, Any]:
-    """The state of a transaction, or nothing for any other saga."""
+    """A transaction's state, or an empty dict for any other saga."""
     return instance.state if type_of(instance.state) == RUN else {}
 
 
-def condition(instance: Instance) -> str:
-    """Its status, or a word that says more."""
+def status_label(instance: Instance) -> str:
+    """The instance's status, or a more specific word such as "retrying" or "unknown"."""
     phase = run_of(instance).get("phase")
-    telling = phase in ("unknown", "compensating", "failed") and not instance.troubles
-    if telling:
+    is_notable = phase in ("unknown", "compensating", "failed") and not instance.troubles
+    if is_notable:
         return str(phase)
     return "retrying" if instance.retry_at and not instance.reason else instance.status.value
 
 
-def note(instance: Instance) -> str:
-    """In one line, why it is not simply going on."""
+def status_note(instance: Instance) -> str:
+    """One line on why an instance is stuck, being undone or still sending. Empty if it is not."""
     if instance.reason:
         return instance.reason.partition("\n")[0]
     if instance.attempts and instance.retry_at:

@@ -1,4 +1,4 @@
-"""Stored JSON data, made fit to show. Whatever leaves this module has been masked."""
+"""Formatting stored JSON data for display. Every result has its hidden fields masked."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,14 +16,14 @@ from ..model.storage import stored_name
 from .formatting import clipped
 
 
-class _Word(str):
+class _Unquoted(str):
     """Text of our own, which is shown without quotes."""
 
 
-MASK = _Word(MASK_TEXT)
+MASK = _Unquoted(MASK_TEXT)
 _ABSENT = object()
 _LONGEST = 2000
-_OWN = ("$type", "$hide", "$v", "$unset")
+_RESERVED_KEYS = ("$type", "$hide", "$v", "$unset")
 
 
 def masked(data: Any) -> Any:
@@ -36,7 +36,7 @@ def masked(data: Any) -> Any:
             return data
         case Mapping():
             hidden = data.get("$hide", ())
-            return {k: MASK if k in hidden else masked(it) for k, it in data.items()}
+            return {k: MASK if k in hidden else masked(value) for k, value in data.items()}
         case datetime():
             return data.isoformat()
         case timedelta():
@@ -54,7 +54,7 @@ def masked(data: Any) -> Any:
 
 
 def type_of(data: Any) -> str:
-    """The stored name of a record, or nothing for any other value."""
+    """The stored name of a record, or "" for any other value."""
     return str(data.get("$type", "")) if isinstance(data, dict) and "$value" not in data else ""
 
 
@@ -79,18 +79,18 @@ def _inline(data: Any) -> str:
             return _inline({"$type": "dict", "$value": list(data.items())})
         case list():
             return f"[{', '.join(map(_inline, data))}]"
-    return data if isinstance(data, _Word) else json.dumps(data, ensure_ascii=False)
+    return data if isinstance(data, _Unquoted) else json.dumps(data, ensure_ascii=False)
 
 
 def _fields(data: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in data.items() if name not in _OWN)
+    return ((name, value) for name, value in data.items() if name not in _RESERVED_KEYS)
 
 
 def _leaves(path: str, data: Any) -> Iterator[tuple[str, Any]]:
-    """A value as its paths, each with what is there. A list's items are not taken apart."""
+    """Flatten a value into (path, value) pairs. The items of a list are not flattened further."""
     if isinstance(data, dict) and "$value" not in data and (type_of(data) or data):
         if type_of(data) and not type_of(data).startswith("saga."):
-            yield path or "type", _Word(type_of(data))
+            yield path or "type", _Unquoted(type_of(data))
         for name, value in _fields(data):
             hidden = name in data.get("$hide", ())
             yield from _leaves(f"{path}.{name}" if path else name, MASK if hidden else value)
@@ -102,7 +102,7 @@ def _leaves(path: str, data: Any) -> Iterator[tuple[str, Any]]:
 
 @frozen(repr=False)
 class Change:
-    """One path of a state. It is put into words only if it is shown, as a state can be large."""
+    """One path of a state, before and after. It is formatted lazily, as a state can be large."""
 
     path: str
     _before: Any
@@ -114,7 +114,7 @@ class Change:
 
     @property
     def before(self) -> str | None:
-        """None if the path was not there, as with `after`."""
+        """The old value as text, or None if the path did not exist."""
         return None if self._before is _ABSENT else inline(self._before)
 
     @property
@@ -123,7 +123,8 @@ class Change:
 
 
 def compare(before: Any, after: Any) -> list[Change]:
-    old, new = dict(_leaves("", before)), dict(_leaves("", after))
+    old = dict(_leaves("", before))
+    new = dict(_leaves("", after))
     return [Change(path, old.get(path, _ABSENT), new.get(path, _ABSENT)) for path in new | old]
 
 

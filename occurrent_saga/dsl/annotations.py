@@ -21,7 +21,7 @@ from ..model.types import members, subclasses
 
 
 class _Unknown(type):
-    """Its instances stand in for names that cannot be found, so that the rest can be evaluated."""
+    """The metaclass of placeholders for missing names, so that an annotation still evaluates."""
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
@@ -32,7 +32,7 @@ class _Unknown(type):
         return cls
 
 
-def promised(fn: Callable[..., Any], known: Iterable[type]) -> tuple[Any, ...]:
+def success_types(fn: Callable[..., Any], known: Iterable[type]) -> tuple[Any, ...]:
     """Each `T` of a function that is annotated to return `Result[T, ...]`, awaited or not.
 
     `known` classes stand in for names that the function's module does not have.
@@ -41,7 +41,7 @@ def promised(fn: Callable[..., Any], known: Iterable[type]) -> tuple[Any, ...]:
 
 
 def unknown_names(form: Any) -> list[str]:
-    """The names that could not be found, in what `promised` gave."""
+    """The names that could not be found, in what `success_types` gave."""
     if isinstance(form, _Unknown):
         return [form.__name__]
     parts = form if isinstance(form, tuple) else get_args(form)
@@ -50,7 +50,8 @@ def unknown_names(form: Any) -> list[str]:
 
 def _successes(form: Any) -> Iterable[Any]:
     for member in members(form):
-        origin, arguments = get_origin(member), get_args(member)
+        origin = get_origin(member)
+        arguments = get_args(member)
         if origin in (Result, Success):
             yield arguments[0]
         elif origin in (Awaitable, Coroutine) and arguments:

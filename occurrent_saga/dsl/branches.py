@@ -1,4 +1,4 @@
-"""The ways out of a flow's step, and the checks on a set of them."""
+"""The branches of a flow's step, and the build-time checks on them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -34,7 +34,9 @@ class Move(Enum):
     STAY = "STAY"
 
 
-NEXT, END, STAY = Move.NEXT, Move.END, Move.STAY
+NEXT = Move.NEXT
+END = Move.END
+STAY = Move.STAY
 
 
 @frozen
@@ -99,7 +101,7 @@ def on(
     only_if: Callable[[T, Received], bool] | None = None,
 ) -> On[T, C]:
     """A branch for one type of event. Its functions read all of the instance's events."""
-    return On(event_classes(cls), reaction, then, only_if, form=cls)
+    return On(types=event_classes(cls), reaction=reaction, then=then, only_if=only_if, form=cls)
 
 
 def when(
@@ -109,7 +111,7 @@ def when(
     then: Continuation,
 ) -> When[C]:
     """A branch for a condition. Its reaction reads the events of the current step."""
-    return When(require_condition(condition), reaction, then)
+    return When(condition=require_condition(condition), reaction=reaction, then=then)
 
 
 def timeout(
@@ -120,7 +122,7 @@ def timeout(
     then: Continuation,
 ) -> Deadline[C]:
     """A branch for the step's timer, which is armed each time the step is entered."""
-    return Deadline(reaction, after, at, then)
+    return Deadline(reaction=reaction, after=after, at=at, then=then)
 
 
 def branch_problems(branches: Sequence[Branch], steps: Sequence[str]) -> Iterator[str]:
@@ -144,8 +146,8 @@ def branch_problems(branches: Sequence[Branch], steps: Sequence[str]) -> Iterato
         faults = list(condition_problems(branch.condition))
         yield from faults
         if not faults:
-            if hiding := _hiding(branch, earlier):
-                yield f"has {branch} hidden by the earlier {hiding}. Reorder them, or remove one."
+            if winner := _shadowed_by(branch, earlier):
+                yield f"has {branch} hidden by the earlier {winner}. Reorder them, or remove one."
             earlier.append(branch)
 
 
@@ -158,29 +160,37 @@ def _deadline_problems(branch: Deadline) -> Iterator[str]:
         yield f"has a timeout after {branch.after!r}. Give a timedelta of zero or more."
 
 
-def _hiding(branch: On | When, earlier: list[On | When]) -> str:
-    """The unguarded earlier branches that always win over this one, or "" if it can fire."""
-    # One that leaves the step wins whenever it holds. One that stays only takes its own events,
-    # and a later `on` never sees those, though they count towards a condition.
+def _shadowed_by(branch: On | When, earlier: list[On | When]) -> str:
+    """Describe the earlier branches that always win over this one, or give "" if it can fire."""
+    # An unguarded branch that leaves the step wins whenever its condition holds. A branch that
+    # stays takes only its own events: a later `on` never sees those, but they still count towards a
+    # later `when`.
     leaving: list[On | When] = []
-    sure: list[On | When] = []
+    unguarded: list[On | When] = []
     stayed_on: tuple[type, ...] = ()
-    for it in earlier:
-        types = tuple(cls for leaf in leaves(it.condition) for cls in leaf.types)
-        if it.then is STAY:
+    for other in earlier:
+        types = tuple(cls for leaf in leaves(other.condition) for cls in leaf.types)
+        if other.then is STAY:
             stayed_on += types
-        if isinstance(it, When) or it.only_if is None:
-            sure.append(it)
-            missed = isinstance(it, On) and any(related(cls, stayed_on) for cls in types)
-            if it.then is not STAY and not missed:
-                leaving.append(it)
-    rivals = [it for it in leaving if implies(branch.condition, it.condition)]
-    if rivals:
-        return str(rivals[0])
+        if isinstance(other, When) or other.only_if is None:
+            unguarded.append(other)
+            missed = isinstance(other, On) and any(related(cls, stayed_on) for cls in types)
+            if other.then is not STAY and not missed:
+                leaving.append(other)
+    winners = [other for other in leaving if implies(branch.condition, other.condition)]
+    if winners:
+        return str(winners[0])
     if leaving and implies(branch.condition, AnyOf(tuple(it.condition for it in leaving))):
         return " and ".join(map(str, leaving))
     takers = [
-        next((it for it in sure if implies(Counted((cls,), 1, leaf.where), it.condition)), "")
+        next(
+            (
+                other
+                for other in unguarded
+                if implies(Counted((cls,), 1, leaf.where), other.condition)
+            ),
+            "",
+        )
         for leaf in leaves(branch.condition)
         for cls in leaf.types
     ]

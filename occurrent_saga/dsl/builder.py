@@ -28,9 +28,9 @@ UNDECLARED: Any = Any
 
 TIMER_EFFECTS = (StartTimeout, StartTimeoutAt, CancelTimeout)
 LISTS = (list, tuple)
-"""Compare these exactly: a named tuple is one command, not several."""
+"""Test with `type(x) in LISTS`, not `isinstance`: a named tuple is one command."""
 _NEVER_COMMANDS = (type(None), type, list, GeneratorType, CoroutineType, Issue, *TIMER_EFFECTS)
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 @frozen(kw_only=True)
@@ -51,7 +51,9 @@ class Builder(Generic[E, S, C]):
         """The saga, or a `DefinitionError` that lists every problem."""
         problems = [*self._naming_problems(), *self._problems()]
         if problems:
-            raise DefinitionError(*(f"Saga {self._name!r} {it}" for it in dict.fromkeys(problems)))
+            raise DefinitionError(
+                *(f"Saga {self._name!r} {problem}" for problem in dict.fromkeys(problems))
+            )
         return self._assemble()
 
     def validate(self) -> Result[Saga[E, S, C], DefinitionError]:
@@ -66,7 +68,7 @@ class Builder(Generic[E, S, C]):
 
     def _naming_problems(self) -> Iterator[str]:
         if not is_name(self._name):
-            yield f"has an unusable name. Give 1 to {_LONGEST_NAME} printable characters."
+            yield f"has an unusable name. Give 1 to {_MAX_NAME_LENGTH} printable characters."
         if type(self._version) is not int or not 0 < self._version < 2**31:
             yield f"has version {self._version!r}. Give a whole number from 1."
 
@@ -86,10 +88,18 @@ class Builder(Generic[E, S, C]):
         return tuple(dict.fromkeys([*self._named_types(), *self._events]))
 
     def _saga(self, starts: Iterable[type], outline: dict[str, Any], **parts: Any) -> Saga[E, S, C]:
-        starts, steps = tuple(starts), outline.get("steps")
+        starts = tuple(starts)
+        steps = outline.get("steps")
         first = steps[0].name if steps else None
-        openings = tuple(
-            BranchOutline(None, "start", name, (name,), "goto" if first else "stay", first)
+        start_branches = tuple(
+            BranchOutline(
+                step=None,
+                kind="start",
+                label=name,
+                events=(name,),
+                then="goto" if first else "stay",
+                target=first,
+            )
             for name in map(stored_name, starts)
         )
         stored_types = (*parts.pop("stored_types", ()), *self._parametrised)
@@ -97,7 +107,7 @@ class Builder(Generic[E, S, C]):
             outline=Outline(
                 name=self._name,
                 version=self._version,
-                starts=openings,
+                starts=start_branches,
                 events=tuple(sorted(map(stored_name, self._taken()))),
                 commands=tuple(sorted(map(stored_name, self._commands))),
                 **outline,
@@ -118,13 +128,13 @@ class Builder(Generic[E, S, C]):
         if self._commands and isinstance(command, self._commands):
             return issue
         if isinstance(command, _NEVER_COMMANDS) or type(command) is tuple:
-            raise self._misreaction(input, step, command, "as a command. Give a command object.")
+            raise self._bad_reaction(input, step, command, "as a command. Give a command object.")
         if self._commands:
             remedy = "as a command, which is not among its commands=. Declare it there."
-            raise self._misreaction(input, step, command, remedy)
+            raise self._bad_reaction(input, step, command, remedy)
         return issue
 
-    def _misreaction(
+    def _bad_reaction(
         self, input: object, step: str | None, gave: object, remedy: str
     ) -> ReactionError:
         where = f" in step {step!r}" if step else ""
@@ -178,14 +188,18 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
     def _correlation_problems(self, starts: list[type]) -> Iterator[str]:
         if not starts:
             yield "has no start type. Add .starts_on(...)."
-        yield from twice(starts, lambda cls: f"starts_on({cls.__name__})")
-        yield from twice((cls for cls, _ in self._correlators), _correlate_call)
+        yield from duplicate_problems(starts, lambda cls: f"starts_on({cls.__name__})")
+        yield from duplicate_problems((cls for cls, _ in self._correlators), _correlate_call)
         for cls, key in self._correlators:
             yield from function_problems(_correlate_call(cls), key, "event")
-        correlators, named = ByType(self._correlators), set(self._named_types())
+        correlators = ByType(self._correlators)
+        named = set(self._named_types())
 
         def covered(cls: type) -> bool:
-            """A base class that only `events=` names is covered once each kind of it is."""
+            """Whether a class has a correlator.
+
+            A base class that only `events=` names needs none if each of its subclasses has one.
+            """
             if correlators[cls] is not None or issubclass(cls, Signal):
                 return True
             kinds = [] if cls in named else subclasses(cls)
@@ -208,7 +222,7 @@ def each_class(form: Any, value: T) -> list[tuple[type, T]]:
 
 
 def is_name(name: object) -> bool:
-    return isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()
+    return isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()
 
 
 def kind_of(value: object) -> str:
@@ -218,7 +232,11 @@ def kind_of(value: object) -> str:
 
 
 def function_problems(place: object, fn: Any, *arguments: str) -> Iterator[str]:
-    """Found now, these would otherwise park an instance, perhaps weeks after a release."""
+    """Check that `fn` is a plain function that takes these arguments.
+
+    Otherwise the mistake would park an instance when the function is first called, perhaps weeks
+    after a release.
+    """
     wanted = f"a function of ({', '.join(arguments)})"
     if not callable(fn):
         yield f"gives {place} {kind_of(fn)}. Give it {wanted}."
@@ -237,7 +255,9 @@ def _correlate_call(cls: type) -> str:
     return "correlate_all" if cls is object else f"correlate({cls.__name__})"
 
 
-def twice(registrations: Iterable[Hashable], shown: Callable[[Any], str] = str) -> Iterator[str]:
+def duplicate_problems(
+    registrations: Iterable[Hashable], shown: Callable[[Any], str] = str
+) -> Iterator[str]:
     for registration, count in Counter(registrations).items():
         if count > 1:
             yield f"registers {shown(registration)} twice. Remove one, or merge them."
@@ -253,7 +273,7 @@ def missing_step(saga: str, step: str | None) -> ReactionError:
 def step_name_problems(names: list[str]) -> Iterator[str]:
     if not names:
         yield "has no step. Add .step(...)."
-    yield from twice(f"step {name!r}" for name in names)
+    yield from duplicate_problems(f"step {name!r}" for name in names)
     for name in names:
         if not is_name(name):
-            yield f"has a step named {name!r}. Give 1 to {_LONGEST_NAME} printable characters."
+            yield f"has a step named {name!r}. Give 1 to {_MAX_NAME_LENGTH} printable characters."

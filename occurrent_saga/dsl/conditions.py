@@ -135,9 +135,9 @@ def condition_problems(condition: Condition) -> Iterator[str]:
 
 
 def _shared_tests(condition: AllOf) -> Iterator[Counted]:
-    """The tests that two children both make, at any depth.
+    """The `event(...)` conditions that two children of an `all_of` share, at any depth.
 
-    Two unions that only overlap may be meant, as in "three votes, and a yes among them". They
+    Two unions that only overlap may be intended, as in "three votes, and a yes among them". They
     are a mistake if a single event would satisfy both.
     """
     for earlier, later in combinations(condition.children, 2):

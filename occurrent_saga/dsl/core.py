@@ -1,4 +1,4 @@
-"""The core builder: an explicit state, folded by `evolve` and answered by `react`."""
+"""The core builder: `evolve` gives the next state, and `react` gives the effects."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeAlias, overload
@@ -19,9 +19,9 @@ from .builder import (
     UNDECLARED,
     CorrelatingBuilder,
     T,
+    duplicate_problems,
     function_problems,
     is_name,
-    twice,
 )
 
 Effects: TypeAlias = Sequence[Effect[C]]
@@ -138,7 +138,10 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
         fn: Callable[..., Any],
         with_metadata: bool,
     ) -> Self:
-        rules = (_Rule(method, trigger, fn, with_metadata) for trigger in triggers)
+        rules = (
+            _Rule(method=method, trigger=trigger, fn=fn, with_metadata=with_metadata)
+            for trigger in triggers
+        )
         return attrs.evolve(self, rules=(*self._rules, *rules))
 
     def _named_types(self) -> Iterable[type]:
@@ -147,7 +150,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
         yield from self._correlation_problems(list(self._starts))
-        yield from twice(self._rules)
+        yield from duplicate_problems(self._rules)
         for rule in self._rules:
             yield from function_problems(rule, rule.fn, *rule.arguments)
             if rule.method.endswith("_on_timeout") and not is_name(rule.trigger):
@@ -156,49 +159,64 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
     def _checked(self, effects: Any, input: object) -> tuple[Effect[C], ...]:
         if type(effects) not in LISTS:
             remedy = 'and not a list. Return a list of effects; [] means "nothing".'
-            raise self._misreaction(input, None, effects, remedy)
+            raise self._bad_reaction(input, None, effects, remedy)
         for effect in effects:
             if type(effect) is Issue:
                 self._issue(effect, input)
             elif not isinstance(effect, TIMER_EFFECTS):
                 remedy = "as an effect. Wrap a command in Issue(...)."
-                raise self._misreaction(input, None, effect, remedy)
+                raise self._bad_reaction(input, None, effect, remedy)
         return tuple(effects)
 
     def _assemble(self) -> Saga[E, S, C]:
         def table(method: str) -> dict[Any, _Rule]:
             return {rule.trigger: rule for rule in self._rules if rule.method == method}
 
-        evolvers, reactors = ByType(table("evolve").items()), ByType(table("react").items())
-        timer_evolvers, timer_reactors = table("evolve_on_timeout"), table("react_on_timeout")
-        opener, terminal = table("on_start").get(None), table("is_terminal").get(None)
+        evolvers = ByType(table("evolve").items())
+        reactors = ByType(table("react").items())
+        timer_evolvers = table("evolve_on_timeout")
+        timer_reactors = table("react_on_timeout")
+        start_reaction = table("on_start").get(None)
+        terminal = table("is_terminal").get(None)
         timers = sorted({*timer_evolvers, *timer_reactors})
-        on_timer = {name: BranchOutline(None, "timeout", name) for name in timers}
+        on_timer = {name: BranchOutline(step=None, kind="timeout", label=name) for name in timers}
         on_event = ByType(
-            (cls, BranchOutline(None, "on", stored_name(cls), (stored_name(cls),)))
+            (
+                cls,
+                BranchOutline(
+                    step=None, kind="on", label=stored_name(cls), events=(stored_name(cls),)
+                ),
+            )
             for cls in sorted({*evolvers.registered, *reactors.registered}, key=stored_name)
         )
 
         def on_input(
-            state: S, input: Any, metadata: Metadata, reacting: bool, opener: _Rule | None = None
+            state: S,
+            input: Any,
+            metadata: Metadata,
+            reacting: bool,
+            start_reaction: _Rule | None = None,
         ) -> Transition[S, C]:
             cls = type(input)
             if cls is Timeout:
-                evolver, reactor = timer_evolvers.get(input.name), timer_reactors.get(input.name)
+                evolver = timer_evolvers.get(input.name)
+                reactor = timer_reactors.get(input.name)
                 branch = on_timer.get(input.name)
             else:
-                evolver, reactor, branch = evolvers[cls], reactors[cls], on_event[cls]
+                evolver = evolvers[cls]
+                reactor = reactors[cls]
+                branch = on_event[cls]
             if evolver:
                 state = evolver.call(state, input, metadata)
             effects: tuple[Effect[C], ...] = ()
-            if reacting and opener:
-                effects = self._checked(opener.call(state, input, metadata), input)
+            if reacting and start_reaction:
+                effects = self._checked(start_reaction.call(state, input, metadata), input)
             if reacting and reactor:
                 effects += self._checked(reactor.call(state, input, metadata), input)
             return Transition(state, effects, branch)
 
         def on_start(event: object, metadata: Metadata, reacting: bool) -> Transition[S, C]:
-            return on_input(self._initial, event, metadata, reacting, opener)
+            return on_input(self._initial, event, metadata, reacting, start_reaction)
 
         branches = (*on_event.registered.values(), *on_timer.values())
         return self._saga(

@@ -99,15 +99,16 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
                 yield f"gives starts_on({cls.__name__}) no function. Call it once for each type."
             elif reaction is not None:
                 yield from function_problems(f"starts_on({cls.__name__})", reaction, "event")
-        yield from (f"anytime {it}" for it in branch_problems(self._anytime, names))
+        yield from (f"anytime {problem}" for problem in branch_problems(self._anytime, names))
         for name, branches in self._steps:
             if not branches and not self._anytime:
                 yield f"step {name!r} has no branch. Add on(...), when(...) or timeout(...)."
-            yield from (f"step {name!r} {it}" for it in branch_problems(branches, names))
-        reached, steps = names[:1], dict(self._steps)
+            yield from (f"step {name!r} {problem}" for problem in branch_problems(branches, names))
+        reached = names[:1]
+        steps = dict(self._steps)
         for name in reached:
             targets = {self._target(name, branch) for branch in (*steps[name], *self._anytime)}
-            reached += [it for it in steps if it in targets and it not in reached]
+            reached += [step for step in steps if step in targets and step not in reached]
         for name in names:
             if name not in reached:
                 yield f"never reaches step {name!r}. Lead to it with NEXT or goto, or remove it."
@@ -116,14 +117,15 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         target = self._target(step, branch)
         kind: Literal["on", "when", "timeout"]
         if isinstance(branch, Deadline):
-            kind, label = (
-                "timeout",
+            kind = "timeout"
+            label = (
                 "at its deadline"
                 if branch.at
-                else f"after {branch.after}".removesuffix(", 0:00:00"),
+                else f"after {branch.after}".removesuffix(", 0:00:00")
             )
         else:
-            kind, label = "on" if isinstance(branch, On) else "when", str(branch.condition)
+            kind = "on" if isinstance(branch, On) else "when"
+            label = str(branch.condition)
         outline = BranchOutline(
             step=step,
             kind=kind,
@@ -139,7 +141,7 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
     def _commands_of(self, commands: Any, input: object, step: str | None) -> list[Effect]:
         if type(commands) not in LISTS:
             remedy = 'and not a list. Return a list of commands; [] means "nothing".'
-            raise self._misreaction(input, step, commands, remedy)
+            raise self._bad_reaction(input, step, commands, remedy)
         effects: list[Effect] = []
         for command in commands:
             effects.append(self._issue(command, input, step))
@@ -148,12 +150,22 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
     def _assemble(self) -> Saga[E, FlowState, C]:
         steps = {
             name: _Step(
-                name, [self._route(name, *it) for it in enumerate((*branches, *self._anytime))]
+                name,
+                [
+                    self._route(name, position, branch)
+                    for position, branch in enumerate((*branches, *self._anytime))
+                ],
             )
             for name, branches in self._steps
         }
         taken = self._taken()
-        machine = _Machine(self._name, steps, taken, ByType(self._starts), self._commands_of)
+        machine = _StateMachine(
+            name=self._name,
+            steps=steps,
+            taken=taken,
+            start_reactions=ByType(self._starts),
+            checked=self._commands_of,
+        )
         return self._saga(
             (cls for cls, _ in self._starts),
             {
@@ -182,6 +194,8 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
 
 @frozen
 class _Route:
+    """A branch, with the outline that says where it leads."""
+
     branch: Branch
     outline: BranchOutline
 
@@ -194,7 +208,8 @@ class _Step:
         self.arm: Callable[[Received], Effect] | None = None
         for route in routes:
             if isinstance(route.branch, Deadline):
-                self.deadline, self.arm = route, _arming(self.cancel.name, route.branch)
+                self.deadline = route
+                self.arm = _arming(self.cancel.name, route.branch)
 
     def choose(self, event: object, received: Received, entered: int) -> _Route | None:
         for route in self.routes:
@@ -205,7 +220,7 @@ class _Step:
                 ):
                     return route
             elif isinstance(branch, When):
-                # A condition that stays goes on holding, so only its own events fire it again.
+                # After a STAY the condition still holds, so only an event that it counts fires it.
                 concerned = branch.then is not STAY or any(
                     leaf.matches(event) for leaf in leaves(branch.condition)
                 )
@@ -215,11 +230,13 @@ class _Step:
 
 
 @frozen
-class _Machine:
+class _StateMachine:
+    """A built flow: applies one input to a `FlowState`."""
+
     name: str
     steps: dict[str, _Step] = field(repr=False)
     taken: tuple[type, ...]
-    openers: ByType[Callable[[Any], Any] | None]
+    start_reactions: ByType[Callable[[Any], Any] | None]
     checked: Callable[[object, object, str | None], list[Effect]]
 
     def start(self, event: object, metadata: Metadata, reacting: bool) -> Transition[FlowState]:
@@ -228,8 +245,8 @@ class _Machine:
         )
         if not reacting:
             return Transition(state)
-        opener = self.openers[type(event)]
-        effects = self.checked(opener(event), event, None) if opener else []
+        start_reaction = self.start_reactions[type(event)]
+        effects = self.checked(start_reaction(event), event, None) if start_reaction else []
         return Transition(state, self._entering(state, event, effects))
 
     def advance(
@@ -245,7 +262,8 @@ class _Machine:
             received = Received(history, 0, length, taken, metadata)
             route = step.deadline if input.name == step.cancel.name else None
         elif isinstance(input, taken):
-            history, length = history.extended(length, input), length + 1
+            history = history.extended(length, input)
+            length += 1
             received = Received(history, 0, length, taken, metadata)
             route = step.choose(input, received, state.entered)
         else:
@@ -253,7 +271,8 @@ class _Machine:
         if route is None:
             return Transition(FlowState(state.step, received, state.entered))
 
-        branch, effects = route.branch, []
+        branch = route.branch
+        effects = []
         if reacting and branch.reaction:
             if isinstance(branch, On):
                 commands = branch.reaction(input, received)

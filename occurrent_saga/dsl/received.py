@@ -29,7 +29,10 @@ class Received(Sequence[Any]):
         taken: tuple[type, ...],
         metadata: Metadata = NO_METADATA,
     ) -> None:
-        self.history, self._start, self.stop, self._taken = history, start, stop, taken
+        self.history = history
+        self._start = start
+        self.stop = stop
+        self._taken = taken
         self.metadata = metadata
 
     def initiating(self, cls: TypeForm[T]) -> T:
@@ -92,7 +95,8 @@ class Received(Sequence[Any]):
     @overload
     def __getitem__(self, index: slice) -> tuple[Any, ...]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        at, events = range(self._start, self.stop)[index], self.history.events()
+        at = range(self._start, self.stop)[index]
+        events = self.history.events()
         return events[at] if isinstance(at, int) else tuple(events[each] for each in at)
 
     def __eq__(self, other: object) -> bool:
@@ -104,7 +108,7 @@ class Received(Sequence[Any]):
         return len(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy holds its own events, and nothing of a store's."""
+        """Copy or pickle with the events loaded, so that the copy does not refer to a store."""
         history = EventHistory(self.history.events()[: self.stop])
         metadata = replace(self.metadata, headers=dict(self.metadata.headers))
         return Received, (history, self._start, self.stop, self._taken, metadata)

@@ -1,7 +1,8 @@
 """A transaction's run: its state, its commands and inputs, and the pure rules between them.
 
-Only `Failure` proves that a call had no effect. Whatever proves nothing makes the run UNKNOWN, and
-an UNKNOWN run calls nothing until an operator's input arrives.
+Only `Failure` proves that a call had no effect. An exception, a timeout or a crash leaves the
+outcome uncertain and makes the run UNKNOWN. It then calls nothing until an operator or a reconciler
+decides.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +33,8 @@ from ..model.saga import HasSteps
 from ..model.storage import stored
 from .builder import T, missing_step
 
-FORWARD, UNDO = Direction.FORWARD, Direction.UNDO
+FORWARD = Direction.FORWARD
+UNDO = Direction.UNDO
 
 
 @stored("saga.Phase")
@@ -50,7 +52,8 @@ class Phase(Enum):
 class Finished(HasSteps):
     """A step that took effect and has not been undone.
 
-    `output` is None while that is the next finished step's `input`, or else the run's entity.
+    To save space, `output` is None when it can be found elsewhere: it is then the `input` of the
+    next finished step or, for the last one, the run's entity.
     """
 
     step: str
@@ -61,7 +64,7 @@ class Finished(HasSteps):
 @stored("saga.Run")
 @frozen
 class Run(HasSteps, Generic[T]):
-    """A transaction's state. `entity` is the last good one: no undo changes it."""
+    """A transaction's state. `entity` is the last successful step's output, even during undo."""
 
     id: str
     phase: Phase
@@ -75,7 +78,7 @@ class Run(HasSteps, Generic[T]):
     doubt: str | None = None
     """Why the run is UNKNOWN."""
     repeatable: bool = False
-    """Whether the call in doubt can safely be made again."""
+    """Whether the uncertain call can safely be made again."""
     cancelled: bool = False
     hints: Mapping[str, Any] = field(factory=dict, hash=False)
     undo_in_doubt: bool = field(default=False, repr=False)
@@ -133,6 +136,8 @@ class Step:
 
 
 class Rules:
+    """The pure transitions of one transaction's runs."""
+
     def __init__(
         self,
         name: str,
@@ -140,11 +145,14 @@ class Rules:
         entities: tuple[type, ...],
         key: Callable[[str, str, Direction], str],
     ) -> None:
-        self._name, self._steps, self._entities, self._key = name, steps, entities, key
+        self._name = name
+        self._steps = steps
+        self._entities = entities
+        self._key = key
         self._positions = {step.name: at for at, step in enumerate(steps)}
 
     def handlers(self) -> dict[str, Handler]:
-        """By `call_name`."""
+        """The handler of each step and undo, under the name that `call_name` gives its command."""
         undos = {f"undo:{step.name}": step.undo for step in self._steps if step.undo}
         return {f"step:{step.name}": step.run for step in self._steps} | undos
 
@@ -154,7 +162,14 @@ class Rules:
         given = run.entity if run.direction is FORWARD else run.finished[-1].input
         return Attention(
             reason=run.doubt,
-            uncertainty=Uncertainty(run.id, run.step, run.direction, run.key, given, version=0),
+            uncertainty=Uncertainty(
+                saga_id=run.id,
+                step=run.step,
+                direction=run.direction,
+                idempotency_key=run.key,
+                input=given,
+                version=0,
+            ),
             actions=tuple(self._actions(run)),
         )
 
@@ -187,21 +202,21 @@ class Rules:
     def migrated_commands(
         self, old: Run, run: Run, commands: tuple[Any, ...], was: Outline
     ) -> tuple[Any, ...]:
-        """Refuse a migration that would repeat, skip or lose a step."""
+        """The unsent commands after a migration. Raises if it would repeat, skip or lose a step."""
         order = [step.name for step in was.steps]
         at = self._position(run.step)
         pending = order[order.index(old.step or "") + 1 :] if run.direction is FORWARD else []
         faults = {
             "would move to another step": [run.step] if run.step in {*order} - {old.step} else [],
             "may have to undo a step that is gone": [
-                it.step for it in run.finished if it.step not in self._positions
+                done.step for done in run.finished if done.step not in self._positions
             ],
             "would repeat a step": [
-                it.step
-                for it in run.finished
-                if run.direction is FORWARD and self._positions.get(it.step, -1) >= at
+                done.step
+                for done in run.finished
+                if run.direction is FORWARD and self._positions.get(done.step, -1) >= at
             ],
-            "would skip a step": [it for it in pending if self._positions.get(it, at) < at],
+            "would skip a step": [name for name in pending if self._positions.get(name, at) < at],
         }
         for fault, steps in faults.items():
             if steps:
@@ -221,7 +236,7 @@ class Rules:
             if is_winding_down(run):
                 return Transition(run)
             run = evolve(run, cancelled=True)
-            # A query in doubt has no effect to wait for.
+            # A query has no effect, so a cancel need not wait to learn its outcome.
             reads = run.phase is Phase.UNKNOWN and self._step(run.step).query
             return self._failed(run, "cancelled") if reads else Transition(run)
         if run.phase is Phase.UNKNOWN:
@@ -237,14 +252,14 @@ class Rules:
                 step = self._step(run.step)
                 if step.query and run.cancelled:
                     return self._failed(run, "cancelled")
-                doubt = f"Step {run.step!r} may or may not have run: {reason}"
-                return _unknown(run, doubt, not step.run.once)
+                why = f"Step {run.step!r} may or may not have run: {reason}"
+                return _unknown(run, why, not step.run.once)
             case CommandFailed(UndoStep(run.step), reason, certain) if not forward:
                 undo = self._step(run.step).undo
                 verdict = "was refused" if certain else "may or may not have run"
-                doubt = f"The undo of step {run.step!r} {verdict}: {reason}"
+                why = f"The undo of step {run.step!r} {verdict}: {reason}"
                 run = evolve(run, undo_in_doubt=not certain)
-                return _unknown(run, doubt, certain or not (undo and undo.once))
+                return _unknown(run, why, certain or not (undo and undo.once))
         return Transition(run)
 
     def _decided(self, run: Run, input: object) -> Transition[Run]:
@@ -267,7 +282,7 @@ class Rules:
         return Transition(run)
 
     def _can_repeat(self, run: Run) -> bool:
-        """A release may have withdrawn the declaration that made the call repeatable."""
+        """Whether the uncertain call is safe to repeat, by both its own release and this one."""
         step = self._step(run.step)
         if run.direction is FORWARD:
             return run.repeatable and not step.run.once
@@ -282,7 +297,8 @@ class Rules:
         return self._positions[name]
 
     def _succeeded(self, run: Run, entity: object) -> Transition[Run]:
-        step, finished = self._step(run.step), run.finished
+        step = self._step(run.step)
+        finished = run.finished
         if step.query:
             finished = _with_output(finished, run.entity)
         else:
@@ -316,8 +332,8 @@ class Rules:
         key = key or self._key(run.id, last.step, UNDO)
         run = evolve(run, phase=Phase.COMPENSATING, step=last.step, key=key)
         if self._step(last.step).undo is None:
-            doubt = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
-            return _unknown(run, doubt, True)
+            why = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
+            return _unknown(run, why, True)
         return _calling(run)
 
 
@@ -339,8 +355,8 @@ def _calling(run: Run) -> Transition[Run]:
     return Transition(run, (Issue(_command(run), request_id=run.key),))
 
 
-def _unknown(run: Run, doubt: str, repeatable: bool) -> Transition[Run]:
-    return Transition(evolve(run, phase=Phase.UNKNOWN, doubt=doubt, repeatable=repeatable))
+def _unknown(run: Run, why: str, repeatable: bool) -> Transition[Run]:
+    return Transition(evolve(run, phase=Phase.UNKNOWN, doubt=why, repeatable=repeatable))
 
 
 def call_name(command: RunStep | UndoStep) -> str:

@@ -13,7 +13,15 @@ from ..model.outline import BranchOutline
 from ..model.saga import C, E, Saga
 from ..model.storage import stored_name
 from ..model.types import ByType
-from .builder import LISTS, UNDECLARED, EventBuilder, T, each_class, function_problems, twice
+from .builder import (
+    LISTS,
+    UNDECLARED,
+    EventBuilder,
+    T,
+    duplicate_problems,
+    each_class,
+    function_problems,
+)
 
 Answer: TypeAlias = C | Issue[C] | Sequence[C | Issue[C]] | Iterator[C | Issue[C]] | None
 
@@ -34,7 +42,7 @@ class StatelessBuilder(EventBuilder[E, None, C]):
         yield from super()._problems()
         if not self._reactions:
             yield "reacts to nothing. Add .on(...)."
-        yield from twice(self._named_types(), lambda cls: f"on({cls.__name__})")
+        yield from duplicate_problems(self._named_types(), lambda cls: f"on({cls.__name__})")
         for cls, reaction in self._reactions:
             yield from function_problems(f"on({cls.__name__})", reaction, "event")
 
@@ -49,7 +57,16 @@ class StatelessBuilder(EventBuilder[E, None, C]):
     def _assemble(self) -> Saga[E, None, C]:
         reactions = ByType(self._reactions)
         branches = ByType(
-            (cls, BranchOutline(None, "on", stored_name(cls), (stored_name(cls),), "end"))
+            (
+                cls,
+                BranchOutline(
+                    step=None,
+                    kind="on",
+                    label=stored_name(cls),
+                    events=(stored_name(cls),),
+                    then="end",
+                ),
+            )
             for cls in self._named_types()
         )
 
@@ -58,7 +75,7 @@ class StatelessBuilder(EventBuilder[E, None, C]):
             given = reaction(event) if reaction and reacting else None
             if isinstance(given, set | frozenset):
                 remedy = "of commands, which has no order. Return a list."
-                raise self._misreaction(event, None, given, remedy)
+                raise self._bad_reaction(event, None, given, remedy)
             if type(given) not in LISTS and not isinstance(given, Iterator):
                 given = () if given is None else (given,)
             effects = tuple(self._issue(command, event) for command in given or ())

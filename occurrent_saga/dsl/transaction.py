@@ -29,8 +29,8 @@ from ..model.saga import Saga
 from ..model.text import plain
 from ..model.types import classes
 from . import run
-from .annotations import promised, unknown_names
-from .builder import UNDECLARED, Builder, T, step_name_problems, twice
+from .annotations import success_types, unknown_names
+from .builder import UNDECLARED, Builder, T, duplicate_problems, step_name_problems
 from .run import Phase, Rules, Run, RunStep, Step, StepSucceeded, StepUndone, UndoStep
 
 U = TypeVar("U", default=Any)
@@ -49,7 +49,7 @@ class UndoContext(Context):
     last_entity: Any = field(repr=False)
     reason: str
     hints: Mapping[str, Any] = field(repr=False)
-    """All that earlier undos of this run returned."""
+    """The mappings that earlier undos of this run returned, merged."""
 
     @classmethod
     def of(cls, command: UndoStep, context: Context) -> Self:
@@ -64,7 +64,7 @@ class UndoContext(Context):
 
 @frozen(kw_only=True)
 class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
-    """Generic in the entity that the next step will be given."""
+    """Builds a transaction. `T` is the type of the entity that the next step will be given."""
 
     _entities: tuple[Any, ...]
     _prefix: str | None
@@ -85,7 +85,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
     ) -> "TransactionBuilder[U]":
         """Add a step that only reads: it can be repeated, and needs no undo."""
         call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit)
-        return self._add(Step(name, call, None, when, query=True), output, fn)
+        return self._add(Step(name=name, run=call, undo=None, when=when, query=True), output, fn)
 
     def step(
         self,
@@ -100,12 +100,14 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
         retry: Retry | None = None,
         time_limit: timedelta | None = None,
     ) -> "TransactionBuilder[U]":
-        """Add a step that changes the world. Only a call declared idempotent is ever repeated."""
+        """Add a step that has side effects. Only a call declared idempotent is ever repeated."""
         call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit, once=not idempotent)
-        back = None
+        undo_call = None
         if undo is not None:
-            back = evolve(call, fn=_backward(name, undo), once=not undo_idempotent)
-        return self._add(Step(name, call, back, when, query=False), output, fn)
+            undo_call = evolve(call, fn=_backward(name, undo), once=not undo_idempotent)
+        return self._add(
+            Step(name=name, run=call, undo=undo_call, when=when, query=False), output, fn
+        )
 
     def reconcile(
         self,
@@ -138,7 +140,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
                     f"step {step.name!r} is annotated to give {name}, which cannot be found at run "
                     "time. Import it outside TYPE_CHECKING, or name the class in output=."
                 )
-        yield from twice("reconcile" for _ in self._reconcilers)
+        yield from duplicate_problems("reconcile" for _ in self._reconcilers)
         if self._prefix is not None and not re.fullmatch("[A-Za-z0-9-]{1,64}", self._prefix):
             yield f"has the id prefix {self._prefix!r}. Use 1 to 64 letters, digits and hyphens."
 
@@ -208,7 +210,7 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
 
 
 def _runtime_classes(form: object) -> tuple[type, ...]:
-    """What `isinstance` can check of an annotation. Empty, if it can check nothing."""
+    """The classes of an annotation, for `isinstance`. Empty if it cannot be checked that way."""
     try:
         found = [dict if is_typeddict(cls) else cls for cls in classes(form)]
     except TypeError:
@@ -218,7 +220,7 @@ def _runtime_classes(form: object) -> tuple[type, ...]:
 
 def _output_of(fn: Callable[..., Any], known: tuple[type, ...]) -> object:
     """The entity that a function's annotation promises, if that names classes."""
-    forms = promised(fn, known)
+    forms = success_types(fn, known)
     if forms and all(map(_runtime_classes, forms)):
         return Union[forms]  # noqa: UP007
     return UNDECLARED

@@ -24,7 +24,7 @@ from ..operations.views import Stats, Status
 from ..runtime.async_runner import AsyncRunner
 
 with needs_extra("opentelemetry"):
-    from opentelemetry import context as ambient
+    from opentelemetry import context as otel_context
     from opentelemetry import metrics, propagate, trace
 
 __all__ = ["Telemetry", "trace_headers"]
@@ -82,35 +82,38 @@ class Telemetry:
         self._lateness = time("saga.timer.lateness", "s", "From a timer's due time to its firing.")
         self._duration = time("saga.call.duration", "s", "From a call to storing its outcome.")
 
-    def __call__(self, seen: Observation) -> None:
-        labels = {"saga.kind": seen.kind, "saga.subject": seen.name}
-        if seen.saga is None or seen.saga_id is None:
+    def __call__(self, observation: Observation) -> None:
+        labels = {"saga.kind": observation.kind, "saga.subject": observation.name}
+        if observation.saga is None or observation.saga_id is None:
             return self._events.add(1, labels)
-        labels["saga.name"] = seen.saga
-        if seen.error:
-            labels["error.type"] = seen.error
-        if seen.kind in _CALLS:
+        labels["saga.name"] = observation.saga
+        if observation.error:
+            labels["error.type"] = observation.error
+        if observation.kind in _CALLS:
             self._calls.add(1, labels)
         else:
-            (self._inputs if seen.kind in _INPUTS else self._changes).add(1, labels)
-        if seen.started:
-            self._duration.record(_between(seen.started, seen.at), labels)
-        if seen.kind == "timer_fired" and seen.metadata.time:
-            self._lateness.record(_between(seen.metadata.time, seen.at), labels)
-        self._span(seen, seen.saga, seen.saga_id, labels)
+            (self._inputs if observation.kind in _INPUTS else self._changes).add(1, labels)
+        if observation.started:
+            self._duration.record(_between(observation.started, observation.at), labels)
+        if observation.kind == "timer_fired" and observation.metadata.time:
+            self._lateness.record(_between(observation.metadata.time, observation.at), labels)
+        self._span(observation, observation.saga, observation.saga_id, labels)
 
-    def _span(self, seen: Observation, saga: str, saga_id: str, labels: Mapping[str, str]) -> None:
-        own, about = self._own_trace(saga, saga_id), seen.metadata
-        parent = _parent(about.headers, own)
+    def _span(
+        self, observation: Observation, saga: str, saga_id: str, labels: Mapping[str, str]
+    ) -> None:
+        own = self._own_trace(saga, saga_id)
+        metadata = observation.metadata
+        parent = _parent(metadata.headers, own)
         details = {
             "saga.id": saga_id,
-            "saga.input.id": about.id,
-            "saga.correlation_id": about.correlation_id,
-            "saga.attempt": seen.attempt,
+            "saga.input.id": metadata.id,
+            "saga.correlation_id": metadata.correlation_id,
+            "saga.attempt": observation.attempt,
         }
-        began = seen.started or seen.at
+        began = observation.started or observation.at
         span = self._tracer.start_span(
-            f"{saga} {seen.kind} {seen.name}",
+            f"{saga} {observation.kind} {observation.name}",
             parent,
             attributes={**labels, **{name: it for name, it in details.items() if it}},
             links=()
@@ -118,12 +121,15 @@ class Telemetry:
             else [trace.Link(own.get_span_context())],
             start_time=to_micros(began) * 1000,
         )
-        if seen.error:
-            span.set_status(trace.StatusCode.ERROR, seen.error)
-        span.end(to_micros(max(began, seen.at)) * 1000)
+        if observation.error:
+            span.set_status(trace.StatusCode.ERROR, observation.error)
+        span.end(to_micros(max(began, observation.at)) * 1000)
 
     def _own_trace(self, saga: str, saga_id: str) -> trace.Span:
-        """The same in every process, as is the decision to sample it."""
+        """The parent span of an instance's own trace.
+
+        Its id and its sampling decision derive from the instance's name, so every process agrees.
+        """
         id = int(digest("trace", saga, saga_id), 16)
         flags = trace.TraceFlags(id % 2**64 < self._sample * 2**64)
         return trace.NonRecordingSpan(trace.SpanContext(id, id >> 64, True, flags))
@@ -132,11 +138,11 @@ class Telemetry:
     def within(self, context: Context) -> Iterator[None]:
         """Put the spans that a handler makes in its command's trace."""
         own = self._own_trace(context.saga, context.saga_id)
-        token = ambient.attach(_parent(context.headers, own))
+        token = otel_context.attach(_parent(context.headers, own))
         try:
             yield
         finally:
-            ambient.detach(token)
+            otel_context.detach(token)
 
     def watch(self, reader: Reader | AsyncRunner) -> None:
         """Add a store to those whose instances and events are counted at each collection."""
@@ -145,13 +151,16 @@ class Telemetry:
 
 
 class _Gauges:
-    """The gauges of one provider, which keeps only the first callback that a gauge is given."""
+    """The gauges of one meter provider.
+
+    A provider keeps only the first callback of a gauge, so every `watch` call must share it.
+    """
 
     _all: ClassVar[WeakSet["_Gauges"]] = WeakSet()
 
     @classmethod
     def of(cls, provider: metrics.MeterProvider | None) -> "_Gauges":
-        """None is the global provider, which may be set later."""
+        """The gauges of a provider. None means the global one, which may be set later."""
         default = metrics.get_meter_provider()
         for gauges in cls._all:
             if (gauges._provider or default) is (provider or default):
@@ -215,10 +224,10 @@ class _Gauges:
         return points
 
 
-def _parent(headers: Mapping[str, str], otherwise: trace.Span) -> ambient.Context:
+def _parent(headers: Mapping[str, str], otherwise: trace.Span) -> otel_context.Context:
     # From an empty context: the span that is current in this thread may be about anything.
     carried = propagate.extract(
-        {name.lower(): it for name, it in headers.items()}, ambient.Context()
+        {name.lower(): it for name, it in headers.items()}, otel_context.Context()
     )
     if trace.get_current_span(carried).get_span_context().is_valid:
         return carried

@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # These need the `testing` extra, so they are loaded when first asked for.
-_HOMES = {
+_LAZY_MODULES = {
     "Coverage": ".search",
     "StoreContract": ".contract",
     "explore": ".search",
@@ -39,6 +39,6 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name], __name__), name)
+        return getattr(import_module(_LAZY_MODULES[name], __name__), name)

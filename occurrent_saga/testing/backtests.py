@@ -14,7 +14,7 @@ from ..model.moments import require_zone
 from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
 from ..operations.views import Status
-from .simulation import Applied, Engine, Simulation
+from .simulation import Applied, PreparedSaga, Simulation
 from .values import snapshot
 
 
@@ -51,13 +51,13 @@ class Backtest:
     errors: Mapping[str, Exception] = field(repr=False)
     """What parked each parked instance."""
     unstarted: int
-    """Ids that events came for, and no start."""
+    """The number of ids that received events but never a start event."""
     against: "Backtest | None" = field(default=None, repr=False)
     differences: tuple[Difference, ...] = field(default=(), repr=False)
 
 
-class _Trial:
-    """One definition's part in a backtest."""
+class _Replay:
+    """The replay of the log through one definition. A comparison has two."""
 
     def __init__(
         self, saga: Saga, codec: Codec | None, on_command: Callable[[Issued], object] | None
@@ -65,7 +65,7 @@ class _Trial:
         self.commands: list[Issued] = []
         self._on_command = on_command or self.commands.append
         self._outcomes = Counter[str]()
-        self.simulation = Simulation(Engine(saga, codec), _DAWN, self._note)
+        self.simulation = Simulation(PreparedSaga(saga, codec), _EARLIEST, self._note)
         self.saga = saga
         if saga.outline.kind == "transaction":
             raise TypeError(
@@ -77,7 +77,12 @@ class _Trial:
         for effect in applied.transition.effects:
             if isinstance(effect, Issue):
                 self._on_command(
-                    Issued(applied.time, applied.saga_id, effect.command, effect.target)
+                    Issued(
+                        time=applied.time,
+                        saga_id=applied.saga_id,
+                        command=effect.command,
+                        target=effect.target,
+                    )
                 )
         if self.saga.is_terminal(applied.transition.state):
             input = applied.input
@@ -85,7 +90,8 @@ class _Trial:
             self._outcomes[name] += 1
 
     def result(self, events: int, late: int) -> Backtest:
-        unfinished, errors = self.simulation.unfinished(), self.simulation.errors
+        unfinished = self.simulation.unfinished()
+        errors = self.simulation.errors
         statuses = {
             Status.ACTIVE: len(unfinished.keys() - errors.keys()),
             Status.PARKED: len(errors),
@@ -103,7 +109,7 @@ class _Trial:
         )
 
 
-_DAWN = datetime.fromisoformat("0001-01-01T00:00Z")
+_EARLIEST = datetime.fromisoformat("0001-01-01T00:00Z")
 
 
 def backtest(
@@ -125,8 +131,15 @@ def backtest(
         raise TypeError("A comparison keeps the commands. Give against= or on_command=, not both.")
     if until is not None:
         require_zone(until, "until")
-    trials = [_Trial(each, codec, on_command) for each in (saga, against) if each is not None]
-    count, late, now, taken = 0, 0, _DAWN, False
+    replays = [
+        _Replay(definition, codec, on_command)
+        for definition in (saga, against)
+        if definition is not None
+    ]
+    count = 0
+    late = 0
+    now = _EARLIEST
+    taken = False
     for number, given in enumerate(events, 1):
         envelope = given if isinstance(given, Envelope) else Envelope(given)
         if envelope.time is None and time:
@@ -138,13 +151,15 @@ def backtest(
         moment = require_zone(envelope.time, f"The time of event {number:,}")
         if until is not None and moment > until:
             continue
-        count, late, now = count + 1, late + (moment < now), max(now, moment)
-        for trial in trials:
-            trial.simulation.advance(now)
-            if isinstance(envelope.event, trial.saga.events):
+        count = count + 1
+        late = late + (moment < now)
+        now = max(now, moment)
+        for replay in replays:
+            replay.simulation.advance(now)
+            if isinstance(envelope.event, replay.saga.events):
                 taken = True
                 try:
-                    trial.simulation.publish(envelope, f"e-{number}")
+                    replay.simulation.publish(envelope, f"e-{number}")
                 except EncodingError as error:
                     error.add_note(f"It is event {number:,} of the log.")
                     raise
@@ -153,9 +168,9 @@ def backtest(
             f"Saga {saga.name!r} takes no event of the log, which ends with one of the type "
             f"{type(envelope.event).__name__}. Give objects of the saga's own event classes."
         )
-    for trial in trials:
-        trial.simulation.advance(until or now)
-    first, *others = (trial.result(count, late) for trial in trials)
+    for replay in replays:
+        replay.simulation.advance(until or now)
+    first, *others = (replay.result(count, late) for replay in replays)
     if not others:
         return first
     return evolve(first, against=others[0], differences=_differences(first, others[0]))
@@ -167,7 +182,7 @@ def _differences(*results: Backtest) -> tuple[Difference, ...]:
         for issued in result.commands:
             by_instance[issued.saga_id][side].append(issued)
     return tuple(
-        Difference(saga_id, tuple(ours), tuple(theirs))
+        Difference(saga_id=saga_id, commands=tuple(ours), against=tuple(theirs))
         for saga_id, (ours, theirs) in by_instance.items()
         if snapshot(ours) != snapshot(theirs)
     )

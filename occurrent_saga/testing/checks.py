@@ -41,40 +41,48 @@ class UnknownTimer(Unsound):
     pass
 
 
-def audited(saga: Saga) -> Saga:
+def with_checks(saga: Saga) -> Saga:
     """The same saga, with each of its decisions checked as it is made."""
 
     def on_start(input: object, metadata: Metadata, _: bool) -> Transition:
-        return _audit(saga, partial(saga.on_start, input, metadata), saga.initial, input)
+        return _check_decision(saga, partial(saga.on_start, input, metadata), saga.initial, input)
 
     def on_input(state: object, input: object, metadata: Metadata, _: bool) -> Transition:
-        # A first state may share parts with `initial`, which must not come to harm.
+        # A first state may share parts with `initial`, so a mutation must hit a copy.
         state = detached(saga, state)
-        return _audit(saga, partial(saga.on_input, state, input, metadata), state, input)
+        return _check_decision(saga, partial(saga.on_input, state, input, metadata), state, input)
 
-    filters = tuple(partial(_sealed, accepts) for accepts in saga.routing.filters)
+    filters = tuple(partial(_call_pure, accepts) for accepts in saga.routing.filters)
     return evolve(
         saga, on_start=on_start, on_input=on_input, routing=evolve(saga.routing, filters=filters)
     )
 
 
 def detached(saga: Saga, state: Any) -> Any:
-    """A copy for code that may change it. A state that holds its events is the library's own."""
+    """A copy of a state that user code may safely mutate.
+
+    A flow's state is immutable and may hold many events, so it is not copied.
+    """
     return state if saga.memory else deepcopy(state)
 
 
-def _audit(
+def _check_decision(
     saga: Saga, decide: Callable[[bool], Transition], state: object, input: object
 ) -> Transition:
-    """`decide` is told whether to call the reactions."""
-    old_state, old_input = snapshot(state), snapshot(input)
-    live = _sealed(decide, True)
+    """Make a decision, and check that it is pure and that a replay gives the same state.
+
+    `decide(reacting)` applies the input, and calls the reactions only if `reacting` is true.
+    """
+    old_state = snapshot(state)
+    old_input = snapshot(input)
+    live = _call_pure(decide, True)
     if snapshot(state) != old_state:
         raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
     if snapshot(input) != old_input:
         raise Mutation("It changed its input in place. Make a new value.")
-    _sealed(saga.is_terminal, live.state)
-    new_state, again = snapshot(live.state), decide(True)
+    _call_pure(saga.is_terminal, live.state)
+    new_state = snapshot(live.state)
+    again = decide(True)
     if snapshot(again.state) != new_state or snapshot(again.effects) != snapshot(live.effects):
         raise Nondeterminism(
             "The same input gave a different result the second time. "
@@ -93,17 +101,17 @@ def _audit(
 
 
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.localtime, time.gmtime)
-_OUTSIDE = {it.__name__ for it in (*_CLOCKS, os.urandom)} | {"datetime.now", "datetime.utcnow"}
-_OUTSIDE |= {"date.today", "datetime.today"}
-_HARMLESS = "logging", "structlog", "loguru", "hypothesis"
-_DICE: object = random.random.__self__  # type: ignore[attr-defined]
+_IMPURE_CALLS = {it.__name__ for it in (*_CLOCKS, os.urandom)} | {"datetime.now", "datetime.utcnow"}
+_IMPURE_CALLS |= {"date.today", "datetime.today"}
+_EXEMPT_PACKAGES = "logging", "structlog", "loguru", "hypothesis"
+_GLOBAL_RANDOM: object = random.random.__self__  # type: ignore[attr-defined]
 
 
-def _sealed(decide: Callable[..., T], *args: object) -> T:
+def _call_pure(decide: Callable[..., T], *args: object) -> T:
     """Call a function that must read no clock and no randomness."""
-    result, reads = _watched(decide, *args)
+    result, reads = _call_traced(decide, *args)
     # What happens only once, such as an import or a garbage collection, is not the saga's doing.
-    if reads and _watched(decide, *args)[1]:
+    if reads and _call_traced(decide, *args)[1]:
         raise Nondeterminism(
             f"It called {reads[0]}(), so the same input can give a different result. "
             "Take times and ids from the event or its metadata."
@@ -111,17 +119,26 @@ def _sealed(decide: Callable[..., T], *args: object) -> T:
     return result
 
 
-def _watched(decide: Callable[..., T], *args: object) -> tuple[T, list[str]]:
-    """Also gives the reads of a clock or of randomness, which two calls in a row may not show."""
+def _call_traced(decide: Callable[..., T], *args: object) -> tuple[T, list[str]]:
+    """Call a function, and also give the names of the clock and random functions that it called.
+
+    Comparing two results is not enough, as two calls in a row may read the same time.
+    """
     reads: list[str] = []
 
     def watch(frame: FrameType, event: str, fn: Any) -> None:
-        if event == "c_call" and (fn.__qualname__ in _OUTSIDE or fn.__self__ is _DICE):
-            callers = (each.f_globals.get("__name__", "") for each, _ in walk_stack(frame))
-            if not any(it.startswith(_HARMLESS) for it in takewhile(__name__.__ne__, callers)):
+        if event == "c_call" and (
+            fn.__qualname__ in _IMPURE_CALLS or fn.__self__ is _GLOBAL_RANDOM
+        ):
+            callers = (caller.f_globals.get("__name__", "") for caller, _ in walk_stack(frame))
+            if not any(
+                module.startswith(_EXEMPT_PACKAGES)
+                for module in takewhile(__name__.__ne__, callers)
+            ):
                 reads.append(fn.__qualname__)
 
-    if sys.getprofile():  # A profiler is at work, and there is room for only one.
+    # Python allows one profile function, so leave a running profiler alone.
+    if sys.getprofile():
         return decide(*args), reads
     sys.setprofile(watch)
     try:
@@ -138,7 +155,8 @@ def check(invariant: Invariant, trace: Trace) -> None:
     except Exception as error:
         why = f"{type(error).__name__}: {error}".removesuffix(": ")
         raise Fault(invariant, f"{_broken(invariant, trace)}\n{why}") from error
-    if isinstance(verdict, Iterator | Awaitable | Failure):  # Each is true whatever it stands for.
+    # These are truthy whatever they hold, so the invariant would always pass.
+    if isinstance(verdict, Iterator | Awaitable | Failure):
         raise TypeError(
             f"An invariant gave a {type(verdict).__name__}, which would always pass. "
             "Return a bool, as all(...) does, or assert."
@@ -148,5 +166,6 @@ def check(invariant: Invariant, trace: Trace) -> None:
 
 
 def _broken(invariant: Invariant, trace: Trace) -> str:
-    name, commands = getattr(invariant, "__name__", invariant), source(list(trace.commands))
+    name = getattr(invariant, "__name__", invariant)
+    commands = source(list(trace.commands))
     return f"The invariant {name} does not hold. The commands were {commands}."

@@ -1,4 +1,4 @@
-"""Given, when, then."""
+"""Given-when-then tests of a saga."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
@@ -12,9 +12,9 @@ from ..model.effects import Effect, Issue
 from ..model.moments import require_duration, require_zone
 from ..model.saga import Saga
 from ..model.storage import Codec
-from .checks import Invariant, audited, check
-from .script import START, Play, Trace
-from .simulation import Engine
+from .checks import Invariant, check, with_checks
+from .script import START, Playback, Trace
+from .simulation import PreparedSaga
 from .values import snapshot, source
 
 
@@ -27,9 +27,9 @@ class Scenario:
     """The armed timers, with their due times."""
     _script: tuple[Any, ...] = field(repr=False)
     _start: datetime = field(repr=False)
-    _spare: list[Play] = field(repr=False)
-    """The play that got here. The first continuation takes it, and any other plays anew."""
-    _engine: Engine = field(repr=False)
+    _cached: list[Playback] = field(repr=False)
+    """The playback of this script. The first continuation reuses it, and later ones replay."""
+    _prepared: PreparedSaga = field(repr=False)
     _effects: tuple[Effect, ...] | None = field(default=None, repr=False)
 
     @property
@@ -44,15 +44,15 @@ class Scenario:
     def when(self, *inputs: object) -> Self:
         """What happens now. `then` and its like look at the effects of just this."""
         __tracebackhide__ = True
-        play = self._spare.pop() if self._spare else self._replayed(self._engine)
-        applied = [each for move in inputs for each in play.take(move)]
+        playback = self._cached.pop() if self._cached else self._replayed(self._prepared)
+        applied = [result for move in inputs for result in playback.take(move)]
         return evolve(
             self,
-            trace=play.trace(),
-            timers=play.timers,
+            trace=playback.trace(),
+            timers=playback.timers,
             script=(*self._script, *inputs),
-            spare=[play],
-            effects=tuple(effect for each in applied for effect in each.transition.effects),
+            cached=[playback],
+            effects=tuple(effect for result in applied for effect in result.transition.effects),
         )
 
     def after(self, duration: timedelta) -> Self:
@@ -74,7 +74,10 @@ class Scenario:
         """A transaction asked for exactly these: a step's name, or "undo " and its name."""
         __tracebackhide__ = True
         verbs = {RunStep: "", UndoStep: "undo "}
-        made = [verbs[type(it)] + it.step if type(it) in verbs else it for it in self._issued()]
+        made = [
+            verbs[type(command)] + command.step if type(command) in verbs else command
+            for command in self._issued()
+        ]
         return self._expect("calls", calls, made)
 
     def then_state(self, state: object) -> Self:
@@ -96,17 +99,19 @@ class Scenario:
     def then_holds(self, *invariants: Invariant) -> Self:
         """The whole run passes these invariants, and those that `explore` has of its own."""
         __tracebackhide__ = True
-        trace = self._replayed(Engine(audited(self._engine.saga), self._engine.codec)).trace()
+        trace = self._replayed(
+            PreparedSaga(with_checks(self._prepared.saga), self._prepared.codec)
+        ).trace()
         for invariant in invariants:
             check(invariant, trace)
         return self
 
-    def _replayed(self, engine: Engine) -> Play:
+    def _replayed(self, prepared: PreparedSaga) -> Playback:
         __tracebackhide__ = True
-        play = Play(engine, self._start)
+        playback = Playback(prepared, self._start)
         for move in self._script:
-            play.take(move)
-        return play
+            playback.take(move)
+        return playback
 
     def _latest(self) -> tuple[Effect, ...]:
         if self._effects is None:
@@ -122,7 +127,7 @@ class Scenario:
             lines = ndiff(list(map(_line, expected)), list(map(_line, actual)))
             note = "" if self.trace.inputs else "No instance has started.\n"
             raise AssertionError(
-                f"Saga {self._engine.saga.name!r}: wrong {what} (- expected, + actual).\n"
+                f"Saga {self._prepared.saga.name!r}: wrong {what} (- expected, + actual).\n"
                 f"{note}{''.join(lines).rstrip()}"
             )
         return self
@@ -134,8 +139,13 @@ def _line(value: object) -> str:
 
 def scenario(saga: Saga, *, start: datetime = START, codec: Codec | None = None) -> Scenario:
     """Begin a test of a saga, on a simulated clock that reads `start`."""
-    engine = Engine(saga, codec)
-    play = Play(engine, require_zone(start, "start"))
+    prepared = PreparedSaga(saga, codec)
+    playback = Playback(prepared, require_zone(start, "start"))
     return Scenario(
-        trace=play.trace(), timers={}, script=(), start=start, spare=[play], engine=engine
+        trace=playback.trace(),
+        timers={},
+        script=(),
+        start=start,
+        cached=[playback],
+        prepared=prepared,
     )

@@ -1,4 +1,8 @@
-"""Playing a script of moves, as scenarios, traces and `explore` all do."""
+"""Playing a script, as scenarios, traces and `explore` all do.
+
+A script is a list of moves. A move is an event, a timeout, a call's outcome, an operator's
+decision, or a duration that passes.
+"""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -20,7 +24,7 @@ from ..model.inputs import (
 from ..model.moments import require_duration, require_zone
 from ..model.text import id_text
 from ..runtime.clock import ManualClock
-from .simulation import Applied, Engine, Simulation
+from .simulation import Applied, PreparedSaga, Simulation
 from .values import source
 
 START = ManualClock().now()
@@ -28,7 +32,7 @@ START = ManualClock().now()
 
 @frozen
 class Trace:
-    """A run. Each of `inputs` gave the transition, and came at the time, of the same position."""
+    """A run of one instance. `inputs`, `transitions` and `times` have one item for each input."""
 
     inputs: tuple[Any, ...]
     transitions: tuple[Transition, ...]
@@ -39,11 +43,11 @@ class Trace:
 
     @property
     def effects(self) -> tuple[Effect, ...]:
-        return tuple(effect for each in self.transitions for effect in each.effects)
+        return tuple(effect for transition in self.transitions for effect in transition.effects)
 
     @property
     def commands(self) -> tuple[Any, ...]:
-        return tuple(command for each in self.transitions for command in each.commands)
+        return tuple(command for transition in self.transitions for command in transition.commands)
 
 
 class Impossible(AssertionError):
@@ -51,7 +55,7 @@ class Impossible(AssertionError):
 
 
 class Fault(AssertionError):
-    """The saga broke the rule `kind`."""
+    """The saga broke a rule. `kind` is the invariant, or the class of the error."""
 
     def __init__(self, kind: object, message: str) -> None:
         super().__init__(message)
@@ -62,16 +66,17 @@ class Unsound(Exception):
     """A broken rule that a runner would not notice. It is raised in place of a transition."""
 
 
-class Play:
-    """Follows the first instance that starts."""
+class Playback:
+    """Applies moves to a simulation, and follows the first instance that starts."""
 
-    def __init__(self, engine: Engine, start: datetime = START) -> None:
-        self.saga = engine.saga
+    def __init__(self, prepared: PreparedSaga, start: datetime = START) -> None:
+        self.saga = prepared.saga
         self.script: list[Any] = []
         """The moves so far, with the one that failed, if one did."""
         self.applied: list[Applied] = []
-        self.simulation = Simulation(engine, start, self.applied.append)
-        self.saga_id, self.state = "", self.saga.initial
+        self.simulation = Simulation(prepared, start, self.applied.append)
+        self.saga_id = ""
+        self.state = self.saga.initial
 
     @property
     def completed(self) -> bool:
@@ -94,7 +99,14 @@ class Play:
         inputs = tuple([each.input for each in self.applied])
         transitions = tuple([each.transition for each in self.applied])
         times = tuple([each.time for each in self.applied])
-        return Trace(inputs, transitions, times, self.state, self.step, self.completed)
+        return Trace(
+            inputs=inputs,
+            transitions=transitions,
+            times=times,
+            state=self.state,
+            step=self.step,
+            completed=self.completed,
+        )
 
     def take(self, move: object) -> list[Applied]:
         """Make a move, and give what it led to. Raises `Fault` if it parks an instance."""
@@ -102,10 +114,10 @@ class Play:
         before = len(self.applied)
         self.script.append(move)
         self._make(move)
-        for each in self.applied[before:]:
-            self.saga_id = self.saga_id or each.saga_id
-            if each.saga_id == self.saga_id:
-                self.state = each.transition.state
+        for applied in self.applied[before:]:
+            self.saga_id = self.saga_id or applied.saga_id
+            if applied.saga_id == self.saga_id:
+                self.state = applied.transition.state
         for error in self.simulation.errors.values():
             why = f"{type(error).__name__}: {error}"
             verb = "breaks a rule on" if isinstance(error, Unsound) else "would be parked by"
@@ -152,7 +164,7 @@ class Play:
         before = len(self.applied)
 
         def fired() -> bool:
-            return any(each.input == timeout for each in self.applied[before:])
+            return any(applied.input == timeout for applied in self.applied[before:])
 
         if due := self.simulation.timers(timeout.saga_id).get(timeout.name):
             self.simulation.advance(due, fired)

@@ -49,15 +49,17 @@ class Applied(NamedTuple):
     transition: Transition
 
 
-class Engine:
-    """A saga made ready to run. That is the slow part, so many simulations share one."""
+class PreparedSaga:
+    """A saga with its registry and serializers. Building those is slow, so simulations share it."""
 
     def __init__(self, saga: Saga, codec: Codec | None) -> None:
         if not isinstance(saga, Saga):
             raise TypeError(f"A {type(saga).__name__} is not a saga. Call .build() on it.")
         self.saga = saga
         self.codec = codec
-        self.registry = Registry([saga], codec=codec, fallback=lambda command, context: None)
+        self.registry = Registry(
+            [saga], codec=codec, observed=True, fallback=lambda command, context: None
+        )
         self.versions = self.registry[saga.name]
 
     def check(self, event: object) -> None:
@@ -69,9 +71,9 @@ class Simulation:
     """Any number of instances of one saga. A command counts as handled unless it is answered."""
 
     def __init__(
-        self, engine: Engine, start: datetime, on_applied: Callable[[Applied], None]
+        self, prepared: PreparedSaga, start: datetime, on_applied: Callable[[Applied], None]
     ) -> None:
-        self.engine = engine
+        self.prepared = prepared
         self.now = start
         self.errors: dict[str, Exception] = {}
         """What parked each parked instance."""
@@ -87,17 +89,17 @@ class Simulation:
     def publish(self, envelope: Envelope, id: str | None = None) -> None:
         """Raises `EncodingError` if a runner would refuse the event."""
         id = id or f"e-{next(self._ids)}"
-        self._publish(encode(self.engine.registry.events, envelope, id, self.now))
+        self._publish(encode(self.prepared.registry.events, envelope, id, self.now))
 
     def _publish(self, message: Message) -> None:
         if not message.identified or all(first_arrivals([message], self._seen)):
-            for each in route(self.engine.versions, message):
-                self._step(each.key[1], each.input, commands_handled=True)
+            for routed in route(self.prepared.versions, message):
+                self._step(routed.key[1], routed.input, commands_handled=True)
 
     def signal(self, saga_id: str, signal: Signal) -> None:
-        if isinstance(signal, Begun) and self.engine.saga.entity:
-            self.engine.saga.entity.check(signal.entity)
-        serializer = self.engine.versions.latest.serializer
+        if isinstance(signal, Begun) and self.prepared.saga.entity:
+            self.prepared.saga.entity.check(signal.entity)
+        serializer = self.prepared.versions.latest.serializer
         id = f"e-{next(self._ids)}"
         message = encode(serializer, Envelope(signal), id, self.now, logged=False)
         self._step(saga_id, EventArrived(message))
@@ -114,7 +116,7 @@ class Simulation:
         """Give the awaited command's result. An exception stands for the last attempt's."""
         call = self._next_call(saga_id)
         assert call
-        registry = self.engine.registry
+        registry = self.prepared.registry
         if isinstance(result, Exception):
             outcome = replace(raised(call, result, self._now), ending=Ending.UNUSABLE)
         else:
@@ -167,7 +169,7 @@ class Simulation:
         return {instance.id: instance.step or None for instance in live if instance.started}
 
     def unstarted(self) -> set[str]:
-        """The ids that events came for, and no start."""
+        """The ids that received events but never a start event."""
         return self._journals.keys() - self.unfinished().keys() - self.errors.keys()
 
     def _step(self, saga_id: str, input: Input, *, commands_handled: bool = False) -> Change:
@@ -175,7 +177,7 @@ class Simulation:
         if commands_handled and before.progress.unsent:
             before = before.without_commands()
         journal = self._journals.get(saga_id, {})
-        change = step(self.engine.versions, before, input, self._now, journal)
+        change = step(self.prepared.versions, before, input, self._now, journal)
         assert isinstance(change, Change)
         instance = change.instance
         for stored in change.entries:
@@ -196,12 +198,12 @@ class Simulation:
         return change
 
     def _keep(self, instance: InstanceState, journal: dict[int, StoredEntry]) -> None:
-        """Of one that has ended, only that fact."""
+        """Store an instance. To save memory, one that has ended keeps only that fact."""
         if not instance.progress.ended:
             self._instances[instance.id] = instance
             self._journals[instance.id] = journal
             return
         self._journals.pop(instance.id, None)
         self._instances.pop(instance.id, None)
-        if not self.engine.versions.per_event:
+        if not self.prepared.versions.per_event:
             self._instances[instance.id] = InstanceState(instance.id, progress=_ENDED)

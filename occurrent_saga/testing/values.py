@@ -14,14 +14,17 @@ from ..codec.records import field_infos, is_record
 
 Path: TypeAlias = tuple[str, ...]
 
-_ATOMS = frozenset({str, int, bool, float, bytes, type(None)})
+_SCALARS = frozenset({str, int, bool, float, bytes, type(None)})
 
 
 @lru_cache(maxsize=1024)
 def arguments(cls: Any) -> dict[str, str | None]:
     """A record's fields, each with the constructor's argument for it, if there is one."""
     if attrs.has(cls):
-        return {it.name: it.alias if it.init else None for it in attrs.fields(cls)}
+        return {
+            attribute.name: attribute.alias if attribute.init else None
+            for attribute in attrs.fields(cls)
+        }
     if hasattr(cls, "__pydantic_fields__"):
         return {
             name: None if info.init is False else _alias(info.validation_alias) or name
@@ -29,24 +32,26 @@ def arguments(cls: Any) -> dict[str, str | None]:
             if not info.init_var
         }
     if dataclasses.is_dataclass(cls):
-        return {it.name: it.name if it.init else None for it in dataclasses.fields(cls)}
+        return {field.name: field.name if field.init else None for field in dataclasses.fields(cls)}
     if issubclass(cls, tuple):
         return {name: name for name in cls._fields}
     return {name: name for name in cls.__struct_fields__}
 
 
 def _alias(alias: Any) -> str | None:
-    return next((it for it in getattr(alias, "choices", [alias]) if isinstance(it, str)), None)
+    return next(
+        (choice for choice in getattr(alias, "choices", [alias]) if isinstance(choice, str)), None
+    )
 
 
 def fields(value: Any) -> dict[str, Any]:
-    """Empty for anything but a record."""
+    """A record's field values by name. Empty for any other value."""
     cls: Any = type(value)
     return {name: getattr(value, name) for name in arguments(cls)} if is_record(cls) else {}
 
 
 def construct(cls: Any, values: Mapping[str, Any]) -> Any:
-    """Through the constructor, so that the class's own validation has its say."""
+    """Build a record through its constructor, so that the class's own validation runs."""
     return cls(**{argument: values[name] for name, argument in arguments(cls).items() if argument})
 
 
@@ -57,19 +62,20 @@ def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def changed(value: object, changes: Mapping[Path, Any]) -> Any:
+    """A copy of a record with new values at the given paths."""
     if not changes or () in changes:
         return changes.get((), value)
     parts = {
-        name: changed(part, {path[1:]: it for path, it in changes.items() if path[0] == name})
+        name: changed(part, {path[1:]: new for path, new in changes.items() if path[0] == name})
         for name, part in fields(value).items()
     }
     return construct(type(value), parts)
 
 
 def snapshot(value: Any) -> Any:
-    """Data that later changes do not reach, and that is equal for values of equal content."""
+    """A deep copy for comparing. It is equal for values of equal content, even without `__eq__`."""
     cls: Any = type(value)
-    if cls in _ATOMS:
+    if cls in _SCALARS:
         return value
     if is_record(cls):
         return cls, [snapshot(getattr(value, name)) for name in arguments(cls)]
@@ -100,7 +106,7 @@ def source(value: Any) -> str:
     if isinstance(value, date | time | timedelta):
         return repr(value).replace(repr(UTC), "UTC").replace("datetime.", "")
     if isinstance(value, Mapping):
-        return f"{{{', '.join(f'{source(key)}: {source(it)}' for key, it in value.items())}}}"
+        return f"{{{', '.join(f'{source(key)}: {source(item)}' for key, item in value.items())}}}"
     if cls in (list, tuple, set, frozenset) and value:
         items = ", ".join(map(source, value)) + "," * (cls is tuple and len(value) == 1)
         return {list: "[%s]", tuple: "(%s)", set: "{%s}", frozenset: "frozenset({%s})"}[cls] % items

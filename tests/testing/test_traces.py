@@ -1,11 +1,13 @@
+import pydantic
 import pytest
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
+from pydantic.alias_generators import to_camel
 
 from examples.checkout import checkout
 from examples.lobby import lobby
 from examples.orders import OrderPlaced, PaymentFailed, ReservePayment, by_core, by_flow
-from occurrent_saga import CommandFailed, Resolved, StartTimeout, StepUndone, Timeout
+from occurrent_saga import CommandFailed, Resolved, StartTimeout, StepUndone, Timeout, stateless
 from occurrent_saga.testing import traces
 from tests.testing.planted import BUGS, HOUR, Paid, Refund, charges_once, core
 
@@ -84,3 +86,13 @@ def test_hypothesis_shrinks_a_trace():
 def test_a_run_that_parks_its_instance_fails_the_test():
     with pytest.raises(AssertionError, match=r"(?s)'paymnet' has no handler.*scenario\("):
         sample(traces(BUGS["misspelt timer"][0].build()))
+
+
+@pydantic.dataclasses.dataclass(config=pydantic.ConfigDict(alias_generator=to_camel))
+class Billed:
+    amount_due: int = 0
+
+
+def test_a_field_with_a_generated_alias_is_given_values():
+    billing = stateless("s").on(Billed, lambda _: None).build()
+    assert find(traces(billing), lambda trace: trace.inputs[0].amount_due != 0)

@@ -9,7 +9,7 @@ import typer
 
 from ... import SagaError
 from . import backtesting, operating, reading, releasing, serving
-from .terminal import complain
+from .terminal import print_error
 
 app = typer.Typer(
     add_completion=False,
@@ -69,14 +69,14 @@ def run(arguments: list[str]) -> int:
         sys.stdout.flush()
         return status or 0
     except typer.TyperException as error:
-        complain(error.format_message())
+        print_error(error.format_message())
         return error.exit_code
     except typer.Abort:
-        complain("Nothing was done. To go ahead without being asked, add --yes.")
+        print_error("Nothing was done. To go ahead without being asked, add --yes.")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
     except (SagaError, ModuleNotFoundError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
     except Exception as error:
-        complain(f"{type(error).__name__}: {error}")
+        print_error(f"{type(error).__name__}: {error}")
     return 1

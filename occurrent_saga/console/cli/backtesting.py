@@ -15,8 +15,8 @@ from typer import Argument, Option
 from ... import Envelope, Reader, Runner, UnreadableError
 from ..formatting import RequestError, counted, stamp
 from ..values import inline, name_of
-from .options import STORE, Definitions, Json, Which, load_app, newest, reading, running
-from .terminal import progress, remark, say, say_json, table
+from .options import STORE, Definitions, Json, Which, load_app, newest, open_reader, open_runner
+from .terminal import print_json, print_line, print_note, progress, table
 
 if TYPE_CHECKING:
     from ...testing import Issued
@@ -48,27 +48,35 @@ def backtest(
     from ...testing import backtest
 
     apps = [app, *filter(None, [against])]
-    sagas, codec = [newest(it, saga) for it in apps], load_app(app).get("codec")
-    sent, untaken, bad_lines = Counter[str](), Counter[str](), 0
+    sagas = [newest(it, saga) for it in apps]
+    codec = load_app(app).get("codec")
+    sent = Counter[str]()
+    untaken = Counter[str]()
+    bad_lines = 0
     with ExitStack() as stack:
-        codecs = [stack.enter_context(Runner([it], dispatch=False, codec=codec)) for it in sagas]
-        _require_same_classes(*({it.__name__: it for it in each.events} for each in sagas))
+        runners = [
+            stack.enter_context(Runner([definition], dispatch=False, codec=codec))
+            for definition in sagas
+        ]
+        _require_same_classes(
+            *({it.__name__: it for it in definition.events} for definition in sagas)
+        )
 
         def shown(issued: "Issued", side: int = 0) -> "Issued":
-            return evolve(issued, command=codecs[side].encode(issued.command))
+            return evolve(issued, command=runners[side].encode(issued.command))
 
         def on_command(issued: "Issued") -> None:
             issued = shown(issued)
             sent[name_of(issued.command)] += 1
             if commands:
-                say_json(issued) if json else _say_issued("", issued)
+                print_json(issued) if json else _print_issued("", issued)
 
         if file:
             store = str(Path(stack.enter_context(TemporaryDirectory()), "log.db"))
             bad_lines = _import(app, file, store)
         if store is None:
             raise RequestError("Name a log: an exported FILE, or --store.")
-        events = _decoded(stack.enter_context(reading(store)), codecs, untaken)
+        events = _decoded(stack.enter_context(open_reader(store)), runners, untaken)
         with nullcontext() if commands else progress("Backtesting"):
             result = backtest(
                 sagas[0],
@@ -79,15 +87,16 @@ def backtest(
             )
     for issued in result.commands:
         on_command(issued)
-    for it in result.differences:
-        ours, theirs = [shown(one) for one in it.commands], [shown(one, 1) for one in it.against]
+    for difference in result.differences:
+        ours = [shown(one) for one in difference.commands]
+        theirs = [shown(one, 1) for one in difference.against]
         if json:
-            say_json(evolve(it, commands=tuple(ours), against=tuple(theirs)))
+            print_json(evolve(difference, commands=tuple(ours), against=tuple(theirs)))
         else:
-            say((f"{it.saga_id} differs", "heading"))
+            print_line((f"{difference.saga_id} differs", "heading"))
             for sign, side in {"  + ": ours, "  - ": theirs}.items():
                 for issued in side:
-                    _say_issued(sign, issued)
+                    _print_issued(sign, issued)
     counts = {
         "statuses": {status.value: count for status, count in result.statuses.items()},
         "outcomes": result.outcomes,
@@ -95,16 +104,18 @@ def backtest(
         "commands": sent,
         "untaken": untaken,
     }
-    errors = {id: f"{type(it).__name__}: {it}" for id, it in result.errors.items()}
+    errors = {id: f"{type(error).__name__}: {error}" for id, error in result.errors.items()}
     if json:
-        say_json({"events": result.events, **counts, "errors": errors})
+        print_json({"events": result.events, **counts, "errors": errors})
     else:
         for id, error in errors.items():
-            say((f"{id} would be parked: ", "bad"), error)
-        rows = ([kind, name, str(n)] for kind, each in counts.items() for name, n in each.items())
+            print_line((f"{id} would be parked: ", "bad"), error)
+        rows = (
+            [kind, name, str(n)] for kind, by_name in counts.items() for name, n in by_name.items()
+        )
         table(["of", "name", "count"], rows)
         differing = f", with {counted(len(result.differences), 'difference')}" if against else ""
-        say(f"Read {counted(result.events, 'event')}{differing}.")
+        print_line(f"Read {counted(result.events, 'event')}{differing}.")
     raise typer.Exit(1 if errors or result.differences or bad_lines else 0)
 
 
@@ -115,26 +126,29 @@ def _require_same_classes(ours: dict[str, type], theirs: dict[str, type] | None 
 
 
 def _import(app: str, file: Path, store: str) -> int:
-    """Through a store, so that a file is read and rid of duplicates just as `import` does it."""
+    """Import a log file into a scratch store, and give the number of bad lines.
+
+    That way a backtest reads the file, and drops duplicates, exactly as `import` does.
+    """
     from ...integrations.cloudevents import import_log
 
     logging.disable()  # What is parked in that store is of no concern.
     try:
-        with running(app, store, create=True) as runner, progress("Reading"):
+        with open_runner(app, store, create=True) as runner, progress("Reading"):
             bad_lines = import_log(runner, file).bad_lines
     finally:
         logging.disable(logging.NOTSET)
     for bad in bad_lines:
-        remark(f"Line {bad.number}: {bad.reason}")
+        print_note(f"Line {bad.number}: {bad.reason}")
     return len(bad_lines)
 
 
-def _decoded(reader: Reader, codecs: list[Runner], untaken: Counter[str]) -> Iterator[Envelope]:
-    """An event that is for other sagas stays as its data, and only moves the clock."""
+def _decoded(reader: Reader, runners: list[Runner], untaken: Counter[str]) -> Iterator[Envelope]:
+    """The log's events as objects. One of an unknown class stays data, and only moves the clock."""
 
     def decode(data: Any) -> Any:
         name = data.get("$type", "") if isinstance(data, dict) else ""
-        for runner in codecs if name else ():
+        for runner in runners if name else ():
             try:
                 return runner.services.repository.registry.events.decode_stored(data)
             except UnreadableError:
@@ -143,8 +157,10 @@ def _decoded(reader: Reader, codecs: list[Runner], untaken: Counter[str]) -> Ite
         untaken[name] += 1
         return data
 
-    return (evolve(it, event=decode(it.event)) for it in reader.events())
+    return (evolve(envelope, event=decode(envelope.event)) for envelope in reader.events())
 
 
-def _say_issued(lead: str, issued: "Issued") -> None:
-    say(lead, (f"{stamp(issued.time)}Z", "quiet"), f"  {issued.saga_id}  {inline(issued.command)}")
+def _print_issued(lead: str, issued: "Issued") -> None:
+    print_line(
+        lead, (f"{stamp(issued.time)}Z", "quiet"), f"  {issued.saga_id}  {inline(issued.command)}"
+    )

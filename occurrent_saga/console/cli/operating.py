@@ -1,4 +1,7 @@
-"""Commands that change a store, through `Admin`. Each is tied to the version that it showed."""
+"""Commands that change a store, through `Admin`.
+
+One that shows an instance before it asks is refused if the instance changes in the meantime.
+"""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,11 +11,21 @@ from typer import Argument, Option
 
 from ... import Admin, Reader, Runner
 from ...model.features import ActionName
-from ..actions import granted, perform
+from ..actions import perform, unwrap_answer
 from ..formatting import RequestError, counted, span
-from .options import Actor, App, Id, SagaName, StoreAt, Yes, duration_option, reading, running
+from .options import (
+    Actor,
+    App,
+    Id,
+    SagaName,
+    StoreAt,
+    Yes,
+    duration_option,
+    open_reader,
+    open_runner,
+)
 from .reading import summary
-from .terminal import confirm, progress, say
+from .terminal import confirm, print_line, progress
 
 AtVersion: TypeAlias = Annotated[
     int | None,
@@ -41,14 +54,14 @@ def retry(
         raise RequestError("Give either an instance's id, or --all with no --at-version.")
     if id is not None:
         return _request("retry", saga, id, at_version, store, app, actor, yes=True)
-    with running(app, store) as runner:
+    with open_runner(app, store) as runner:
         confirm(f"Retry every parked instance of {saga}?", yes)
         with progress("Retrying"):
-            count = granted(Admin(runner, actor=actor).retry(saga))
-    say(f"Retried {counted(count, 'instance')}.")
+            count = unwrap_answer(Admin(runner, actor=actor).retry(saga))
+    print_line(f"Retried {counted(count, 'instance')}.")
 
 
-def _asking(action: ActionName, help: str) -> Callable[..., None]:
+def _confirmed_command(action: ActionName, help: str) -> Callable[..., None]:
     def command(
         saga: SagaName,
         id: Id,
@@ -66,8 +79,8 @@ def _asking(action: ActionName, help: str) -> Callable[..., None]:
     return command
 
 
-skip = _asking("skip", "Drop what parked an instance, and go on.")
-cancel = _asking("cancel", "End an instance. A transaction is undone.")
+skip = _confirmed_command("skip", "Drop what parked an instance, and go on.")
+cancel = _confirmed_command("cancel", "End an instance. A transaction is undone.")
 
 
 def resolve(
@@ -109,9 +122,9 @@ def reconcile(
     \b
     occurrent-saga reconcile checkout c-17
     """
-    with running(app, store) as runner:
+    with open_runner(app, store) as runner:
         confirm(f"Ask the reconciler about {saga} {id}, and act on its answer?", yes)
-        granted(Admin(runner, actor=actor).reconcile(saga, id))
+        unwrap_answer(Admin(runner, actor=actor).reconcile(saga, id))
         _report(runner, saga, id)
 
 
@@ -132,13 +145,15 @@ def prune(
     \b
     occurrent-saga prune --older-than 90d
     """
-    with running(app, store) as runner:
+    with open_runner(app, store) as runner:
         what = f"the history of all that completed more than {span(older_than)} ago"
         also = "" if forget_after is None else f", and all ids older than {span(forget_after)}"
         confirm(f"Delete {what}{also}, in every saga of this store?", yes)
         with progress("Pruning"):
-            count = granted(Admin(runner, actor=actor).prune(older_than, forget_after=forget_after))
-    say(f"Pruned {counted(count, 'instance')}.")
+            count = unwrap_answer(
+                Admin(runner, actor=actor).prune(older_than, forget_after=forget_after)
+            )
+    print_line(f"Pruned {counted(count, 'instance')}.")
 
 
 def retire(saga: SagaName, *, store: StoreAt, app: App, actor: Actor, yes: Yes = False) -> None:
@@ -150,19 +165,19 @@ def retire(saga: SagaName, *, store: StoreAt, app: App, actor: Actor, yes: Yes =
     \b
     occurrent-saga retire loyalty
     """
-    with reading(store, saga) as reader:
+    with open_reader(store, saga) as reader:
         waiting = reader.stats().waiting.get(saga, 0)
-    with running(app, store) as runner:
+    with open_runner(app, store) as runner:
         is_rollback = any(definition.name == saga for definition in runner.sagas)
         if is_rollback:
             confirm(f"Retire the releases of {saga} that are newer than these definitions?", yes)
         else:
             confirm(f"Retire {saga}, and drop {counted(waiting, 'waiting event')}?", yes)
-        dropped = granted(Admin(runner, actor=actor).retire(saga))
+        dropped = unwrap_answer(Admin(runner, actor=actor).retire(saga))
     if is_rollback:
-        say(f"Retired the newer releases of {saga}.")
+        print_line(f"Retired the newer releases of {saga}.")
     else:
-        say(f"Retired {saga}, and dropped {counted(dropped, 'event')}.")
+        print_line(f"Retired {saga}, and dropped {counted(dropped, 'event')}.")
 
 
 def _request(
@@ -176,14 +191,16 @@ def _request(
     yes: bool,
     entity: str = "",
 ) -> None:
-    with reading(store, saga) as reader:
+    with open_reader(store, saga) as reader:
         instance = reader.instance(saga, id)
     if instance is None:
         raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
-    with running(app, store) as runner:
+    with open_runner(app, store) as runner:
         if not yes:
             summary(instance, runner.clock.now())
-            offer = next((it for it in runner.actions(saga, id) if it.name == action), None)
+            offer = next(
+                (allowed for allowed in runner.actions(saga, id) if allowed.name == action), None
+            )
             confirm(f"{offer.consequence} Go ahead?" if offer else f"Ask for {action}?", yes)
             version = instance.version if version is None else version
         perform(runner, actor, action, saga, id, version, entity)
@@ -193,7 +210,9 @@ def _request(
 def _report(runner: Runner, saga: str, id: str) -> None:
     # Read with no classes, as `show` does, so that the same fields are masked.
     if after := Reader(runner.store).instance(saga, id):
-        say(("Done.", "good"), " A worker will send what comes next." if after.unsent else "")
+        print_line(
+            ("Done.", "good"), " A worker will send what comes next." if after.unsent else ""
+        )
         summary(after, runner.clock.now())
     else:
-        say(("Done.", "good"), f" Nothing is left of {saga} {id}.")
+        print_line(("Done.", "good"), f" Nothing is left of {saga} {id}.")

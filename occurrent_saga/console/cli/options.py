@@ -81,23 +81,27 @@ def open_store(address: str, *, read_only: bool) -> Store:
             dsn = (address[: named.start()] + address[named.end() :]).rstrip("?&")
             return PostgresStore(dsn, schema=unquote(named[1]), read_only=read_only)
         return PostgresStore(address, read_only=read_only)
-    # Taken for a path, libpq's other spelling would have `run` work on a new, empty file.
+    # Refuse libpq's key=value form. Read as a path, it would make `run` create an empty store.
     if not address or re.search(r"://|(^|\s)(host|dbname|service|password) *=", address):
         raise RequestError("--store takes a file's path, or a URL that begins with postgresql://.")
     return SqliteStore(os.path.expanduser(address), read_only=read_only)
 
 
 @contextmanager
-def reading(address: str, saga: str | None = None, step: str | None = None) -> Iterator[Reader]:
-    """A misspelled `saga` or `step` is refused, as it would look like one with nothing wrong."""
+def open_reader(address: str, saga: str | None = None, step: str | None = None) -> Iterator[Reader]:
+    """Open a store read-only.
+
+    An unknown `saga` or `step` is refused, as an empty result would suggest that all is well.
+    """
     with closing(open_store(address, read_only=True)) as store:
-        reader, known = Reader(store), outlines(store).values()
+        reader = Reader(store)
+        known = outlines(store).values()
         if saga is not None:
             _require("saga", saga, {it.name for it in known})
         # Instances may have ended in a step that has since been taken out.
         if step is not None and not list(reader.instances(saga, step=step, limit=1)):
             steps = (it.steps for it in known if saga in (None, it.name))
-            _require("step", step, {it.name for each in steps for it in each})
+            _require("step", step, {outline.name for declared in steps for outline in declared})
         yield reader
 
 
@@ -108,10 +112,10 @@ def _require(kind: str, name: str, known: set[str]) -> None:
 
 
 @contextmanager
-def running(
+def open_runner(
     app: str, address: str, *, create: bool = False, work: bool = False
 ) -> Iterator[Runner]:
-    """Unless it is to `work`, the runner calls no handler."""
+    """Open a runner with the definitions that `app` names. It calls handlers only with `work`."""
     arguments = {**load_app(app), "dispatch": work}
     if create:
         Runner(**arguments).close()  # Wrong definitions must not leave an empty store behind.
@@ -155,7 +159,7 @@ def load_app(name: str) -> dict[str, Any]:
 
 def newest(app: str, name: str | None) -> Saga:
     sagas: list[Saga] = load_app(app)["sagas"]
-    highest = {it.name: it for it in sorted(sagas, key=lambda it: it.version)}
+    highest = {saga.name: saga for saga in sorted(sagas, key=lambda saga: saga.version)}
     if name is None and len(highest) == 1:
         return highest.popitem()[1]
     if name is None or name not in highest:

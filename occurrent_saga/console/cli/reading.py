@@ -10,13 +10,21 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ... import Instance, Status
-from ..actions import command_line, doubt_of, needing_attention
+from ..actions import command_line, needing_attention, uncertain_call
 from ..counts import EVENT_COUNTS, INSTANCE_COUNTS, count_sagas
 from ..formatting import RequestError, clipped, counted, relative, stamp
-from ..timeline import Entry, condition, length, note, records, run_of, tell
+from ..timeline import (
+    Entry,
+    describe,
+    read_records,
+    run_of,
+    status_label,
+    status_note,
+    timeline_length,
+)
 from ..values import inline
-from .options import Id, Json, SagaName, StoreAt, duration_option, reading
-from .terminal import Part, progress, remark, say, say_json, say_lines, table
+from .options import Id, Json, SagaName, StoreAt, duration_option, open_reader
+from .terminal import Part, print_json, print_line, print_lines, print_note, progress, table
 
 _SCREENFUL = 100
 
@@ -49,24 +57,26 @@ def list_(
     """
     filters = dict[str, Any](step=step, id_prefix=id, stalled_for=stalled_for, overdue=overdue)
     cut = limit is None and sys.stdout.isatty() and not json
-    with reading(store, saga, step) as reader:
+    with open_reader(store, saga, step) as reader:
         found = reader.instances(saga, status=status, **filters)
         if attention:
             troubled = needing_attention(reader, saga, **filters)
             found = (it for it in troubled if status in (None, it.status))
-        shown, now = islice(found, _SCREENFUL if cut else limit), reader.clock.now()
+        shown = islice(found, _SCREENFUL if cut else limit)
+        now = reader.clock.now()
         if json:
-            for each in shown:
-                say_json(each)
+            for instance in shown:
+                print_json(instance)
             return
         table(["saga", "id", "status", "step", "changed", "why"], (_row(it, now) for it in shown))
         if cut and next(found, None):
-            remark(f"These are the first {_SCREENFUL}. For more, add --limit or use a pipe.")
+            print_note(f"These are the first {_SCREENFUL}. For more, add --limit or use a pipe.")
 
 
 def _row(instance: Instance, now: datetime) -> list[Part]:
-    status, changed = condition(instance), relative(instance.changed, now)
-    why = clipped(note(instance), 120)
+    status = status_label(instance)
+    changed = relative(instance.changed, now)
+    why = clipped(status_note(instance), 120)
     return [instance.saga, instance.id, (status, status), instance.step or "-", changed, why]
 
 
@@ -88,59 +98,67 @@ def show(
     occurrent-saga show checkout c-17
     occurrent-saga show delivery d-4 --last 5 --tracebacks
     """
-    with reading(store, saga) as reader:
+    with open_reader(store, saga) as reader:
         instance = reader.instance(saga, id)
-        total = length(reader, saga, id, instance)
+        total = timeline_length(reader, saga, id, instance)
         if not (instance or total):
             raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
-        timeline = records(reader, saga, id, 1 if last is None else total - last + 1, total)
+        timeline = read_records(reader, saga, id, 1 if last is None else total - last + 1, total)
         if json:
-            say_json(instance or {"saga": saga, "id": id, "status": None})
+            print_json(instance or {"saga": saga, "id": id, "status": None})
             for record in timeline:
-                say_json(record)
+                print_json(record)
             return
         for record in timeline:
-            _entry(tell(record), tracebacks)
+            _entry(describe(record), tracebacks)
         # The summary comes last, where a long timeline cannot push it off the screen.
         if instance is None:
-            return say(f"{saga} {id} has not started, or nothing is left of it but this record.")
+            return print_line(
+                f"{saga} {id} has not started, or nothing is left of it but this record."
+            )
         summary(instance, reader.clock.now())
         if instance.reason or instance.attempts:
             for action in reader.actions(saga, id):
-                say()
-                say((f"{action.label}: ", "heading"), action.consequence)
-                say("  ", command_line(action, instance))
+                print_line()
+                print_line((f"{action.label}: ", "heading"), action.consequence)
+                print_line("  ", command_line(action, instance))
 
 
 def _entry(entry: Entry, tracebacks: bool) -> None:
-    record, indent = entry.record, " " * 6
+    record = entry.record
+    indent = " " * 6
     aside = "".join(f"  {it}" for it in (entry.move, entry.attempt) if it)
-    say((f"{record.version:>4}  {stamp(record.at)}Z  ", "quiet"), (entry.title, entry.tone), aside)
+    print_line(
+        (f"{record.version:>4}  {stamp(record.at)}Z  ", "quiet"), (entry.title, entry.tone), aside
+    )
     if entry.input:
-        say(indent, entry.input)
+        print_line(indent, entry.input)
     if trouble := record.trouble:
-        say_lines(f"{indent}! ", (tracebacks and trouble.traceback) or trouble.error, entry.tone)
+        print_lines(f"{indent}! ", (tracebacks and trouble.traceback) or trouble.error, entry.tone)
     for change in entry.changes:
         before: list[Part] = [(change.before, "bad"), " → "] if change.before else []
-        say(indent, f"{change.path}: ", *before, (change.after or "gone", "good"))
+        print_line(indent, f"{change.path}: ", *before, (change.after or "gone", "good"))
     for verb, what in entry.effects:
-        say(indent, (verb, "active"), f" {what}")
-    say()
+        print_line(indent, (verb, "active"), f" {what}")
+    print_line()
 
 
 def summary(instance: Instance, now: datetime) -> None:
-    status, step = condition(instance), f" in step {instance.step}" if instance.step else ""
+    status = status_label(instance)
+    step = f" in step {instance.step}" if instance.step else ""
     since = f"{step}, at version {instance.version}, changed {relative(instance.changed, now)}"
-    say((f"{instance.saga} {instance.id}", "heading"), " is ", (status.upper(), status), since)
+    print_line(
+        (f"{instance.saga} {instance.id}", "heading"), " is ", (status.upper(), status), since
+    )
     for label, text in _facts(instance, now):
-        say_lines(f"  {label:<8}", text, "bad" if label == "why" and instance.reason else "")
+        print_lines(f"  {label:<8}", text, "bad" if label == "why" and instance.reason else "")
 
 
 def _facts(instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
     run = run_of(instance)
-    yield "why", instance.reason or note(instance)
-    if doubt := doubt_of(instance):
-        yield "key", doubt.key
+    yield "why", instance.reason or status_note(instance)
+    if uncertain := uncertain_call(instance):
+        yield "key", uncertain.key
     if run:
         yield "entity", inline(run["entity"])
         if run["hints"]:
@@ -167,11 +185,11 @@ def stats(store: StoreAt, json: Json = False) -> None:
     \b
     occurrent-saga stats --json | jq 'select(.parked > 0)'
     """
-    with reading(store) as reader:
+    with open_reader(store) as reader:
         sagas = count_sagas(reader)
     if json:
         for saga in sagas:
-            say_json({"saga": saga.name, **saga.instances, **saga.events, "steps": saga.steps})
+            print_json({"saga": saga.name, **saga.instances, **saga.events, "steps": saga.steps})
         return
     rows: list[list[Part]] = []
     for saga in sagas:
@@ -179,7 +197,7 @@ def stats(store: StoreAt, json: Json = False) -> None:
         for step, counts in saga.steps.items():
             rows.append([saga.name, step, *(str(counts.get(it, "-")) for it in INSTANCE_COUNTS)])
     table(["saga", "step", *INSTANCE_COUNTS], rows)
-    say()
+    print_line()
     event_rows = ([saga.label, *map(str, saga.events.values())] for saga in sagas)
     table(["events for", *EVENT_COUNTS], event_rows)
 
@@ -205,7 +223,7 @@ def export(
         raise RequestError("The log is not masked or fit for a terminal. Name a file, or pipe it.")
     if file and file.exists():
         raise RequestError(f"{file} exists already. Name a new file.")
-    with reading(store) as reader, progress("Exporting"):
+    with open_reader(store) as reader, progress("Exporting"):
         try:
             count = export_log(reader, file or sys.stdout.buffer)
         except BaseException:
@@ -213,4 +231,4 @@ def export(
                 file.unlink(missing_ok=True)  # Half a log would pass for a backup.
             raise
     if file:
-        say(f"Wrote {counted(count, 'event')} to {file}.")
+        print_line(f"Wrote {counted(count, 'event')} to {file}.")

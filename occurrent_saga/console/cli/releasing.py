@@ -11,7 +11,7 @@ from attrs import asdict
 from typer import Argument, Option
 
 from ... import Admin, check_release
-from ..actions import granted
+from ..actions import unwrap_answer
 from ..formatting import RequestError, counted
 from .options import (
     Actor,
@@ -23,10 +23,10 @@ from .options import (
     load,
     load_app,
     newest,
-    reading,
-    running,
+    open_reader,
+    open_runner,
 )
-from .terminal import confirm, progress, remark, say, say_json, say_lines
+from .terminal import confirm, print_json, print_line, print_lines, print_note, progress
 
 
 def diagram(app: Definitions, saga: Which = None) -> None:
@@ -37,7 +37,7 @@ def diagram(app: Definitions, saga: Which = None) -> None:
     """
     from ...model.diagram import diagram
 
-    say_lines("", str(diagram(newest(app, saga))))
+    print_lines("", str(diagram(newest(app, saga))))
 
 
 def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
@@ -50,13 +50,14 @@ def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
     occurrent-saga check shop.sagas:app --store "$PRODUCTION_URL"
     """
     given = load_app(app)
-    with reading(store) as reader, progress("Checking"):
-        handlers, codec = given.get("handlers"), given.get("codec")
+    with open_reader(store) as reader, progress("Checking"):
+        handlers = given.get("handlers")
+        codec = given.get("codec")
         report = check_release(given["sagas"], reader.store, handlers=handlers, codec=codec)
     if json:
-        say_json({"ok": report.ok, **asdict(report, recurse=False)})
+        print_json({"ok": report.ok, **asdict(report, recurse=False)})
     else:
-        say_lines("", str(report))
+        print_lines("", str(report))
     raise typer.Exit(0 if report.ok else 1)
 
 
@@ -84,11 +85,12 @@ def migrate(
     \b
     occurrent-saga migrate shop.sagas:app shop.sagas:to_v2 --saga delivery --from 1 --dry-run
     """
-    target, fn = newest(app, saga), load(function)
+    target = newest(app, saga)
+    fn = load(function)
     if not callable(fn):
         raise RequestError(f"{function} is not a function.")
     versions = f"from version {from_version} to {to_version or target.version}"
-    with running(app, store) as runner:
+    with open_runner(app, store) as runner:
         confirm(f"Move every live instance of {target.name} {versions}?", yes or dry_run)
         with progress("Migrating", counts=True) as update:
             answer = Admin(runner, actor=actor).migrate(
@@ -99,10 +101,10 @@ def migrate(
                 dry_run=dry_run,
                 progress=lambda done: update(advance=done),
             )
-    report = granted(answer)
+    report = unwrap_answer(answer)
     for id, why in report.refused.items():
-        say((f"{id} stays: ", "warn"), why)
-    say(
+        print_line((f"{id} stays: ", "warn"), why)
+    print_line(
         f"{'Would move' if dry_run else 'Moved'} {counted(report.migrated, 'instance')} {versions}."
     )
     raise typer.Exit(1 if report.refused else 0)
@@ -127,7 +129,7 @@ def import_(
 
     with (
         nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as lines,
-        running(app, store, create=True) as runner,
+        open_runner(app, store, create=True) as runner,
     ):
         size = os.fstat(lines.fileno()).st_size if lines.seekable() else None
         with progress("Importing", size, counts=True) as update:
@@ -137,10 +139,10 @@ def import_(
                 progress=lambda done: update(completed=lines.tell() if size else done),
             )
     if json:
-        say_json(report)
+        print_json(report)
     else:
         for bad in report.bad_lines:
-            remark(f"Line {bad.number}: {bad.reason}")
+            print_note(f"Line {bad.number}: {bad.reason}")
         counts = f"{report.duplicates:,} seen before, {counted(len(report.bad_lines), 'bad line')}"
-        say(f"Stored {counted(report.stored, 'event')}; {counts}.")
+        print_line(f"Stored {counted(report.stored, 'event')}; {counts}.")
     raise typer.Exit(1 if report.bad_lines else 0)

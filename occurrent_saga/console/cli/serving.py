@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from ..formatting import RequestError
-from .options import APP, Actor, Definitions, StoreAt, reading, running
-from .terminal import remark
+from .options import APP, Actor, Definitions, StoreAt, open_reader, open_runner
+from .terminal import print_note
 
 _STOPS = signal.SIGTERM, signal.SIGINT
 
@@ -25,16 +25,16 @@ def run(app: Definitions, store: StoreAt) -> None:
     occurrent-saga run shop.sagas:app --store sagas.db
     """
     stops = SimpleQueue[int]()  # Unlike an Event, it is safe to use in a signal handler.
-    with running(app, store, create=True, work=True) as runner:
+    with open_runner(app, store, create=True, work=True) as runner:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        for each in _STOPS:
-            signal.signal(each, lambda number, _: stops.put(number))
+        for stop_signal in _STOPS:
+            signal.signal(stop_signal, lambda number, _: stops.put(number))
         runner.start()
-        remark(f"Running {', '.join(dict.fromkeys(it.name for it in runner.sagas))}.")
+        print_note(f"Running {', '.join(dict.fromkeys(it.name for it in runner.sagas))}.")
         stops.get()
-        for each in _STOPS:
-            signal.signal(each, signal.SIG_DFL)
-        remark("Stopping, once the running handlers have finished.")
+        for stop_signal in _STOPS:
+            signal.signal(stop_signal, signal.SIG_DFL)
+        print_note("Stopping, once the running handlers have finished.")
 
 
 def ui(
@@ -60,6 +60,6 @@ def ui(
     if allow_actions and not app:
         raise RequestError("--allow-actions needs the definitions. Add --app module:attribute.")
     with ExitStack() as stack:
-        reader = stack.enter_context(reading(store))
-        runner = stack.enter_context(running(app, store)) if app and allow_actions else None
+        reader = stack.enter_context(open_reader(store))
+        runner = stack.enter_context(open_runner(app, store)) if app and allow_actions else None
         serve(reader.store, runner, actor, port)

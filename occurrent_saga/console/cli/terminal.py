@@ -1,4 +1,4 @@
-"""All that the command line prints goes through here, so no stored text can steer a terminal."""
+"""All output of the command line. It is escaped here, so stored text cannot control a terminal."""
 
 import json
 import os
@@ -28,10 +28,11 @@ _STYLES: dict[str, dict[str, Any]] = {
     "quiet": {"dim": True},
 }
 _PASSWORD = re.compile(r"(?<=://)([^:/@\s]*:).*(?=@)|(password\s*=\s*)(?:'[^']*'|\S+)", re.I)
-_MEASURED, _WIDEST = 500, 60
+_ROWS_MEASURED = 500
+_MAX_WIDTH = 60
 
 
-def say(*parts: Part) -> None:
+def print_line(*parts: Part) -> None:
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     line = ""
     for part in parts:
@@ -42,34 +43,36 @@ def say(*parts: Part) -> None:
     print(line.rstrip())
 
 
-def say_lines(indent: str, text: str, style: str = "") -> None:
-    """Each line is indented, so that none can pass for a line of ours."""
+def print_lines(indent: str, text: str, style: str = "") -> None:
+    """Print text with every line indented, so that none can be mistaken for our own output."""
     for line in text.splitlines():
-        say(indent, (line, style))
+        print_line(indent, (line, style))
 
 
-def say_json(value: object) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(masked(value)))  # In ASCII, which leaves no control character as it is.
 
 
-def remark(text: str) -> None:
-    """For the person, and not for the pipe."""
+def print_note(text: str) -> None:
+    """Print to standard error, which keeps the note out of piped output."""
     print(visible(text), file=sys.stderr)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     one_line = " ".join(line.strip() for line in message.splitlines())
-    remark("Error: " + _PASSWORD.sub(lambda it: f"{it[1] or it[2]}***", one_line))
+    print_note("Error: " + _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", one_line))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
-    """Rows are printed as they come, in columns as wide as the first of them need."""
+    """Print rows as they come. The first few hundred decide the columns' widths."""
     lines = chain([[(it.upper(), "heading") for it in headings]], rows)
-    first = list(islice(lines, _MEASURED))
-    widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*first, strict=True)]
+    first = list(islice(lines, _ROWS_MEASURED))
+    widths = [min(max(map(_width, column)), _MAX_WIDTH) for column in zip(*first, strict=True)]
     for row in chain(first, lines):
-        gaps = (" " * max(2, width + 2 - _width(it)) for it, width in zip(row, widths, strict=True))
-        say(*chain.from_iterable(zip(row, gaps, strict=True)))
+        gaps = (
+            " " * max(2, width + 2 - _width(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        print_line(*chain.from_iterable(zip(row, gaps, strict=True)))
 
 
 def _width(part: Part) -> int:
@@ -86,7 +89,7 @@ def confirm(question: str, yes: bool) -> None:
 def progress(
     label: str, total: int | None = None, *, counts: bool = False
 ) -> Iterator[Callable[..., None]]:
-    """A bar, on a terminal only. Call what it gives with `advance=` or `completed=`."""
+    """Show a progress bar on a terminal. Yields a function of `advance=` or `completed=`."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 

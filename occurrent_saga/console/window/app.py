@@ -51,7 +51,8 @@ def trace_window(
     """
     if isinstance(hosts, str):
         raise TypeError(f"hosts takes a list of names. Write hosts=[{hosts!r}].")
-    reader, templates = Reader(store, clock=clock), _templates()
+    reader = Reader(store, clock=clock)
+    templates = _templates()
 
     def actor_of(request: Request) -> str | None:
         if actions is None:
@@ -80,7 +81,8 @@ def trace_window(
         if action not in get_args(ActionName):
             raise HTTPException(400, f"There is no action {action!r}.")
         runner = actions if isinstance(actions, Runner) else actions.sync
-        (saga, id), shown = pages.key(request.query_params), pages.number(version, "version")
+        (saga, id) = pages.key(request.query_params)
+        shown = pages.number(version, "version")
         try:
             perform(runner, name, cast(ActionName, action), saga, id, shown, entity)
         except StoreError:
@@ -98,9 +100,11 @@ def trace_window(
 
     def problem(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            code, message = error.status_code, error.detail
+            code = error.status_code
+            message = error.detail
         else:
-            code, message = 503 if isinstance(error, StoreError) else 400, str(error)
+            code = 503 if isinstance(error, StoreError) else 400
+            message = str(error)
         # Below a page that does not exist, relative links need a way back up.
         path = request.url.path.removeprefix(request.scope.get("root_path", ""))
         return render(request, "problem", code, message=message, up="../" * (path.count("/") - 1))
@@ -119,7 +123,10 @@ def trace_window(
 
 
 def _is_from_own_page(request: Request) -> bool:
-    """No page can forge these headers. Unlike a token, they hold across a site's processes."""
+    """Check for cross-site request forgery, by headers that no page can forge.
+
+    Unlike a token, this needs no state that a site's processes would have to share.
+    """
     if site := request.headers.get("sec-fetch-site"):
         return site == "same-origin"
     return urlsplit(request.headers.get("origin", "")).netloc == request.headers["host"]
@@ -146,9 +153,9 @@ def _templates() -> Environment:
     )
     templates.globals["link"] = _link
     templates.filters["number"] = "{:,}".format
-    for each in (
+    for function in (
         *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),
-        *(timeline.condition, timeline.note, values.inline, values.leaves),
+        *(timeline.status_label, timeline.status_note, values.inline, values.leaves),
     ):
-        templates.filters[each.__name__] = each
+        templates.filters[function.__name__] = function
     return templates

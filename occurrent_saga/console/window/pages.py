@@ -8,19 +8,21 @@ from starlette.exceptions import HTTPException
 
 from ... import Reader, Status
 from ...operations.editions import outlines
-from ..actions import command_line, doubt_of, needing_attention
+from ..actions import command_line, needing_attention, uncertain_call
 from ..counts import INSTANCE_COUNTS, count_sagas
 from ..formatting import RequestError, duration
-from ..timeline import length, records, run_of, tell
+from ..timeline import describe, read_records, run_of, timeline_length
 from .picture import draw
 from .route import route
 
-PAGE = 50
-URGENT, SEARCHED = 8, 500
-PATH, PATH_BYTES = 1000, 4 * 2**20
+PAGE_SIZE = 50
+URGENT_SHOWN = 8
+URGENT_SEARCHED = 500
+PATH_ENTRIES = 1000
+PATH_BYTES = 4 * 2**20
 
 SHOW: dict[str, tuple[str, dict[str, Any]]] = {
-    **{it.value: (it.value.capitalize(), {"status": it}) for it in Status},
+    **{status.value: (status.value.capitalize(), {"status": status}) for status in Status},
     "overdue": ("Timer overdue", {"overdue": True}),
     "backlog": ("Work to send", {"backlog": True}),
 }
@@ -31,10 +33,19 @@ def overview(reader: Reader) -> dict[str, Any]:
     totals = {name: sum(saga.instances[name] for saga in sagas) for name in INSTANCE_COUNTS}
     # A call of unknown outcome may have moved money, so it comes first. Then the longest wait.
     urgent = sorted(
-        needing_attention(reader, among=SEARCHED),
-        key=lambda it: (not doubt_of(it), it.status is not Status.PARKED, it.changed),
+        needing_attention(reader, among=URGENT_SEARCHED),
+        key=lambda instance: (
+            not uncertain_call(instance),
+            instance.status is not Status.PARKED,
+            instance.changed,
+        ),
     )
-    return {"sagas": sagas, "totals": totals, "urgent": urgent[:URGENT], "more": urgent[URGENT:]}
+    return {
+        "sagas": sagas,
+        "totals": totals,
+        "urgent": urgent[:URGENT_SHOWN],
+        "more": urgent[URGENT_SHOWN:],
+    }
 
 
 def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
@@ -50,22 +61,22 @@ def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
             stalled_for=duration(stalled) if stalled else None,
             id_prefix=id.strip() or None,
             after=after,
-            limit=PAGE + 1,
+            limit=PAGE_SIZE + 1,
             **(SHOW[show][1] if show else {}),
         )
     )
     known = outlines(reader.store).values()
-    steps = [step.name for it in known if saga in ("", it.name) for step in it.steps]
+    steps = [step.name for outline in known if saga in ("", outline.name) for step in outline.steps]
     return {
         "filters": filters,
         "choices": {
-            "saga": {it: it for it in sorted({saga, *(it.name for it in known)}) if it},
+            "saga": {name: name for name in sorted({saga, *(it.name for it in known)}) if name},
             "show": {name: label for name, (label, _) in SHOW.items()},
             "step": {it: it for it in (*steps, step) if it},
-            "stalled": {it: it for it in ("5m", "1h", "1d", "7d", "30d", stalled) if it},
+            "stalled": {age: age for age in ("5m", "1h", "1d", "7d", "30d", stalled) if age},
         },
-        "found": found[:PAGE],
-        "has_next": len(found) > PAGE,
+        "found": found[:PAGE_SIZE],
+        "has_next": len(found) > PAGE_SIZE,
         "has_previous": after is not None,
     }
 
@@ -73,33 +84,34 @@ def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
 def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
     saga, id = key(query)
     found = reader.instance(saga, id)
-    total = length(reader, saga, id, found)
+    total = timeline_length(reader, saga, id, found)
     if not (found or total):
         raise HTTPException(404, f"Saga {saga!r} has no instance {id!r}.")
     last = min(total, number(query["to"], "to") or 1) if "to" in query else total
-    first = max(1, last - PAGE + 1)
+    first = max(1, last - PAGE_SIZE + 1)
     context: dict[str, Any] = {
         "saga": saga,
         "id": id,
         "instance": found,
-        "entries": list(map(tell, records(reader, saga, id, first, last))),
-        "paging": {"first": first, "last": last, "total": total, "size": PAGE},
+        "entries": list(map(describe, read_records(reader, saga, id, first, last))),
+        "paging": {"first": first, "last": last, "total": total, "size": PAGE_SIZE},
         "acted": "after" in query,
     }
     if found:
-        # Each entry holds a whole state. A transaction has few that do, and needs them all.
+        # Each entry holds a whole state, so read fewer entries of a large one. A transaction is
+        # exempt: few of its entries have a state, and its picture needs them all.
         size = 1 if run_of(found) else len(json.encode(found.state))
-        depth = max(PAGE, min(PATH, PATH_BYTES // size))
-        recent = list(records(reader, saga, id, total - depth + 1, total))
+        depth = max(PAGE_SIZE, min(PATH_ENTRIES, PATH_BYTES // size))
+        recent = list(read_records(reader, saga, id, total - depth + 1, total))
         outline = outlines(reader.store).get((saga, found.saga_version))
-        failures = (it.trouble for it in reversed(recent) if it.kind == "failed")
+        failures = (record.trouble for record in reversed(recent) if record.kind == "failed")
         context |= {
             "outline": outline,
             "picture": draw(*route(found, outline, recent)),
             "path_limit": depth if total > depth else None,
             "actions": reader.actions(saga, id),
             "command_line": command_line,
-            "doubt": doubt_of(found),
+            "uncertain": uncertain_call(found),
             "run": run_of(found),
             "failure": next(failures, None) if found.attempts else None,
         }

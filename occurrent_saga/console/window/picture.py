@@ -1,4 +1,4 @@
-"""Lays a route out: places in a column, and the ways that jump in lanes to their right."""
+"""Laying out a route for SVG: boxes in a column, with longer arrows in lanes to their right."""
 
 from itertools import accumulate, count
 
@@ -6,8 +6,12 @@ from attrs import frozen
 
 from .route import Link, Place
 
-WIDTH, HEAD, ROW, GAP = 236, 36, 22, 22
-_LANE, _BEND = 14, 6
+WIDTH = 236
+HEAD = 36
+ROW = 22
+GAP = 22
+_LANE = 14
+_BEND = 6
 
 
 @frozen
@@ -37,12 +41,13 @@ class Picture:
 def draw(places: list[Place], links: list[Link]) -> Picture | None:
     if not places:
         return None
-    heights = [HEAD + (ROW * len(it.exits) + 8 if it.exits else 0) for it in places]
+    heights = [HEAD + (ROW * len(place.exits) + 8 if place.exits else 0) for place in places]
     tops = list(accumulate((it + GAP for it in heights), initial=GAP + 8))
     arrows = [Arrow(f"M{WIDTH // 2} 8V{tops[0] - 1}", "taken")]
     jumps: list[tuple[int, int, str]] = []
     for link in links:
-        source, target = tops[link.source], tops[link.target]
+        source = tops[link.source]
+        target = tops[link.target]
         if link.target == link.source + 1:
             arrows.append(Arrow(f"M{WIDTH // 2} {target - GAP}V{target - 1}", link.look))
         else:
@@ -56,9 +61,11 @@ def draw(places: list[Place], links: list[Link]) -> Picture | None:
                 )
     lanes = _lanes(jumps)
     arrows += [Arrow(_around(start, end, lanes[end]), look) for start, end, look in jumps]
-    arrows.sort(key=lambda it: it.look != "open")  # The way taken is drawn on top.
+    arrows.sort(key=lambda arrow: arrow.look != "open")  # The way taken is drawn on top.
     boxes = list(map(Box, places, tops, heights))
-    return Picture(boxes, arrows, _x(max(lanes.values(), default=-1)), tops[-1] - GAP)
+    return Picture(
+        boxes=boxes, arrows=arrows, width=_x(max(lanes.values(), default=-1)), height=tops[-1] - GAP
+    )
 
 
 def _lanes(jumps: list[tuple[int, int, str]]) -> dict[int, int]:
@@ -68,8 +75,13 @@ def _lanes(jumps: list[tuple[int, int, str]]) -> dict[int, int]:
         low, high = reach.get(end, (end, end))
         reach[end] = min(low, start), max(high, start)
     lanes: dict[int, int] = {}
-    for end, (low, high) in sorted(reach.items(), key=lambda it: it[1][1] - it[1][0]):
-        busy = {lane for it, lane in lanes.items() if reach[it][0] <= high and low <= reach[it][1]}
+    for end in sorted(reach, key=lambda end: reach[end][1] - reach[end][0]):
+        low, high = reach[end]
+        busy = {
+            lane
+            for other, lane in lanes.items()
+            if reach[other][0] <= high and low <= reach[other][1]
+        }
         lanes[end] = next(lane for lane in count() if lane not in busy)
     return lanes
 
@@ -79,7 +91,8 @@ def _x(lane: int) -> int:
 
 
 def _around(start: int, end: int, lane: int) -> str:
-    x, bend = _x(lane), _BEND if end > start else -_BEND
+    x = _x(lane)
+    bend = _BEND if end > start else -_BEND
     return (
         f"M{WIDTH} {start}H{x - _BEND}Q{x} {start} {x} {start + bend}"
         f"V{end - bend}Q{x} {end} {x - _BEND} {end}H{WIDTH + 1}"

@@ -1,4 +1,4 @@
-"""The places that an instance can be in, and the way that it took between them."""
+"""The graph of an instance's steps or states, with the path that it has taken."""
 
 from collections import Counter
 from itertools import pairwise
@@ -11,12 +11,12 @@ from ..timeline import input_name, run_of
 from ..values import name_of
 
 Look: TypeAlias = Literal["ahead", "past", "here", "stuck", "undone", "failed", "end"]
-_MOST = 12
+_MAX_SHOWN = 12
 
 
 @frozen
 class Exit:
-    """A way out of a place, to the place of that number. One with no `target` stays."""
+    """A labelled edge. `target` is the index of a place, or None if the instance stays."""
 
     label: str
     target: int | None
@@ -25,6 +25,8 @@ class Exit:
 
 @frozen
 class Place:
+    """A node of the graph: a step, a kind of state, or the end."""
+
     name: str
     look: Look
     note: str = ""
@@ -33,7 +35,7 @@ class Place:
 
 @frozen
 class Link:
-    """A way between two places that needs no label."""
+    """An unlabelled edge between two places, by their indexes."""
 
     source: int
     target: int
@@ -44,7 +46,7 @@ Route: TypeAlias = tuple[list[Place], list[Link]]
 
 
 def route(instance: Instance, outline: Outline | None, timeline: list[Record]) -> Route:
-    moves = [it for it in timeline if it.kind in ("applied", "migrated")]
+    moves = [record for record in timeline if record.kind in ("applied", "migrated")]
     if not timeline or (outline and outline.kind == "stateless"):
         return [], []
     if outline and run_of(instance):
@@ -61,13 +63,18 @@ def _present(instance: Instance) -> tuple[Look, str]:
 
 
 def _transaction(instance: Instance, steps: tuple[StepOutline, ...], runs: list[Any]) -> Route:
-    run, end = run_of(instance), len(steps)
+    run = run_of(instance)
+    end = len(steps)
     numbers = {step.name: at for at, step in enumerate(steps)} | {None: end}
-    path = [(numbers[it["step"]], it["reason"] is not None) for it in runs if it["step"] in numbers]
+    path = [
+        (numbers[state["step"]], state["reason"] is not None)
+        for state in runs
+        if state["step"] in numbers
+    ]
     called, undone = ({at for at, back in path if back is side} for side in (False, True))
     furthest = max(called, default=0)
 
-    def fate(at: int, step: StepOutline) -> tuple[Look, str]:
+    def appearance(at: int, step: StepOutline) -> tuple[Look, str]:
         if step.name == run["step"]:
             doing = "undo" if run["reason"] is not None else ""
             if run["phase"] == "unknown":
@@ -81,7 +88,7 @@ def _transaction(instance: Instance, steps: tuple[StepOutline, ...], runs: list[
             return "past", "done"
         return "ahead", "skipped" if at < furthest else ""
 
-    places = [Place(step.name, *fate(at, step)) for at, step in enumerate(steps)]
+    places = [Place(step.name, *appearance(at, step)) for at, step in enumerate(steps)]
     endings: dict[str, Look] = {"completed": "end", "failed": "failed"}
     ending = endings.get(run["phase"])
     places.append(Place(run["phase"], ending) if ending else Place("end", "ahead"))
@@ -95,17 +102,17 @@ def _transaction(instance: Instance, steps: tuple[StepOutline, ...], runs: list[
 def _flow(instance: Instance, steps: tuple[StepOutline, ...], moves: list[Record]) -> Route:
     numbers = {step.name: at for at, step in enumerate(steps)} | {None: len(steps)}
     branches = {step.name: step.branches for step in steps}
-    taken = Counter(_branch(branches.get(it.step_before or "", ()), it) for it in moves)
+    taken = Counter(_branch(branches.get(move.step_before or "", ()), move) for move in moves)
     visited = {it.step for it in moves}
 
     def place(step: StepOutline) -> Place:
         exits = tuple(
             Exit(
-                it.label,
-                None if it.then == "stay" else numbers[it.target],
-                taken[it],
+                label=branch.label,
+                target=None if branch.then == "stay" else numbers[branch.target],
+                taken=taken[branch],
             )
-            for it in step.branches
+            for branch in step.branches
         )
         if step.name == instance.step:
             return Place(step.name, *_present(instance), exits)
@@ -115,7 +122,10 @@ def _flow(instance: Instance, steps: tuple[StepOutline, ...], moves: list[Record
 
 
 def _branch(branches: tuple[BranchOutline, ...], move: Record) -> BranchOutline | None:
-    """The one that the journal names. A release may since have moved it within its step."""
+    """The branch that a journal entry took.
+
+    It is found by label and then by position, as a release may have reordered the branches.
+    """
     if move.branch is None:
         return None
     position, label = move.branch
@@ -124,9 +134,9 @@ def _branch(branches: tuple[BranchOutline, ...], move: Record) -> BranchOutline 
 
 
 def _observed(instance: Instance, moves: list[Record]) -> Route:
-    """A saga with no steps declares no places, so the kinds of state that it was in stand in."""
+    """The route of a saga with no steps. Its places are the kinds of state that it has been in."""
     names = [name_of(it.state) or _word(it.state) for it in moves]
-    if len(set(names)) > _MOST:
+    if len(set(names)) > _MAX_SHOWN:
         names = [name_of(it.state) or "running" for it in moves]
     numbers = {name: at for at, name in enumerate(dict.fromkeys(names))}
     ways = Counter(
@@ -136,17 +146,17 @@ def _observed(instance: Instance, moves: list[Record]) -> Route:
 
     def place(name: str) -> Place:
         exits = tuple(
-            Exit(label, None if target == name else numbers[target], times)
+            Exit(label=label, target=None if target == name else numbers[target], taken=times)
             for (source, label, target), times in ways.items()
             if source == name
         )
         look, note = _present(instance) if name == names[-1] else ("past", "")
-        return Place(name, look, note, exits[:_MOST])
+        return Place(name, look, note, exits[:_MAX_SHOWN])
 
     return list(map(place, numbers)), []
 
 
 def _word(state: Any) -> str:
-    """A state that is a string or an enum's member names itself."""
+    """The label of a state that is not a record: its text, if it is a string or an enum member."""
     word = state.get("$value") if isinstance(state, dict) else state
     return word if isinstance(word, str) and word else "running"

@@ -1,4 +1,4 @@
-"""The window on its own: on loopback, behind a secret."""
+"""Serving the trace window by itself, on loopback and under a secret path."""
 
 import signal
 import socket
@@ -26,8 +26,8 @@ def serve(store: Store, actions: Runner | None, actor: str, port: int) -> None:
     app = _behind(secret, trace_window(store, actions=actions, actor=actor))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
     # A signal may come before uvicorn listens for it, and is passed on after it has stopped.
-    for each in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(each, lambda *_: setattr(server, "should_exit", True))
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop_signal, lambda *_: setattr(server, "should_exit", True))
     with listener:
         print(f"http://127.0.0.1:{listener.getsockname()[1]}/{secret}/", flush=True)
         server.run([listener])

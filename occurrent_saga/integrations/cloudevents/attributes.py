@@ -1,6 +1,7 @@
 """Where an envelope's parts go in a CloudEvent, if the specification has no place for them."""
 
-CORRELATION, CAUSATION = "correlationid", "causationid"
+CORRELATION = "correlationid"
+CAUSATION = "causationid"
 VERSION = "sagadataversion"
 """The `@stored` version of the data, if it is not 1."""
 FORMAT = "sagadataformat"

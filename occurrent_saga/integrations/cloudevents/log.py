@@ -65,10 +65,11 @@ def import_log(
         text = opened if _is_text(opened) else _as_text(opened, stack)
         for batch, done in _batches(runner, _lines(text), bad):
             totals = runner.publish_all(batch)
-            stored, duplicates = stored + totals.stored, duplicates + totals.duplicates
+            stored = stored + totals.stored
+            duplicates = duplicates + totals.duplicates
             if progress:
                 progress(done)
-    return ImportReport(stored, duplicates, tuple(bad))
+    return ImportReport(stored=stored, duplicates=duplicates, bad_lines=tuple(bad))
 
 
 def _batches(
@@ -87,7 +88,8 @@ def _batches(
             size += len(line)
             if number % _BATCH == 0 or size > MAX_BYTES:
                 yield batch, number
-                batch, size = [], 0
+                batch = []
+                size = 0
     except UnicodeDecodeError as error:
         why = f"The file stops being {error.encoding} here ({error.reason}). The rest is not read."
         bad.append(BadLine(number + 1, why))
@@ -105,7 +107,7 @@ def _hint(line: str) -> str:
 
 
 def _lines(text: IO[str]) -> Iterator[str]:
-    """Of a line that is past the limit, only enough is kept to show that it is."""
+    """A file's lines. One that is over the limit is cut to one character more than the limit."""
     while line := text.readline(MAX_MESSAGE + 1):
         rest = line
         while len(rest) > MAX_MESSAGE and not rest.endswith("\n"):

@@ -89,7 +89,7 @@ def _in_lower_case(headers: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def _traced(event: CloudEvent, headers: Mapping[str, str]) -> CloudEvent:
-    """An event that names no trace of its own is put in that of its request."""
+    """Give an event the request's tracing headers, where it has none of its own."""
     attributes = event.get_attributes()
     in_own_trace = "traceparent" in attributes
     for name in ("baggage",) if in_own_trace else TRACING:
@@ -101,8 +101,8 @@ def _traced(event: CloudEvent, headers: Mapping[str, str]) -> CloudEvent:
 def from_cloudevent(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> Envelope:
     """An envelope for `publish`, with the extensions as headers. Raises `UnreadableError`."""
     with _unreadable():
-        given = {name: it for name, it in event.get_attributes().items() if it is not None}
-        headers = {name: as_text(it) for name, it in given.items() if name not in NOT_HEADERS}
+        given = {name: value for name, value in event.get_attributes().items() if value is not None}
+        headers = {name: as_text(value) for name, value in given.items() if name not in NOT_HEADERS}
         if HEADERS in given:
             headers |= json_object(given[HEADERS], HEADERS)
         checked_headers(headers)
@@ -141,7 +141,8 @@ def _value(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> object:
         value = decode({**data, "$type": event.get_type()})
     if value is None or isinstance(value, Signal | Timeout):
         raise UnreadableError("It holds no event that can be published.")
-    runner.encode(value)  # Refused now, it is one bad event. Refused later, it stops its batch.
+    # Check that it can be stored. A refusal in `publish_all` would stop the whole batch.
+    runner.encode(value)
     return value
 
 
@@ -155,17 +156,18 @@ def _fields(event: BaseCloudEvent) -> dict[str, Any]:
 
 
 def structured(body: object) -> CloudEvent:
-    """As the SDK reads it, but a null attribute is absent, as the specification has it."""
+    """Parse a structured CloudEvent. Unlike the SDK, treat a null attribute as absent."""
     with _unreadable():
-        given = {name.lower(): it for name, it in json_object(body, "It").items()}
-        data, encoded = given.pop("data", None), given.pop("data_base64", None)
+        given = {name.lower(): value for name, value in json_object(body, "It").items()}
+        data = given.pop("data", None)
+        encoded = given.pop("data_base64", None)
         if data is not None and encoded is not None:
             raise UnreadableError("It is not a CloudEvent: it has both data and data_base64.")
         return checked(given, data if encoded is None else b64decode(encoded, validate=True))
 
 
 def decoded(attributes: Mapping[str, str]) -> dict[str, str]:
-    """Attributes as the HTTP and NATS bindings write them: perhaps quoted, and percent-encoded."""
+    """Undo the quoting and percent-encoding that the HTTP and NATS bindings give attributes."""
     return {name: _decoded_value(name, value) for name, value in attributes.items()}
 
 
@@ -181,12 +183,12 @@ def _decoded_value(name: str, value: str) -> str:
 
 
 def checked(attributes: Mapping[str, Any], data: Any) -> CloudEvent:
-    """The SDK's checks, without the id and time that it makes up where they are missing.
+    """Build a CloudEvent with the SDK's validation, but without inventing an id or a time.
 
-    A made-up id would turn each redelivery into a new event.
+    An invented id would turn each redelivery into a new event.
     """
-    given = {name: it for name, it in attributes.items() if it is not None}
-    if missing := [it for it in ("specversion", "id", "source", "type") if it not in given]:
+    given = {name: value for name, value in attributes.items() if value is not None}
+    if missing := [name for name in ("specversion", "id", "source", "type") if name not in given]:
         raise UnreadableError(f"It is not a CloudEvent: it has no {', '.join(missing)}.")
     with _unreadable():
         if "time" in given:
@@ -241,8 +243,9 @@ def _parsed(data: object, what: str, expected: str) -> object:
 
 
 def _exact(literal: str) -> float | Decimal:
-    """A float, unless that would round an amount on its way to a Decimal field."""
-    near, exact = float(literal), Decimal(literal)
+    """Parse a JSON number as a float, or as a Decimal if a float would round it."""
+    near = float(literal)
+    exact = Decimal(literal)
     return near if Decimal(repr(near)) == exact else exact
 
 
@@ -265,7 +268,7 @@ def _unreadable() -> Iterator[None]:
     try:
         yield
     except CloudEventValidationError as error:
-        problems = (str(it) for each in error.errors.values() for it in each)
+        problems = (str(cause) for causes in error.errors.values() for cause in causes)
         raise UnreadableError(f"It is not a CloudEvent: {'; '.join(problems)}.") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise UnreadableError(str(error)) from None

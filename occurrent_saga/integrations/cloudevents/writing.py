@@ -31,7 +31,7 @@ from .attributes import (
 from .reading import checked
 
 _EXTENSION = re.compile("[a-z0-9]{1,100}")
-"""The AMQP client would cut a much longer name short."""
+"""The valid names of extensions. The AMQP client would truncate a much longer one."""
 
 
 def to_cloudevent(
@@ -45,7 +45,7 @@ def to_cloudevent(
     # Annotations may not name all that a command holds: `Paged` does not name its `Filter`.
     serializer = _serializer(classes_in(command, tuple(conversions)), *conversions.items())
     envelope = Envelope(
-        _plainest(serializer, command),
+        _with_fewest_tags(serializer, command),
         id=context.idempotency_key,
         source=source or f"/sagas/{quote(context.saga, safe='')}",
         headers={"subject": context.saga_id, **_headers(context)},
@@ -85,11 +85,12 @@ def parts_of(envelope: Envelope) -> tuple[dict[str, Any], dict[str, Any]]:
         VERSION: data.pop("$v", None),
         **_extensions(envelope.headers or {}),
     }
-    return {name: it for name, it in attributes.items() if it is not None}, data
+    return {name: value for name, value in attributes.items() if value is not None}, data
 
 
 def _extensions(headers: Mapping[str, str]) -> dict[str, str]:
-    extensions, others = dict[str, str](), dict[str, str]()
+    extensions = dict[str, str]()
+    others = dict[str, str]()
     for name, value in headers.items():
         # Transports trim values, and the specification forbids control characters.
         safe = value and value.isprintable() and value == value.strip()
@@ -105,8 +106,8 @@ def _serializer(classes: tuple[type, ...], *conversions: Any) -> Serializer:
     return Serializer(classes, Codec(dict(conversions)))
 
 
-def _plainest(serializer: Serializer, command: object) -> Any:
-    """Its JSON data, without the tags of each field that reads back the same without them."""
+def _with_fewest_tags(serializer: Serializer, command: object) -> Any:
+    """A command's JSON data. A field keeps its "$type" tags only if it needs them to read back."""
 
     def read_back(data: Any) -> Any:
         return serializer.encode(serializer.decode(data))
@@ -121,7 +122,7 @@ def _plainest(serializer: Serializer, command: object) -> Any:
 
 
 def _without_unset(data: Any) -> Any:
-    """Another program may refuse a key that it does not know."""
+    """Remove the "$unset" keys, as another program may refuse a key that it does not know."""
     if type(data) is list:
         return list(map(_without_unset, data))
     if type(data) is not dict:
@@ -136,4 +137,6 @@ def _untagged(data: Any) -> Any:
         return data
     if "$value" in data:
         return _untagged(data["$value"])
-    return {name: _untagged(it) for name, it in data.items() if name not in ("$type", "$hide")}
+    return {
+        name: _untagged(value) for name, value in data.items() if name not in ("$type", "$hide")
+    }

@@ -19,14 +19,14 @@ from pamqp.commands import Basic
 from yarl import URL
 
 from ..cloudevents.reading import as_text
-from .feeding import PATIENCE
+from .feeding import BROKER_TIMEOUT
 
 LONGEST_PROPERTY = 255
 """The bytes that a routing key, or a property such as the message id, may have."""
 UNDECODED_HEADERS = "undecoded-headers"
 """The one header of a message whose headers cannot be decoded. It holds their bytes."""
 
-_SPARE = 2_048
+_RESERVED_BYTES = 2_048
 """Bytes of a frame kept free for the properties, and the headers that middlewares add."""
 _DELIVER = Basic.Deliver.index.to_bytes(4)
 _FRAME_START = 7
@@ -47,7 +47,7 @@ def size_of(headers: Mapping[str, Any]) -> int:
 
 
 def room_for_headers(connection: AbstractConnection) -> int:
-    return connection.connection_tune.frame_max - _SPARE
+    return connection.connection_tune.frame_max - _RESERVED_BYTES
 
 
 def writable(value: Any) -> Any:
@@ -69,14 +69,14 @@ async def ignore(message: DeliveredMessage) -> None:
 async def connected(broker: RabbitBroker) -> AsyncIterator[AbstractConnection]:
     """A new connection with the broker's address and options. It does not restore itself."""
     shared: Any = await broker.connect()
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(BROKER_TIMEOUT):
         connection = await aiormq.connect(
             shared.url, transport_factory=_Transport(), **shared.kwargs
         )
     try:
         yield connection
     finally:
-        await connection.close(timeout=PATIENCE)
+        await connection.close(timeout=BROKER_TIMEOUT)
 
 
 class _Transport(aiormq.TransportFactory):
@@ -150,7 +150,7 @@ def _decodable_properties(data: bytes) -> bytes:
 
 
 def _size(kind: str, data: bytes) -> int:
-    """Of the value that `data` starts with."""
+    """The size in bytes of the value that `data` starts with."""
     if kind == "shortstr":
         return 1 + data[0]
     if kind == "table":

@@ -24,34 +24,36 @@ from ...runtime.observe import log
 from ..cloudevents.reading import event_serializer
 from .messages import Incoming, Types, read
 
-GLANCE = 0.1
-"""Seconds that a fetch waits, and that pass between looks at the backlog."""
-PATIENCE = 10
+POLL_INTERVAL = 0.1
+"""Seconds that a fetch waits for messages, and between checks of the backlog."""
+BROKER_TIMEOUT = 10
 """Seconds that a broker has to answer."""
-_KEEP_EVERY, _LONGEST_PAUSE, _LAST_BATCH = 1, 5, 5
+_LEASE_INTERVAL = 1
+_LONGEST_PAUSE = 5
+_STOP_TIMEOUT = 5
 
 
 class Progress(NamedTuple):
-    """Once `done` has reached this `end`, all that the broker holds now is committed."""
+    """Positions in a source. Once `done` reaches this `end`, the present backlog is committed."""
 
     done: int
     end: int
 
 
-class Link(Protocol):
-    """A spell of reading. After any error it is dropped, and the broker delivers again."""
+class Session(Protocol):
+    """One period of reading a source. Any error ends it, and the broker then redelivers."""
 
     async def fetch(self) -> list[Incoming]: ...
 
-    async def keep(self, batch: Sequence[Incoming]) -> None:
-        """Say that these are still being worked on."""
+    async def extend_lease(self, batch: Sequence[Incoming]) -> None:
+        """Tell the broker that these messages are still being worked on."""
 
-    async def bury(self, message: Incoming, reason: str) -> None: ...
+    async def dead_letter(self, message: Incoming, reason: str) -> None: ...
 
     async def acknowledge(self, batch: Sequence[Incoming]) -> None: ...
 
     async def progress(self) -> Progress | None:
-        """None if this worker cannot know."""
+        """How far the source has been read, or None if another worker reads it."""
 
 
 class Source(Protocol):
@@ -64,7 +66,7 @@ class Source(Protocol):
     async def prepare(self) -> str:
         """Make what is missing on the broker, and give the name of the place for dead letters."""
 
-    def link(self) -> AbstractAsyncContextManager[Link]: ...
+    def session(self) -> AbstractAsyncContextManager[Session]: ...
 
 
 @asynccontextmanager
@@ -87,10 +89,14 @@ async def feed(runner: AsyncRunner, *sources: Source) -> AsyncIterator[None]:
                 event_serializer(runner).names.declare(cls)
             dead_letters = await source.prepare()
             feeder = _Feeder(
-                runner, source, dead_letters, stack.enter_context(runner.holding_timers())
+                runner=runner,
+                source=source,
+                dead_letters=dead_letters,
+                allow=stack.enter_context(runner.holding_timers()),
             )
             stack.push_async_callback(feeder.stop, asyncio.create_task(feeder.run()))
-        stack.push_async_callback(runner.stop)  # Before the holds end.
+        # Callbacks run in reverse, so the runner stops before its timers are released.
+        stack.push_async_callback(runner.stop)
         await runner.start()
         yield
 
@@ -103,52 +109,61 @@ class _Feeder:
         dead_letters: str,
         allow: Callable[[datetime], object],
     ) -> None:
-        self._runner, self._source, self._dead_letters = runner, source, dead_letters
+        self._runner = runner
+        self._source = source
+        self._dead_letters = dead_letters
         self._allow = allow
-        self._stopping, self._pause = asyncio.Event(), 0.0
+        self._stopping = asyncio.Event()
+        self._pause = 0.0
 
     async def run(self) -> None:
         while not self._stopping.is_set():
             # A task of its own, as a client that loses its connection cancels those who wait on it.
             (error,) = await asyncio.gather(self._read(), return_exceptions=True)
             if error:
-                await self._rest("broker", error)
+                await self._back_off("broker", error)
 
     async def stop(self, task: asyncio.Task[None]) -> None:
         self._stopping.set()
         with suppress(TimeoutError):  # What is not acknowledged is delivered again.
-            await asyncio.wait_for(task, _LAST_BATCH)
+            await asyncio.wait_for(task, _STOP_TIMEOUT)
 
     async def _read(self) -> None:
-        mark: tuple[datetime, int] | None = None
-        looked = 0.0
-        async with self._source.link() as link:
+        checkpoint: tuple[datetime, int] | None = None
+        last_checked = 0.0
+        async with self._source.session() as session:
             while not self._stopping.is_set():
-                if batch := await link.fetch():
-                    await self._take(link, batch)
-                if monotonic() - looked >= GLANCE:
-                    looked, mark = monotonic(), await self._let_timers_follow(link, mark)
+                if batch := await session.fetch():
+                    await self._take(session, batch)
+                if monotonic() - last_checked >= POLL_INTERVAL:
+                    last_checked = monotonic()
+                    checkpoint = await self._release_timers(session, checkpoint)
                 self._pause = 0
 
-    async def _let_timers_follow(
-        self, link: Link, mark: tuple[datetime, int] | None
+    async def _release_timers(
+        self, session: Session, checkpoint: tuple[datetime, int] | None
     ) -> tuple[datetime, int] | None:
-        """A mark is a time, and where the backlog then ended. Gives the one to reach next."""
+        """Let timers fire up to the latest time whose backlog has been committed.
+
+        A checkpoint is a time, with the position at which the backlog then ended. Gives the
+        checkpoint to reach next, if any.
+        """
         now = self._runner.clock.now()
-        progress = await link.progress()
+        progress = await session.progress()
         if progress is None:
             return None
         if progress.done >= progress.end:
             self._allow(now)
             return None
-        if mark and progress.done < mark[1]:
-            return mark[0], min(mark[1], progress.end)
-        if mark:  # Under steady load the backlog is never empty, but its old end is passed.
-            self._allow(mark[0])
+        if checkpoint and progress.done < checkpoint[1]:
+            return checkpoint[0], min(checkpoint[1], progress.end)
+        if checkpoint:  # Under steady load the backlog is never empty, but its old end is passed.
+            self._allow(checkpoint[0])
         return now, progress.end
 
-    async def _take(self, link: Link, batch: list[Incoming]) -> None:
-        envelopes, unreadable = list[Envelope](), list[tuple[Incoming, str]]()
+    async def _take(self, session: Session, batch: list[Incoming]) -> None:
+        envelopes = list[Envelope]()
+        unreadable = list[tuple[Incoming, str]]()
         for message in batch:
             readable, reasons = read(self._runner, message, self._source.types)
             envelopes += readable
@@ -156,34 +171,37 @@ class _Feeder:
                 unreadable.append((message, " ".join(reasons)))
         commit = asyncio.create_task(self._commit(envelopes))
         try:
-            while not (await asyncio.wait([commit], timeout=_KEEP_EVERY))[0]:
-                await link.keep(batch)
+            while not (await asyncio.wait([commit], timeout=_LEASE_INTERVAL))[0]:
+                await session.extend_lease(batch)
         finally:
             commit.cancel()
         if not commit.result():
             return
         for message, reason in unreadable:
-            await link.bury(message, reason)
+            await session.dead_letter(message, reason)
             # The reason may quote the payload, so it is only in the dead letter.
             what = "Message %.200r on %r cannot be read. It is kept in %r, with the reason."
             log.error(what, message.id, message.route, self._dead_letters)
-        await link.acknowledge(batch)
+        await session.acknowledge(batch)
 
     async def _commit(self, envelopes: list[Envelope]) -> bool:
-        """Each envelope has an id, so those that an earlier try stored count as duplicates."""
+        """Publish, retrying until it works or the feed stops. Gives whether it worked.
+
+        Retrying is safe: each envelope has an id, so one that is already stored is a duplicate.
+        """
         while True:
             try:
                 await self._runner.publish_all(envelopes)
                 return True
             except Exception as error:
-                await self._rest("store", error)
+                await self._back_off("store", error)
             if self._stopping.is_set():
                 return False
 
-    async def _rest(self, culprit: str, error: BaseException) -> None:
-        self._pause = min(self._pause * 2 or GLANCE, _LONGEST_PAUSE)
+    async def _back_off(self, dependency: str, error: BaseException) -> None:
+        self._pause = min(self._pause * 2 or POLL_INTERVAL, _LONGEST_PAUSE)
         what = "Messages and timers wait %g s for the %s: %r"
-        trace = error if culprit == "store" and not isinstance(error, StoreError) else None
-        log.error(what, self._pause, culprit, error, exc_info=trace)
+        trace = error if dependency == "store" and not isinstance(error, StoreError) else None
+        log.error(what, self._pause, dependency, error, exc_info=trace)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), self._pause)

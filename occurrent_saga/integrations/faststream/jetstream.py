@@ -18,18 +18,18 @@ from nats.js.api import DEFAULT_PREFIX
 from nats.js.errors import APIError
 
 from ...model.errors import SagaError
-from .feeding import GLANCE, PATIENCE
+from .feeding import BROKER_TIMEOUT, POLL_INTERVAL
 
-MOST_HEADERS = 65_535
+MAX_HEADER_BYTES = 65_535
 """The bytes of headers that a stream stores with one message."""
 LONGEST_SUBJECT = 3_900
-"""What leaves room for the rest of a protocol line, which may have 4,096 bytes by default."""
-SPARE = 1_024
+"""In bytes. It leaves room for the rest of a protocol line, which may have 4,096 by default."""
+RESERVED_BYTES = 1_024
 """Bytes kept free for the headers that the client and its middlewares add."""
 
-_MOST_BYTES = 16 * 2**20
-"""Of one pull. A server disconnects a client that has 64 MB waiting to be sent to it."""
-_SILENCE = 1
+_MAX_PULL_BYTES = 16 * 2**20
+"""The most bytes in one pull. A server disconnects a client that has 64 MB waiting for it."""
+_PULL_TIMEOUT = 1
 """Seconds after which a pull that the server has not ended counts as ended."""
 _NOTHING_MORE = ("404", "408")
 _OTHERS_ARE_WAITING = "Exceeded MaxWaiting"
@@ -47,7 +47,7 @@ class JetStream:
         domain = options.get("domain")
         self.prefix = f"$JS.{domain}.API" if domain else options.get("prefix", DEFAULT_PREFIX)
         self.client = client
-        self.context = client.jetstream(prefix=self.prefix, timeout=PATIENCE)
+        self.context = client.jetstream(prefix=self.prefix, timeout=BROKER_TIMEOUT)
 
     async def streams_of(self, subject: str) -> list[str]:
         """The names of all the streams that hold some of the subject."""
@@ -59,7 +59,9 @@ class JetStream:
         return dict((await self._ask(f"CONSUMER.INFO.{stream}.{consumer}"))["config"])
 
     async def _ask(self, subject: str, question: str = "") -> Any:
-        reply = await self.client.request(f"{self.prefix}.{subject}", question.encode(), PATIENCE)
+        reply = await self.client.request(
+            f"{self.prefix}.{subject}", question.encode(), BROKER_TIMEOUT
+        )
         answer = json.loads(reply.data)
         if "error" in answer:
             raise APIError.from_error(answer["error"])
@@ -82,16 +84,16 @@ class Puller:
     @classmethod
     async def open(cls, jetstream: JetStream, stream: str, consumer: str, batch: int) -> "Puller":
         settings = await jetstream.settings_of(stream, consumer)
-        wait = int(GLANCE * 1e9)
+        wait = int(POLL_INTERVAL * 1e9)
         request = {
             "batch": min(batch, settings.get("max_batch") or batch),
             "expires": min(wait, settings.get("max_expires") or wait),
             "no_wait": True,  # With `expires`, it waits for the first message only.
         }
         # Asking for fewer bytes than one message has would block the consumer at that message.
-        most_bytes = max(_MOST_BYTES, 2 * jetstream.client.max_payload)
-        if (settings.get("max_bytes") or most_bytes) >= most_bytes:
-            request["max_bytes"] = most_bytes
+        max_bytes = max(_MAX_PULL_BYTES, 2 * jetstream.client.max_payload)
+        if (settings.get("max_bytes") or max_bytes) >= max_bytes:
+            request["max_bytes"] = max_bytes
         inbox = await jetstream.client.subscribe(
             f"{jetstream.client.new_inbox()}.*", pending_msgs_limit=0, pending_bytes_limit=0
         )
@@ -110,7 +112,7 @@ class Puller:
         batch: list[Msg] = []
         while len(batch) < self._request["batch"]:
             try:
-                message = await self._inbox.next_msg(_SILENCE)
+                message = await self._inbox.next_msg(_PULL_TIMEOUT)
             except TimeoutError:
                 break
             if message.reply:  # Only what a stream delivers can be acknowledged.
@@ -122,7 +124,7 @@ class Puller:
         if not self._client.is_connected or self._client.stats["reconnects"] != self._reconnects:
             raise SagaError("The connection to NATS was lost, perhaps with messages on their way.")
         if not batch:  # The server may say so at once, and is not asked again in a tight loop.
-            await asyncio.sleep(asked + GLANCE - monotonic())
+            await asyncio.sleep(asked + POLL_INTERVAL - monotonic())
         return batch
 
 

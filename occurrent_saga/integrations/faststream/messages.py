@@ -1,4 +1,4 @@
-"""What is the same in every broker's incoming messages."""
+"""Reading events from an incoming message, whichever broker it came from."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ Types: TypeAlias = Mapping[str, type | None]
 V = TypeVar("V")
 
 _PREFIXES = ("ce-", "cloudevents_", "cloudevents:")
-"""Of the headers that hold a binary CloudEvent's attributes, in the bindings that brokers use."""
+"""The prefixes of the headers that hold a binary CloudEvent's attributes."""
 _TRANSPORT = (
     "nats-",
     "x-death",
@@ -50,7 +50,7 @@ class Incoming:
     body: bytes
     headers: Mapping[str, str]
     attributes: Mapping[str, str]
-    """Those of a binary CloudEvent, if it is one."""
+    """The CloudEvent attributes, if it is a CloudEvent in binary mode."""
     content_type: str | None
     id: str
     time: datetime | None
@@ -131,7 +131,7 @@ def _envelopes(
 
 
 def _own(headers: Mapping[str, str]) -> dict[str, str]:
-    """Without those that describe this delivery only, as commands inherit the rest."""
+    """The headers that commands should inherit: all but those about this one delivery."""
     return {
         name: value
         for name, value in headers.items()
@@ -148,7 +148,10 @@ def dead_letter_headers(message: Incoming, reason: str) -> dict[str, str]:
 def fitting(
     headers: Mapping[str, V], room: int, size: Callable[[Mapping[str, V]], int]
 ) -> dict[str, V | str]:
-    """As many of the headers as have room, the largest being left out. One more counts those."""
+    """Drop the largest headers until the rest fit in `room` bytes.
+
+    The header "dead-letter-omitted" then says how many were dropped.
+    """
     sizes = {name: size({name: value}) for name, value in headers.items()}
     kept: dict[str, V | str] = dict(headers)
     total = sum(sizes.values())

@@ -25,12 +25,12 @@ from nats.js.errors import APIError, NotFoundError
 
 from ...model.errors import SagaError, UnreadableError
 from ..cloudevents.reading import REPLACED, decoded
-from .feeding import GLANCE, Link, Progress
-from .jetstream import MOST_HEADERS, SPARE, JetStream, Puller, size_of
+from .feeding import POLL_INTERVAL, Progress, Session
+from .jetstream import MAX_HEADER_BYTES, RESERVED_BYTES, JetStream, Puller, size_of
 from .messages import Incoming, Types, attributes_in, dead_letter_headers, fitting
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-"""The client reads names that it refuses to write."""
+"""The header names that the client can write. It accepts others when reading."""
 _MAX_BYTES_REQUIRED = 10113
 """The server's error for a stream without `max_bytes`, in an account that demands it."""
 _CHECK_STREAMS_EVERY = 1
@@ -61,18 +61,18 @@ class NatsSource:
         return name
 
     @asynccontextmanager
-    async def link(self) -> AsyncIterator[Link]:
+    async def session(self) -> AsyncIterator[Session]:
         jetstream = JetStream(self.broker, await self.broker.connect())
         consumer = await self._consumer(jetstream)
         puller = await Puller.open(jetstream, consumer.stream_name, consumer.name, self.batch)
         try:
-            yield _Link(jetstream, puller, consumer, self.subject)
+            yield _Session(jetstream, puller, consumer, self.subject)
         finally:
             with suppress(NatsError):
                 await puller.close()
 
     async def _consumer(self, jetstream: JetStream) -> ConsumerInfo:
-        """It is made if need be, and refused if it could lose messages."""
+        """The durable consumer, created if it is missing. Raises if it could lose messages."""
         stream = await _only_stream(jetstream, self.subject)
         try:
             consumer: ConsumerInfo = await jetstream.context.consumer_info(stream, self.durable)
@@ -131,7 +131,7 @@ async def _only_stream(jetstream: JetStream, subject: str) -> str:
     return streams[0]
 
 
-class _Link:
+class _Session:
     def __init__(
         self, jetstream: JetStream, puller: Puller, start: ConsumerInfo, subject: str
     ) -> None:
@@ -146,11 +146,11 @@ class _Link:
 
     async def fetch(self) -> list[Incoming]:
         if monotonic() < self._wait_until:
-            await asyncio.sleep(GLANCE)
+            await asyncio.sleep(POLL_INTERVAL)
             return []
         return list(map(_incoming, await self._puller.pull()))
 
-    async def keep(self, batch: Sequence[Incoming]) -> None:
+    async def extend_lease(self, batch: Sequence[Incoming]) -> None:
         for message in batch:
             await message.raw.in_progress()
 
@@ -158,11 +158,11 @@ class _Link:
         for message in batch:
             await message.raw.ack()
 
-    async def bury(self, message: Incoming, reason: str) -> None:
+    async def dead_letter(self, message: Incoming, reason: str) -> None:
         place = await _dead_letters(self._jetstream.context, self._start)
         position = message.raw.metadata.sequence.stream
         time = message.raw.metadata.timestamp.isoformat()
-        limit = self._jetstream.client.max_payload - SPARE
+        limit = self._jetstream.client.max_payload - RESERVED_BYTES
         headers = {
             name: value
             for name, value in message.headers.items()
@@ -170,7 +170,7 @@ class _Link:
         }
         headers |= dead_letter_headers(message, reason)
         headers |= {"message_id": message.id, "dead-letter-time": time}
-        headers = fitting(headers, min(MOST_HEADERS - SPARE, limit // 2), size_of)
+        headers = fitting(headers, min(MAX_HEADER_BYTES - RESERVED_BYTES, limit // 2), size_of)
         # With the added headers, a message that was near the server's limit needs two parts.
         parts = range(0, len(message.body) or 1, limit - size_of(headers))
         for number, first in enumerate(parts, 1):
@@ -203,7 +203,10 @@ class _Link:
 
 
 async def _dead_letters(streams: JetStreamContext, consumer: ConsumerInfo) -> str:
-    """The name of their stream and subject. It is made if need be, as operators may delete it."""
+    """The name of the stream and subject for dead letters.
+
+    The stream is created whenever it is missing, as operators may delete it.
+    """
     name = f"{consumer.stream_name}-{consumer.name}-dead"
     try:
         await streams.stream_info(name)
@@ -214,7 +217,7 @@ async def _dead_letters(streams: JetStreamContext, consumer: ConsumerInfo) -> st
 
 
 async def _replicate(streams: JetStreamContext, name: str, *, like: str) -> None:
-    """A dead letter may be a message's only copy, so it needs the replicas that the message had."""
+    """Give dead letters as many replicas as their source, as each may be the only copy."""
     needed = (await streams.stream_info(like)).config.num_replicas or 1
     config = (await streams.stream_info(name)).config
     if (config.num_replicas or 1) < needed:
@@ -245,10 +248,10 @@ async def _add_dead_letters(streams: JetStreamContext, name: str, source: Stream
 
 def _incoming(message: Msg) -> Incoming:
     headers = message.headers or {}
-    about = message.metadata
+    metadata = message.metadata
     named = {name.lower(): value for name, value in headers.items()}
     # The time tells a message from one in the same position of an earlier stream of that name.
-    place = f"{about.stream}-{about.sequence.stream}-{about.timestamp:%Y%m%dT%H%M%S.%f}"
+    place = f"{metadata.stream}-{metadata.sequence.stream}-{metadata.timestamp:%Y%m%dT%H%M%S.%f}"
     id = named.get("nats-msg-id") or named.get("message_id") or place
     attributes: dict[str, str] = {}
     problem = None
@@ -264,7 +267,7 @@ def _incoming(message: Msg) -> Incoming:
         attributes=attributes,
         content_type=named.get("content-type"),
         id=place if REPLACED in id else id,  # Different binary ids may read as the same text.
-        time=about.timestamp,
+        time=metadata.timestamp,
         type=named.get("type"),
         correlation_id=named.get("correlation_id"),
         problem=problem,

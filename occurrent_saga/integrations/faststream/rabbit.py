@@ -23,11 +23,11 @@ from pamqp.commands import Basic
 from ...model.errors import SagaError
 from ..cloudevents.reading import as_text
 from . import amqp
-from .feeding import GLANCE, PATIENCE, Link, Progress
+from .feeding import BROKER_TIMEOUT, POLL_INTERVAL, Progress, Session
 from .messages import Incoming, Types, attributes_in, dead_letter_headers, fitting
 from .rabbit_queues import check_definition, check_existing, ensure, exists
 
-_STANDBY = 0.5
+_STANDBY_PAUSE = 0.5
 _PERSISTENT = 2
 _ROUTING_HEADERS = ("CC", "BCC")
 """The server sends a message to the routing keys in these as well."""
@@ -76,22 +76,22 @@ class RabbitSource:
         return queue
 
     @asynccontextmanager
-    async def link(self) -> AsyncIterator[Link]:
+    async def session(self) -> AsyncIterator[Session]:
         async with amqp.connected(self.broker) as connection:
             for name in (_redelivered(self._name), _lock(self._name)):
                 await ensure(connection, name)  # Operators may delete them.
             # One channel, so that the lock and all unacknowledged messages are given up together.
-            channel = await connection.channel(timeout=PATIENCE)
+            channel = await connection.channel(timeout=BROKER_TIMEOUT)
             try:
                 # The next batch arrives while one is being committed.
-                await channel.basic_qos(prefetch_count=2 * self.batch, timeout=PATIENCE)
-                yield _Link(connection, channel, self._name, self.batch)
+                await channel.basic_qos(prefetch_count=2 * self.batch, timeout=BROKER_TIMEOUT)
+                yield _Session(connection, channel, self._name, self.batch)
             finally:
                 with suppress(AMQPError, RuntimeError, TimeoutError):
-                    await asyncio.wait_for(channel.close(), PATIENCE)
+                    await asyncio.wait_for(channel.close(), BROKER_TIMEOUT)
 
 
-class _Link:
+class _Session:
     def __init__(
         self, connection: AbstractConnection, channel: AbstractChannel, queue: str, size: int
     ) -> None:
@@ -108,7 +108,7 @@ class _Link:
 
     async def fetch(self) -> list[Incoming]:
         if not self._has_lock and not await self._take_lock():
-            await asyncio.sleep(_STANDBY)
+            await asyncio.sleep(_STANDBY_PAUSE)
             return []
         if self._any_moved and (moved := await self._fetch_moved()):
             return moved
@@ -123,18 +123,20 @@ class _Link:
         # Quorum queues have no exclusive consumers, so the lock is on an empty classic queue.
         lock = _lock(self._queue)
         if not (await self._state_of(lock)).consumer_count:
-            await self._channel.basic_consume(lock, amqp.ignore, exclusive=True, timeout=PATIENCE)
+            await self._channel.basic_consume(
+                lock, amqp.ignore, exclusive=True, timeout=BROKER_TIMEOUT
+            )
             self._has_lock = True
         return self._has_lock
 
     async def _await_deliveries(self) -> None:
         if not self._consuming:
-            await self._channel.basic_consume(self._queue, self._receive, timeout=PATIENCE)
+            await self._channel.basic_consume(self._queue, self._receive, timeout=BROKER_TIMEOUT)
             self._consuming = True
         if not self._arrived:
             self._arrival.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(GLANCE):
+                async with asyncio.timeout(POLL_INTERVAL):
                     await self._arrival.wait()
 
     async def _receive(self, message: DeliveredMessage) -> None:
@@ -142,13 +144,19 @@ class _Link:
         self._arrival.set()
 
     async def _move_redelivered(self) -> None:
-        """All that arrived with them are moved too, which keeps their order."""
+        """Move redelivered messages to the queue that has no delivery limit.
+
+        The messages that arrived with them are moved too, which keeps their order.
+        """
         place = _redelivered(self._queue)
         while any(map(_nears_delivery_limit, self._arrived)):
             messages = list(map(_incoming, self._arrived))
             self._arrived.clear()
             await asyncio.gather(
-                *(self._copy(each, place, {_ORIGINAL_ROUTE: each.route}) for each in messages)
+                *(
+                    self._copy(message, place, {_ORIGINAL_ROUTE: message.route})
+                    for message in messages
+                )
             )
             await self._channel.basic_ack(messages[-1].raw.delivery_tag, multiple=True)
             await self._undelivered()
@@ -157,15 +165,17 @@ class _Link:
         batch: list[Incoming] = []
         self._any_moved = True
         while self._any_moved and len(batch) < self._size:
-            message = await self._channel.basic_get(_redelivered(self._queue), timeout=PATIENCE)
+            message = await self._channel.basic_get(
+                _redelivered(self._queue), timeout=BROKER_TIMEOUT
+            )
             if _was_moved(message):
                 batch.append(_incoming(message))
             else:
                 self._any_moved = False
         return batch
 
-    async def keep(self, batch: Sequence[Incoming]) -> None:
-        """They are ours for as long as the channel is open."""
+    async def extend_lease(self, batch: Sequence[Incoming]) -> None:
+        """Nothing to do: RabbitMQ does not redeliver while the channel is open."""
 
     async def acknowledge(self, batch: Sequence[Incoming]) -> None:
         if _was_moved(batch[0].raw):  # Messages that arrived before them may still be waiting.
@@ -175,13 +185,13 @@ class _Link:
             await self._channel.basic_ack(batch[-1].raw.delivery_tag, multiple=True)
         self._done += len(batch)
 
-    async def bury(self, message: Incoming, reason: str) -> None:
+    async def dead_letter(self, message: Incoming, reason: str) -> None:
         place = _dead_letters(self._queue)
         await ensure(self._connection, place)  # Operators may delete it.
         await self._copy(message, place, dead_letter_headers(message, reason))
 
     async def _copy(self, message: Incoming, queue: str, added: Mapping[str, str]) -> None:
-        """Returns once that queue, and no other, has the message."""
+        """Copy a message to one queue, and wait until the server confirms it."""
         original = message.raw.header.properties
         headers: dict[str, Any] = {
             name: amqp.writable(value)
@@ -201,7 +211,11 @@ class _Link:
             delivery_mode=_PERSISTENT,
         )
         await self._channel.basic_publish(
-            message.body, routing_key=queue, properties=properties, mandatory=True, timeout=PATIENCE
+            message.body,
+            routing_key=queue,
+            properties=properties,
+            mandatory=True,
+            timeout=BROKER_TIMEOUT,
         )
 
     async def progress(self) -> Progress | None:
@@ -217,12 +231,13 @@ class _Link:
         state = await self._state_of(self._queue)
         if self._consuming and not state.consumer_count:
             raise SagaError(f"RabbitMQ has stopped delivering from {self._queue!r}.")
-        # Deliveries that the count left out may follow its answer, but not a second one.
+        # Deliveries already under way may arrive after the first answer, but they arrive before the
+        # answer to a second request.
         await self._state_of(self._queue)
         return state.message_count or 0
 
     async def _state_of(self, queue: str) -> Any:
-        return await self._channel.queue_declare(queue, passive=True, timeout=PATIENCE)
+        return await self._channel.queue_declare(queue, passive=True, timeout=BROKER_TIMEOUT)
 
 
 def _dead_letters(queue: str) -> str:
@@ -238,13 +253,13 @@ def _lock(queue: str) -> str:
 
 
 def _nears_delivery_limit(message: DeliveredMessage) -> bool:
-    """Only a quorum queue counts deliveries."""
+    """Whether a quorum queue, the only kind that counts deliveries, has redelivered this."""
     counted = "x-delivery-count" in (message.header.properties.headers or {})
     return counted and bool(message.redelivered)
 
 
 def _was_moved(message: DeliveredMessage) -> bool:
-    """Moved messages are asked for one by one, and the others are delivered to a consumer."""
+    """Whether it is from the queue of redelivered messages, which alone is read by basic.get."""
     return isinstance(message.delivery, Basic.GetOk)
 
 

@@ -10,7 +10,7 @@ from faststream.rabbit import RabbitQueue
 
 from ...model.errors import SagaError
 from .amqp import ignore
-from .feeding import PATIENCE
+from .feeding import BROKER_TIMEOUT
 
 _STREAM = "is a stream, which does not keep track of what has been read"
 _TRANSIENT = "is not durable, so a restart of the server empties it"
@@ -18,9 +18,9 @@ _TEMPORARY = "is deleted when its reader stops"
 
 
 async def exists(connection: AbstractConnection, name: str) -> bool:
-    channel = await connection.channel(timeout=PATIENCE)  # The server closes it on any error.
+    channel = await connection.channel(timeout=BROKER_TIMEOUT)  # The server closes it on any error.
     try:
-        await channel.queue_declare(name, passive=True, timeout=PATIENCE)
+        await channel.queue_declare(name, passive=True, timeout=BROKER_TIMEOUT)
     except ChannelNotFoundEntity:
         return False
     await channel.close()
@@ -30,9 +30,9 @@ async def exists(connection: AbstractConnection, name: str) -> bool:
 async def ensure(connection: AbstractConnection, name: str) -> None:
     """Make a durable classic queue, unless one of any type has that name."""
     if not await exists(connection, name):
-        channel = await connection.channel(timeout=PATIENCE)
+        channel = await connection.channel(timeout=BROKER_TIMEOUT)
         await channel.queue_declare(
-            name, durable=True, arguments={"x-queue-type": "classic"}, timeout=PATIENCE
+            name, durable=True, arguments={"x-queue-type": "classic"}, timeout=BROKER_TIMEOUT
         )
         await channel.close()
 
@@ -67,9 +67,9 @@ async def check_existing(connection: AbstractConnection, name: str) -> None:
 
 
 async def _refusal_to_declare(connection: AbstractConnection, name: str) -> str:
-    channel = await connection.channel(timeout=PATIENCE)
+    channel = await connection.channel(timeout=BROKER_TIMEOUT)
     try:
-        await channel.queue_declare(name, durable=True, timeout=PATIENCE)
+        await channel.queue_declare(name, durable=True, timeout=BROKER_TIMEOUT)
     except (ChannelPreconditionFailed, ChannelAccessRefused) as error:
         return str(error)
     await channel.close()
@@ -77,11 +77,14 @@ async def _refusal_to_declare(connection: AbstractConnection, name: str) -> str:
 
 
 async def _refusal_to_read_as_stream(connection: AbstractConnection, name: str) -> str:
-    """A stream objects that there is no prefetch count. Other queues object to the offset."""
-    channel = await connection.channel(timeout=PATIENCE)
+    """The server's error on reading a queue as a stream, which reveals its type.
+
+    A stream complains of the missing prefetch count, and any other queue of the offset.
+    """
+    channel = await connection.channel(timeout=BROKER_TIMEOUT)
     try:
         await channel.basic_consume(
-            name, ignore, arguments={"x-stream-offset": "next"}, timeout=PATIENCE
+            name, ignore, arguments={"x-stream-offset": "next"}, timeout=BROKER_TIMEOUT
         )
     except ChannelPreconditionFailed as error:
         return str(error)

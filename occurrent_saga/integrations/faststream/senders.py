@@ -23,7 +23,7 @@ from ...model.storage import Codec
 from ..cloudevents.attributes import TRACING
 from ..cloudevents.writing import to_cloudevent
 from . import amqp, jetstream
-from .feeding import PATIENCE
+from .feeding import BROKER_TIMEOUT
 
 Route: TypeAlias = str | Callable[[Any, Context], str]
 Sender: TypeAlias = Callable[[Any, Context], Awaitable[object]]
@@ -63,9 +63,11 @@ def nats_sender(
             "message_id": context.idempotency_key,
             "correlation_id": context.correlation_id,
         }
-        header_size = jetstream.size_of(headers) + jetstream.SPARE
-        if header_size > jetstream.MOST_HEADERS:
-            return Failure(f"Its headers take more than NATS's {jetstream.MOST_HEADERS:,} bytes.")
+        header_size = jetstream.size_of(headers) + jetstream.RESERVED_BYTES
+        if header_size > jetstream.MAX_HEADER_BYTES:
+            return Failure(
+                f"Its headers take more than NATS's {jetstream.MAX_HEADER_BYTES:,} bytes."
+            )
         limit = broker.connection.max_payload if broker.connection else None
         if isinstance(limit, int) and header_size + len(message.body) > limit:
             return Failure(f"With its headers, it is past the server's max_payload of {limit:,}.")
@@ -75,14 +77,17 @@ def nats_sender(
             headers=headers,
             correlation_id=context.correlation_id,
             stream=stream,
-            timeout=PATIENCE,
+            timeout=BROKER_TIMEOUT,
         )
 
     return send
 
 
 def _deduplication_id(event: CloudEvent, subject: str, context: Context) -> str:
-    """A stream keeps one message for each of these, and different commands may share a key."""
+    """The Nats-Msg-Id, by which a stream drops duplicates.
+
+    Different commands may share a `request_id`, so with one the id also covers the content.
+    """
     if context.idempotency_key == context.command_id:
         return context.command_id
     return digest(context.idempotency_key, subject, event.get_type(), repr(event.get_data()))
@@ -124,7 +129,7 @@ def rabbit_sender(
                 correlation_id=amqp.shortened(context.correlation_id),
                 persist=True,
                 mandatory=True,
-                timeout=PATIENCE,
+                timeout=BROKER_TIMEOUT,
             )
         if not isinstance(answer, Basic.Ack):  # By default, FastStream does not raise for these.
             raise SagaError(

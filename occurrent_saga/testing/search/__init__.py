@@ -1,4 +1,4 @@
-"""Making up runs of a saga, to find the one that breaks it."""
+"""Generating runs of a saga, to find one that breaks it."""
 
 from ...model.extras import needs_extra
 

@@ -1,7 +1,8 @@
-"""Searching a saga's runs for a fault.
+"""Searching a saga's runs for a fault, guided by coverage.
 
-Each run that gets somewhere new is kept. Later runs go on from the kept ones, so a fault that lies
-deep costs little more than one near the start.
+A state is summarised by its features, such as its step and its armed timers. The shortest script
+that reaches each feature is kept, and later runs continue from those scripts. So a deep fault costs
+little more to find than one near the start.
 """
 
 from collections import Counter
@@ -15,18 +16,18 @@ from ...model.effects import Transition
 from ...model.outline import BranchOutline
 from ...model.saga import Saga
 from ...model.storage import Codec
-from ..checks import Invariant, audited, check
+from ..checks import Invariant, check, with_checks
 from ..script import Fault, Impossible
-from ..simulation import Applied, Engine
+from ..simulation import Applied, PreparedSaga
 from ..values import source
-from .dice import Dice, Sampler
+from .choices import ChoiceSource, Sampler
+from .input_model import InputModel, Replies, Strategies, is_named
 from .report import failure
 from .shrinking import shrink
 from .walk import Walk
-from .world import Replies, Strategies, World, is_named
 
 _SHRINKING_INPUTS = 30_000
-_AIMS = 30
+_AIMS_PER_STEP = 30
 
 
 @frozen(kw_only=True)
@@ -46,72 +47,86 @@ class Coverage:
             f"No fault in {self.runs:,} runs. Steps reached: {len(self.reached_steps)}. "
             f"Branches reached: {len(self.reached_branches)}.",
             *(f"Missed step: {step}" for step in self.missed_steps),
-            *(f"Missed branch: {it.step or 'any step'}: {it.label}" for it in self.missed_branches),
+            *(
+                f"Missed branch: {branch.step or 'any step'}: {branch.label}"
+                for branch in self.missed_branches
+            ),
             *(f"Can wait forever: {step}" for step in self.waits_forever),
         ]
         return "\n".join(lines)
 
 
 class _Search:
-    def __init__(self, world: World, invariants: list[Invariant], dice: Dice) -> None:
-        self._world, self._invariants, self._dice = world, invariants, dice
-        self._engine = Engine(audited(world.saga), world.engine.codec)
-        self._kept: dict[Hashable, list[Any]] = {}
-        """The shortest script to each mark."""
+    def __init__(
+        self, model: InputModel, invariants: list[Invariant], choices: ChoiceSource
+    ) -> None:
+        self._model = model
+        self._invariants = invariants
+        self._choices = choices
+        self._prepared = PreparedSaga(with_checks(model.saga), model.prepared.codec)
+        self._scripts: dict[Hashable, list[Any]] = {}
+        """The shortest script that reaches each feature."""
         self._untried: list[Hashable] = []
-        self._places: dict[Hashable, list[Hashable]] = {}
-        """The marks in groups, so that one place with many does not crowd out the others."""
+        self._groups: dict[Hashable, list[Hashable]] = {}
+        """The features in groups, so that a step with many does not crowd out the others."""
         self._guarded: dict[str | None, list[BranchOutline]] = {
             step.name: [it for it in step.branches if it.guarded]
-            for step in world.saga.outline.steps
+            for step in model.saga.outline.steps
         }
         self._aims = Counter[str | None]()
         self._met: set[Hashable] = set()
         self._probes: dict[Hashable, int] = {}
-        """How often each mark of a core saga's states was probed from."""
+        """For a core saga, how often a probe has started from each feature."""
         self._steps: set[str | None] = set()
         self._branches: set[BranchOutline | None] = set()
-        self._timeless: dict[str, None] = {}
+        self._without_timer: dict[str, None] = {}
         self.budget = _SHRINKING_INPUTS
         """How many more inputs may be applied in shrinking."""
         self.script: list[Any] = []
-        """That of the latest run, with the move that it failed on."""
+        """The script of the latest run, with the move that it failed on."""
 
     def run(self, max_moves: int) -> None:
-        """Raises `Fault` if it finds one."""
-        dice, walk = self._dice, Walk(self._world, self._engine)
-        self.script, moves = walk.script, dice.among([12, 12, 12, max_moves])
-        if self._probes and not dice.below(10):
+        """Generate and check one run. Raises `Fault` if it breaks a rule."""
+        choices = self._choices
+        walk = Walk(self._model, self._prepared)
+        self.script = walk.script
+        moves = choices.among([12, 12, 12, max_moves])
+        if self._probes and not choices.below(10):
             return self._probe(walk, max_moves)
-        if self._kept and dice.below(4):
-            if self._untried and dice.below(2):
-                mark = self._untried.pop()
+        if self._scripts and choices.below(4):
+            if self._untried and choices.below(2):
+                feature = self._untried.pop()
             else:
-                mark = dice.among(dice.among(list(self._places.values())))
-            self._resume(walk, mark, max_moves)
-            moves = 1 + dice.below(8)
-        steering = dice.below(4)
+                feature = choices.among(choices.among(list(self._groups.values())))
+            self._resume(walk, feature, max_moves)
+            moves = 1 + choices.below(8)
+        steering = choices.below(4)
         for _ in range(min(moves, max_moves - len(walk.script))):
             if (move := self._aimed(walk)) is None:
-                move = walk.choose(dice, dice.below(4) < steering)
+                move = walk.choose(choices, choices.below(4) < steering)
             if move is None:
                 break
             self._extend(walk, move)
 
     def _probe(self, walk: Walk, max_moves: int) -> None:
-        """A core saga's guards are not in its outline, so try hard for any state not yet met."""
+        """Search for events that lead a core saga to new states.
+
+        Its outline lists no guards to aim at, so any state with a new feature is the target.
+        """
 
         def is_new(transition: Transition) -> bool:
-            return not self._met.issuperset(walk.marks_of(transition.state))
+            return not self._met.issuperset(walk.features_of(transition.state))
 
-        mark = min(reversed(self._probes), key=self._probes.__getitem__)
-        self._probes[mark] += 1
-        self._resume(walk, mark, max_moves)
-        while len(walk.script) < max_moves and (move := walk.aim(self._dice, is_new)) is not None:
+        feature = min(reversed(self._probes), key=self._probes.__getitem__)
+        self._probes[feature] += 1
+        self._resume(walk, feature, max_moves)
+        while (
+            len(walk.script) < max_moves and (move := walk.aim(self._choices, is_new)) is not None
+        ):
             self._extend(walk, move)
 
-    def _resume(self, walk: Walk, mark: Hashable, max_moves: int) -> None:
-        for move in self._kept[mark][: max_moves - 1]:
+    def _resume(self, walk: Walk, feature: Hashable, max_moves: int) -> None:
+        for move in self._scripts[feature][: max_moves - 1]:
             walk.take(move)
 
     def _extend(self, walk: Walk, move: object) -> None:
@@ -119,12 +134,16 @@ class _Search:
 
     def _aimed(self, walk: Walk) -> Any:
         """An event that takes a guarded branch which no run has taken yet, or None."""
-        missed = [it for it in self._guarded.get(walk.step, ()) if it not in self._branches]
-        if not missed or self._aims[walk.step] >= _AIMS:
+        missed = [
+            branch for branch in self._guarded.get(walk.step, ()) if branch not in self._branches
+        ]
+        if not missed or self._aims[walk.step] >= _AIMS_PER_STEP:
             return None
         self._aims[walk.step] += 1
-        branch = self._dice.among(missed)
-        return walk.aim(self._dice, lambda transition: transition.branch == branch, branch.events)
+        branch = self._choices.among(missed)
+        return walk.aim(
+            self._choices, lambda transition: transition.branch == branch, branch.events
+        )
 
     def _checked(self, walk: Walk, move: object) -> list[Applied]:
         applied = walk.take(move)
@@ -135,43 +154,50 @@ class _Search:
         return applied
 
     def _note(self, walk: Walk, applied: list[Applied]) -> None:
-        saga = self._world.saga
+        saga = self._model.saga
         if not applied:
             return
-        for each in applied:
-            self._steps.add(saga.step_of(each.transition.state))
-            self._branches.add(each.transition.branch)
-            if each is walk.applied[0] or saga.routing.per_event:
+        for result in applied:
+            self._steps.add(saga.step_of(result.transition.state))
+            self._branches.add(result.transition.branch)
+            if result is walk.applied[0] or saga.routing.per_event:
                 starts = saga.outline.starts
-                self._branches.update(it for it in starts if is_named(type(each.input), it.events))
-        self._met.update(walk.marks)
+                self._branches.update(
+                    start for start in starts if is_named(type(result.input), start.events)
+                )
+        self._met.update(walk.features)
         if walk.completed and not saga.routing.per_event:
             return
-        for mark in walk.marks if saga.outline.kind == "core" else ():
-            self._probes.setdefault(mark, 0)
+        for feature in walk.features if saga.outline.kind == "core" else ():
+            self._probes.setdefault(feature, 0)
         timers = tuple(walk.timers)
         if not (timers or walk.completed or saga.outline.kind == "transaction"):
-            self._timeless[walk.step or _kind_of(walk.state)] = None
+            self._without_timer[walk.step or _kind_of(walk.state)] = None
         inputs = Counter(type(each.input) for each in walk.applied)
-        issued = Counter(type(it) for each in walk.applied for it in each.transition.commands)
-        place, branch = (walk.step, type(walk.state)), applied[-1].transition.branch
-        history: list[Hashable] = [(place, each) for each in (timers, frozenset(issued), branch)]
-        self._keep(walk, walk.marks[0], [*walk.marks, *history])
+        issued = Counter(
+            type(command) for result in walk.applied for command in result.transition.commands
+        )
+        place = (walk.step, type(walk.state))
+        branch = applied[-1].transition.branch
+        history: list[Hashable] = [
+            (place, detail) for detail in (timers, frozenset(issued), branch)
+        ]
+        self._keep(walk, walk.features[0], [*walk.features, *history])
         self._keep(walk, "counts", [(cls, min(n, 8)) for cls, n in (inputs + issued).items()])
 
-    def _keep(self, walk: Walk, place: Hashable, marks: list[Hashable]) -> None:
-        for mark in marks:
-            if mark not in self._kept:
-                self._untried.append(mark)
-                self._places.setdefault(place, []).append(mark)
-            elif len(self._kept[mark]) <= len(walk.script):
+    def _keep(self, walk: Walk, place: Hashable, features: list[Hashable]) -> None:
+        for feature in features:
+            if feature not in self._scripts:
+                self._untried.append(feature)
+                self._groups.setdefault(place, []).append(feature)
+            elif len(self._scripts[feature]) <= len(walk.script):
                 continue
-            self._kept[mark] = list(walk.script)
+            self._scripts[feature] = list(walk.script)
 
     def shrunk(self, fault: Fault) -> tuple[list[Any], Fault]:
-        def shows(script: list[Any]) -> list[Any] | None:
+        def reproduce(script: list[Any]) -> list[Any] | None:
             nonlocal fault
-            walk = Walk(self._world, self._engine)
+            walk = Walk(self._model, self._prepared)
             for count, move in enumerate(script if self.budget > 0 else (), 1):
                 before = len(walk.applied)
                 try:
@@ -189,10 +215,11 @@ class _Search:
                     break
             return None
 
-        return shrink(self._world, self.script, shows), fault
+        return shrink(self._model, self.script, reproduce), fault
 
     def coverage(self, runs: int) -> Coverage:
-        outline, branches = self._world.saga.outline, self._world.branches
+        outline = self._model.saga.outline
+        branches = self._model.branches
         steps = [step.name for step in outline.steps]
         if not self._branches:
             raise ValueError(
@@ -206,7 +233,7 @@ class _Search:
             reached_branches=tuple(it for it in branches if it in self._branches),
             missed_branches=tuple(it for it in branches if it not in self._branches),
             waits_forever=tuple(
-                it for it in steps or sorted(self._timeless) if it in self._timeless
+                step for step in steps or sorted(self._without_timer) if step in self._without_timer
             ),
         )
 
@@ -239,16 +266,20 @@ def explore(
     if runs < 1 or max_moves < 1:
         raise ValueError("runs and max_moves must be 1 or more.")
     sampler = Sampler(seed)
-    search = _Search(World(saga, strategies, replies, codec, sampler), invariants, sampler.dice)
-    found, left = None, runs
+    search = _Search(
+        InputModel(saga, strategies, replies, codec, sampler), invariants, sampler.choices
+    )
+    found = None
+    left = runs
     while left and max_moves:
         left -= 1
         try:
             search.run(max_moves)
         except Fault as fault:
             found = search.shrunk(fault)
-            # Leaving out moves cannot find a shorter way round, so look for one.
-            max_moves, left = len(found[0]) - 1, min(runs, 40 * len(found[0]))
+            # Shrinking only removes moves, so also search for a different, shorter run.
+            max_moves = len(found[0]) - 1
+            left = min(runs, 40 * len(found[0]))
             if search.budget <= 0:
                 break
     if found:

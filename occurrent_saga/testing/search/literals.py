@@ -17,15 +17,16 @@ from ..values import fields
 _KINDS = (str, int, float, Decimal, timedelta)
 _CONTAINERS = (list, tuple, set, frozenset, dict, slice)
 _INLINE_LOADS = ("LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
-_MOST_OBJECTS = 50_000
+_MAX_OBJECTS = 50_000
 
 
 def literals(saga: Saga) -> list[Any]:
-    """Those of the user's functions, and of the variables and helpers that these name."""
-    found, met = set(), dict[tuple[int, str], object]()
+    """The constants in a saga's functions, and in the variables and helpers that they refer to."""
+    found = set()
+    met = dict[tuple[int, str], object]()
     queue: deque[tuple[Any, str]] = deque([(saga, "")])
     queue += [(cls, _package(cls)) for cls in saga.events]
-    while queue and len(met) < _MOST_OBJECTS:
+    while queue and len(met) < _MAX_OBJECTS:
         value, package = queue.popleft()
         if type(value) in _KINDS:
             if package and value == value:
@@ -33,11 +34,14 @@ def literals(saga: Saga) -> list[Any]:
         elif (id(value), package) not in met:
             met[id(value), package] = value
             queue += _parts(value, package)
-    return sorted(found, key=lambda each: (len(str(each)), repr(each)))
+    return sorted(found, key=lambda literal: (len(str(literal)), repr(literal)))
 
 
 def _parts(value: Any, package: str) -> Iterator[tuple[Any, str]]:
-    """`package` is that of the user's code through which the value was reached, or ""."""
+    """The objects that a value refers to, each with its `package`.
+
+    That is the user's package through which the value was reached, or "" inside this library.
+    """
     parts: list[Any] = []
     if isinstance(value, FunctionType):
         home = _package(value)
@@ -51,11 +55,14 @@ def _parts(value: Any, package: str) -> Iterator[tuple[Any, str]]:
                 parts += [*_constants(code), *map(value.__globals__.get, code.co_names)]
     elif isinstance(value, type):
         if _package(value) == package != _package(Saga) and not issubclass(value, Enum):
-            parts = [it for name, it in vars(value).items() if not name.startswith("_")]
+            parts = [
+                attribute for name, attribute in vars(value).items() if not name.startswith("_")
+            ]
     elif isinstance(value, dict):
         parts = [*value, *value.values(), getattr(value, "registered", None)]
     elif isinstance(value, MethodType) and _package(value) != _package(Saga):
-        package, parts = package or _package(value), [value.__func__, value.__self__]
+        package = package or _package(value)
+        parts = [value.__func__, value.__self__]
     elif isinstance(value, (*_CONTAINERS, partial, MethodType, property, staticmethod)):
         parts = gc.get_referents(value)
     elif _package(type(value)) == _package(Saga):
@@ -73,7 +80,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def _constants(code: CodeType) -> Iterator[Any]:
-    """From Python 3.14, the commonest are part of an instruction, and not in `co_consts`."""
+    """A code object's constants. From Python 3.14, some are in instructions, not `co_consts`."""
     yield from code.co_consts
     for instruction in dis.get_instructions(code):
         if instruction.opname in _INLINE_LOADS:

@@ -1,4 +1,4 @@
-"""A fault, as the code of a test that shows it."""
+"""Reporting a fault, with the code of a scenario that reproduces it."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -34,5 +34,5 @@ def _variable(value: object, default: str) -> str:
     for frame, _ in walk_stack(currentframe()):
         if not frame.f_globals.get("__name__", "").startswith(("occurrent_saga.", "hypothesis")):
             names = [*frame.f_globals.items(), *frame.f_locals.items()]
-            return next((n for n, it in names if it is value and n.isidentifier()), default)
+            return next((n for n, held in names if held is value and n.isidentifier()), default)
     return default

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from ...model.saga import Saga
 from ...model.storage import Codec
 from ..script import Fault, Trace
-from .dice import Dice, Sampler, plain
+from .choices import ChoiceSource, Sampler, simplest_after
+from .input_model import InputModel, Replies, Strategies
 from .report import failure
 from .walk import Walk
-from .world import Replies, Strategies, World
 
 _SEEDS = st.integers(0, 2**32)
 
@@ -34,14 +34,19 @@ def traces(
     """
     if max_moves < 1:
         raise ValueError("max_moves must be 1 or more.")
-    world = World(saga, strategies, replies, codec, Sampler(0))
+    model = InputModel(saga, strategies, replies, codec, Sampler(0))
 
     @st.composite
     def run(draw: st.DrawFn) -> Trace:
-        walk, steering = Walk(world, world.engine), draw(st.sampled_from([0, 4, 6, 7, 8, 8]))
+        walk = Walk(model, model.prepared)
+        steering = draw(st.sampled_from([0, 4, 6, 7, 8, 8]))
         while len(walk.script) < max_moves and ((seed := draw(_SEEDS)) % 20 or not walk.script):
-            dice = plain(seed - 1, draw) if seed < 20 else Dice(Random(seed).randrange, draw)
-            if (move := walk.choose(dice, Random(~seed).randrange(8) < steering)) is None:
+            choices = (
+                simplest_after(seed - 1, draw)
+                if seed < 20
+                else ChoiceSource(Random(seed).randrange, draw)
+            )
+            if (move := walk.choose(choices, Random(~seed).randrange(8) < steering)) is None:
                 break
             try:
                 walk.take(move)

@@ -1,4 +1,4 @@
-"""One made-up run: what can happen next, and which of that leads somewhere new."""
+"""One generated run: choosing each next move, with a preference for reaching new states."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
@@ -27,107 +27,122 @@ from ...model.inputs import (
     Timeout,
 )
 from ..checks import detached
-from ..script import Fault, Impossible, Play
-from ..simulation import Applied, Engine
+from ..script import Fault, Impossible, Playback
+from ..simulation import Applied, PreparedSaga
 from ..values import fields
-from .dice import Dice
-from .maker import USUAL, Memory
-from .world import World, event_of, is_named
+from .choices import ChoiceSource
+from .generator import COMMON_VALUES, SeenValues
+from .input_model import InputModel, event_of, is_named
 
-Option: TypeAlias = Callable[[Dice], Any]
-"""Makes a move, or gives None if it could not."""
+Option: TypeAlias = Callable[[ChoiceSource], Any]
+"""Generates a move, or gives None if it could not."""
 
-_HIGHEST_COUNT = 30
-_SHOTS = 100
+_MAX_COUNT = 30
+_TRIES_PER_AIM = 100
 
 
-class Walk(Play):
-    def __init__(self, world: World, engine: Engine) -> None:
-        super().__init__(engine)
-        self._world, self._memory = world, Memory()
-        self._open: list[Any] = []
+class Walk(Playback):
+    def __init__(self, model: InputModel, prepared: PreparedSaga) -> None:
+        super().__init__(prepared)
+        self._model = model
+        self._seen = SeenValues()
+        self._unanswered: list[Any] = []
         """The commands that are not answered yet."""
         self._events: list[Any] = []
-        self.marks: list[Hashable] = []
-        """Those of the present state. The first is the coarsest."""
+        self.features: list[Hashable] = []
+        """The features of the present state. The first is the coarsest."""
         self._visited: set[Hashable] = set()
 
     def take(self, move: object) -> list[Applied]:
-        """As in any play, but only a move that this world allows."""
-        event, answers = event_of(move), self._world.answers
+        """Apply a move. Raises `Impossible` for a reply that answers no command."""
+        event = event_of(move)
+        answers = self._model.answers
         if isinstance(event, self.saga.events) and not isinstance(event, Signal):
             if type(event) in answers and self.saga_id and move not in self._events:
-                self._close([it for it in self._open if type(event) in self._answers(it)])
+                self._close(
+                    [
+                        command
+                        for command in self._unanswered
+                        if type(event) in self._answers(command)
+                    ]
+                )
             self._events.append(move)
         elif isinstance(move, CommandFailed):
-            self._close([it for it in self._open if it == move.command])
+            self._close([it for it in self._unanswered if it == move.command])
         try:
             applied = super().take(move)
         except SagaError as error:  # An entity that a runner would refuse.
             raise Fault(type(error), str(error)) from error
-        self._memory.now = self.simulation.now
-        for each in applied:
-            self._open += each.transition.commands
-            for record in (each.input, *each.transition.commands):
-                self._memory.note(record)
-        self.marks = self.marks_of(self.state)
-        self._visited.update(self.marks)
+        self._seen.now = self.simulation.now
+        for result in applied:
+            self._unanswered += result.transition.commands
+            for record in (result.input, *result.transition.commands):
+                self._seen.note(record)
+        self.features = self.features_of(self.state)
+        self._visited.update(self.features)
         return applied
 
     def _close(self, commands: list[Any]) -> None:
         if not commands:
             raise Impossible("That answers no command.")
-        self._open.remove(commands[0])
+        self._unanswered.remove(commands[0])
 
     def _answers(self, command: object) -> list[type]:
-        return self._world.replies[type(command)] or []
+        return self._model.replies[type(command)] or []
 
-    def choose(self, dice: Dice, steer: bool) -> Any:
+    def choose(self, choices: ChoiceSource, steer: bool) -> Any:
         """The next move, or None if nothing more can happen."""
         onward, others = self._options()
         if steer and self.saga_id and onward:
-            first = dice.below(len(onward))
+            first = choices.below(len(onward))
             for turn in range(max(10, 2 * len(onward))):
-                move = onward[(first + turn) % len(onward)](dice)
+                move = onward[(first + turn) % len(onward)](choices)
                 if move is not None and self._leads_on(move):
                     return move
         options = [*onward, *onward, *others]
         for _ in range(3 if options else 0):
-            if (move := dice.among(options)(dice)) is not None:
+            if (move := choices.among(options)(choices)) is not None:
                 return move
         return None
 
     def aim(
-        self, dice: Dice, wanted: Callable[[Transition], bool], names: tuple[str, ...] = ("object",)
+        self,
+        choices: ChoiceSource,
+        wanted: Callable[[Transition], bool],
+        names: tuple[str, ...] = ("object",),
     ) -> Any:
         """An event of these types that gives a wanted transition, if one turns up in many tries."""
-        options = [self._event(*it) for it in self._possible() if is_named(it[0], names)]
+        options = [
+            self._event(*possible) for possible in self._possible() if is_named(possible[0], names)
+        ]
         if options and self.saga_id and not self.completed and not self._is_overdue():
-            for _ in range(_SHOTS):
-                move = dice.among(options)(dice)
+            for _ in range(_TRIES_PER_AIM):
+                move = choices.among(options)(choices)
                 if (transition := self._dry_run(move)) and wanted(transition):
                     return move
         return None
 
     def _possible(self) -> list[tuple[type, Any]]:
         """The types of event that can come now, each with the command that it would answer."""
-        world = self._world
+        model = self._model
         free = (
             []
             if self.saga.routing.per_event
-            else [it for it in world.events if it not in world.answers]
+            else [it for it in model.events if it not in model.answers]
         )
-        answers = [(cls, command) for command in self._open for cls in self._answers(command)]
+        answers = [(cls, command) for command in self._unanswered for cls in self._answers(command)]
         return [*((cls, None) for cls in free), *answers]
 
     def _is_overdue(self) -> bool:
         return any(due <= self.simulation.now for due in self.timers.values())
 
     def _options(self) -> tuple[list[Option], list[Option]]:
-        """The moves that the instance waits for, and the others that can befall it."""
-        world, saga, timers = self._world, self.saga, self.timers
+        """Generators of the moves that the instance waits for, and of the other possible ones."""
+        model = self._model
+        saga = self.saga
+        timers = self.timers
         if not self.saga_id:
-            starts = [cls for cls in world.starts if cls not in world.answers] or world.starts
+            starts = [cls for cls in model.starts if cls not in model.answers] or model.starts
             begin: list[Option] = [self._begun] * (Begun in saga.starts)
             return [*begin, *(self._event(cls, None) for cls in starts)], []
         possible = self._possible()
@@ -147,48 +162,53 @@ class Walk(Play):
             successes: list[Option] = [partial(self._success, Success)] * len(saga.outline.steps)
             return [*successes, *failures], cancel
 
-        awaited = world.awaited.get(self.step or "", world.events)
+        awaited = model.awaited.get(self.step or "", model.events)
         onward = [self._event(cls, command) for cls, command in possible if cls in awaited]
         onward += _just(*(Timeout(self.saga_id, name) for name in list(timers)[:1]))
         others = [self._wait, *cancel]
         if self._events:
-            others += [*_just(self._events[-1]), lambda dice: dice.among(self._events)]
-        if stray := [self._event(cls, command) for cls, command in possible if cls not in awaited]:
-            others += [lambda dice: dice.among(stray)(dice)] * 2
-        if self._open and CommandFailed in saga.events:
+            others += [*_just(self._events[-1]), lambda choices: choices.among(self._events)]
+        if unawaited := [
+            self._event(cls, command) for cls, command in possible if cls not in awaited
+        ]:
+            others += [lambda choices: choices.among(unawaited)(choices)] * 2
+        if self._unanswered and CommandFailed in saga.events:
             others += [self._failure] * 2
         return onward, others
 
     def _event(self, cls: type, command: object) -> Option:
-        return lambda dice: self._world.event(cls, dice, self._memory, command)
+        return lambda choices: self._model.event(cls, choices, self._seen, command)
 
-    def _begun(self, dice: Dice) -> Any:
-        entity = self._world.entity(self._world.first_entity(), dice, self._memory)
+    def _begun(self, choices: ChoiceSource) -> Any:
+        entity = self._model.entity(self._model.first_entity(), choices, self._seen)
         return entity if entity is None or isinstance(entity, Begun) else Begun("run-1", entity)
 
-    def _success(self, outcome: Callable[[Any], object], dice: Dice) -> Any:
-        """That of a transaction's present call, with the entity that its step may give."""
-        world, run = self._world, self.state
+    def _success(self, outcome: Callable[[Any], object], choices: ChoiceSource) -> Any:
+        """A successful outcome of a transaction's present call, with an entity that it may give."""
+        model = self._model
+        run = self.state
         if run.direction is Direction.UNDO:
             return outcome(None)
-        form = world.entities[1 + list(world.awaited).index(run.step)]
+        form = model.entities[1 + list(model.awaited).index(run.step)]
         if form is Any:
-            if not dice.below(2) or Begun in world.strategies or not fields(run.entity):
+            if not choices.below(2) or Begun in model.strategies or not fields(run.entity):
                 return outcome(run.entity)
             form = type(run.entity)
-        entity = world.entity(form, dice, self._memory)
+        entity = model.entity(form, choices, self._seen)
         return None if entity is None else outcome(entity)
 
-    def _failure(self, dice: Dice) -> CommandFailed:
-        return CommandFailed(dice.among(self._open), "failed", certain=not dice.below(2))
+    def _failure(self, choices: ChoiceSource) -> CommandFailed:
+        return CommandFailed(
+            choices.among(self._unanswered), "failed", certain=not choices.below(2)
+        )
 
-    def _wait(self, dice: Dice) -> Any:
-        """Less time than it takes for the next timer to fire."""
+    def _wait(self, choices: ChoiceSource) -> Any:
+        """A duration to let pass, shorter than the time to the next timer."""
         if not (timers := self.timers):
-            notable = self._world.maker.notable[timedelta]
-            return dice.among([*filter(None, USUAL[timedelta]), *notable])
+            constants = self._model.generator.constants[timedelta]
+            return choices.among([*filter(None, COMMON_VALUES[timedelta]), *constants])
         left = min(timers.values()) - self.simulation.now
-        return dice.among([left / 2, max(left / 2, left - timedelta(seconds=1))])
+        return choices.among([left / 2, max(left / 2, left - timedelta(seconds=1))])
 
     def _leads_on(self, move: object) -> bool:
         """Whether a move gives a state that is new to this run, and not its last."""
@@ -196,45 +216,50 @@ class Walk(Play):
             return True
         state = transition.state
         return not self.saga.is_terminal(state) and not self._visited.issuperset(
-            self.marks_of(state)
+            self.features_of(state)
         )
 
     def _dry_run(self, move: object) -> Transition | None:
-        """With no reaction called. None if it is no plain input, or if the saga raises."""
-        saga, input = self._world.saga, event_of(move)
+        """The transition that a move would give, without calling any reaction.
+
+        None if the move is not an event or a timeout, or if the saga raises.
+        """
+        saga = self._model.saga
+        input = event_of(move)
         if isinstance(input, (Timeout, *saga.events)):
             with suppress(Exception):
-                state, metadata = detached(saga, self.state), Metadata(time=self.simulation.now)
+                state = detached(saga, self.state)
+                metadata = Metadata(time=self.simulation.now)
                 transition = saga.on_input(state, deepcopy(input), metadata, False)
                 saga.is_terminal(transition.state)
                 return transition
         return None
 
-    def marks_of(self, state: Any) -> list[Hashable]:
-        """What tells a state from others, leaving out the details that any event may bring."""
+    def features_of(self, state: Any) -> list[Hashable]:
+        """The features that tell a state from others, without details such as ids and free text."""
         step = self.saga.step_of(state) if self.saga_id else None
         if isinstance(state, FlowState):
             counts = Counter(map(type, state.received[state.entered :]))
-            awaited = self._world.awaited.get(step or "", [])
+            awaited = self._model.awaited.get(step or "", [])
             return [step, *((step, cls, counts[cls]) for cls in awaited)]
         traits = list(self._traits(state, ()))
-        place = step, *(it for it in traits if isinstance(it[1], type | bool | Enum))
+        place = step, *(trait for trait in traits if isinstance(trait[1], type | bool | Enum))
         return [place, *((place, trait) for trait in traits)]
 
     def _traits(self, value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
         if isinstance(value, bool | Enum):
             yield path, value
         elif isinstance(value, int):
-            yield path, max(-1, min(value, _HIGHEST_COUNT))
+            yield path, max(-1, min(value, _MAX_COUNT))
         elif isinstance(value, str):
-            yield path, value if value in self._world.maker.notable[str] else ""
+            yield path, value if value in self._model.generator.constants[str] else ""
         elif parts := fields(value):
             yield path, type(value)
             for name, part in parts.items():
                 yield from self._traits(part, (*path, name))
         elif isinstance(value, Mapping):
             yield path, len(value)
-            for key in self._world.maker.notable[str]:
+            for key in self._model.generator.constants[str]:
                 yield from self._traits(value[key], (*path, key)) if key in value else ()
         elif isinstance(value, list | tuple | Set):
             yield path, len(value)

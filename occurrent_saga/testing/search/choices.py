@@ -1,4 +1,4 @@
-"""Where choices come from. The lowest choice is always the simplest."""
+"""The source of a search's random choices. Choice 0 is always the simplest."""
 
 from collections.abc import Callable, Sequence
 from random import Random
@@ -13,7 +13,9 @@ Draw: TypeAlias = Callable[[st.SearchStrategy[Any]], Any]
 
 
 @frozen
-class Dice:
+class ChoiceSource:
+    """`below(n)` chooses a number from 0 to n - 1, and `draw` a value of a Hypothesis strategy."""
+
     below: Callable[[int], int]
     draw: Draw
 
@@ -21,21 +23,22 @@ class Dice:
         return options[self.below(len(options))]
 
 
-def plain(first: int, draw: Draw) -> Dice:
-    """Dice that make one given choice, and then always the simplest."""
+def simplest_after(first: int, draw: Draw) -> ChoiceSource:
+    """A source whose first choice is `first`, and whose later ones are all 0."""
     choices = iter([first])
-    return Dice(lambda bound: next(choices, 0) % bound, draw)
+    return ChoiceSource(lambda bound: next(choices, 0) % bound, draw)
 
 
 class Sampler:
-    """Dice for use outside a Hypothesis test. Each strategy is sampled once, which is faster."""
+    """Choice sources for use outside a Hypothesis test. Each strategy is sampled only once."""
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._examples = seed, dict[object, list[Any]]()
-        self.dice: Dice = Dice(
-            Random(seed).randrange, lambda it: self.dice.among(self.examples(it))
+        self._seed = seed
+        self._examples = dict[object, list[Any]]()
+        self.choices: ChoiceSource = ChoiceSource(
+            Random(seed).randrange, lambda strategy: self.choices.among(self.examples(strategy))
         )
-        self.simplest = plain(0, lambda strategy: self.examples(strategy)[0])
+        self.simplest = simplest_after(0, lambda strategy: self.examples(strategy)[0])
 
     def examples(self, strategy: st.SearchStrategy[T]) -> list[T]:
         if strategy not in self._examples:

@@ -1,4 +1,4 @@
-"""Values made from type annotations: ones that can be stored, and that a publisher might send."""
+"""Generating realistic, storable values from type annotations."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Set
@@ -22,17 +22,19 @@ from ...codec.records import is_record
 from ...model.types import members, subclasses
 from ..script import START
 from ..values import construct, leaves
-from .dice import Dice
+from .choices import ChoiceSource
 from .limits import within
 
-_DEEPEST = 5
+_MAX_DEPTH = 5
+_SOURCES = ("common",) * 3 + ("seen",) * 3 + ("constant",) * 2 + ("random",) * 2
+"""Where a scalar comes from, each as often as it is listed."""
 _HOUR = timedelta(hours=1)
 _STANDARD = "builtins", "collections", "collections.abc"
 
 
 @define
-class Memory:
-    """What a run has seen. A value that comes again is what makes two events match."""
+class SeenValues:
+    """The values that a run has seen. Reusing them makes events refer to the same things."""
 
     now: datetime = START
     values: dict[type, list[Any]] = field(factory=dict)
@@ -46,30 +48,32 @@ class Memory:
 
 
 class Refused(Exception):
-    """A constructor did not accept what was made up for it."""
+    """A constructor rejected the generated values."""
 
 
-def _number(dice: Dice) -> int:
-    return dice.below(10 ** dice.among([1, 2, 2, 2, 3, 4, 5, 6])) * dice.among([1, 1, 1, 1, -1])
+def _number(choices: ChoiceSource) -> int:
+    return choices.below(10 ** choices.among([1, 2, 2, 2, 3, 4, 5, 6])) * choices.among(
+        [1, 1, 1, 1, -1]
+    )
 
 
-def _text(dice: Dice) -> str:
+def _text(choices: ChoiceSource) -> str:
     letters = f"{ascii_letters}{digits} -_/:\u00e9"
-    return "x" + "".join(dice.among(letters) for _ in range(dice.below(6)))
+    return "x" + "".join(choices.among(letters) for _ in range(choices.below(6)))
 
 
-_RANDOM: dict[type, Callable[[Dice], Any]] = {
+_RANDOM: dict[type, Callable[[ChoiceSource], Any]] = {
     str: _text,
     int: _number,
-    float: lambda dice: _number(dice) / 100,
-    Decimal: lambda dice: Decimal(_number(dice)).scaleb(-2),
-    bytes: lambda dice: _text(dice).encode(),
-    UUID: lambda dice: UUID(int=dice.below(2**32), version=4),
-    timedelta: lambda dice: timedelta(seconds=abs(_number(dice))),
-    time: lambda dice: time(dice.below(24), dice.below(60)),
+    float: lambda choices: _number(choices) / 100,
+    Decimal: lambda choices: Decimal(_number(choices)).scaleb(-2),
+    bytes: lambda choices: _text(choices).encode(),
+    UUID: lambda choices: UUID(int=choices.below(2**32), version=4),
+    timedelta: lambda choices: timedelta(seconds=abs(_number(choices))),
+    time: lambda choices: time(choices.below(24), choices.below(60)),
 }
 _NUMBERS = [1, 2, 0, 3, 5, 10, 100, -1]
-USUAL: dict[type, list[Any]] = {
+COMMON_VALUES: dict[type, list[Any]] = {
     bool: [False, True],
     str: ["a", "b", "c"],
     int: _NUMBERS,
@@ -80,104 +84,123 @@ USUAL: dict[type, list[Any]] = {
     timedelta: [_HOUR, timedelta(0), _HOUR / 60, _HOUR * 24, _HOUR * 24 * 30],
     time: [time(12), time(0)],
 }
-"""The simplest comes first."""
+"""The values to try most often for each type, the simplest first."""
 
-_AS: dict[str, Any] = {
+_PYDANTIC_FORMS: dict[str, Any] = {
     "AwareDatetime": datetime,
     "JsonValue": str | int | dict[str, str],
     "EmailStr": Literal["a@example.com", "b@example.com"],
     **dict.fromkeys(["AnyUrl", "AnyHttpUrl", "HttpUrl"], Literal["https://example.com/"]),
 }
-"""What to give for pydantic's own types."""
+"""The annotation to generate from, for each of pydantic's own types."""
 
 
-def usual(cls: Any) -> list[Any]:
-    return list(cls) if isinstance(cls, type(Enum)) else USUAL.get(cls, [])
+def common_values(cls: Any) -> list[Any]:
+    return list(cls) if isinstance(cls, type(Enum)) else COMMON_VALUES.get(cls, [])
 
 
-class Maker:
+class ValueGenerator:
     def __init__(
         self, strategies: Mapping[Any, st.SearchStrategy[Any]], names: Names, literals: list[Any]
     ) -> None:
-        self.strategies, self._names, self.notable = strategies, names, _notable(literals)
+        self.strategies = strategies
+        self._names = names
+        self.constants = _constants_by_type(literals)
 
     def kinds(self, cls: type) -> list[type]:
         """The classes whose objects stand for `cls`. One with subclasses is taken as abstract."""
         if cls in self.strategies:
             return [cls]
-        below = [kind for each in subclasses(cls) for kind in self.kinds(each)]
+        below = [kind for subclass in subclasses(cls) for kind in self.kinds(subclass)]
         return below or [cls] * (is_record(cls) and not isabstract(cls))
 
-    def make(self, form: Any, dice: Dice, memory: Memory, depth: int = 0) -> Any:
+    def make(self, form: Any, choices: ChoiceSource, seen: SeenValues, depth: int = 0) -> Any:
         def part(form: Any) -> Any:
-            return self.make(form, dice, memory, depth + 1)
+            return self.make(form, choices, seen, depth + 1)
 
         if form in self.strategies:
-            return dice.draw(self.strategies[form])
-        cls, args = get_origin(form) or form, get_args(form)
-        if getattr(cls, "__module__", "").startswith("pydantic") and cls.__name__ in _AS:
-            return self.make(_AS[cls.__name__], dice, memory, depth)
+            return choices.draw(self.strategies[form])
+        cls = get_origin(form) or form
+        args = get_args(form)
+        if (
+            getattr(cls, "__module__", "").startswith("pydantic")
+            and cls.__name__ in _PYDANTIC_FORMS
+        ):
+            return self.make(_PYDANTIC_FORMS[cls.__name__], choices, seen, depth)
         if cls is Annotated:
             notes = () if args[0] in self.strategies else args[1:]
-            return within(self.make(args[0], dice, memory, depth), notes, dice)
+            return within(self.make(args[0], choices, seen, depth), notes, choices)
         if (options := args if cls in (Union, UnionType) else members(form)) != (form,):
             # None comes last, unless it is time to stop a value from growing.
-            ranked = sorted(options, key=lambda it: (it is NoneType) != (depth > _DEEPEST))
-            form = ranked[0] if depth > _DEEPEST else dice.among(ranked)
-            return self.make(form, dice, memory, depth)
+            ranked = sorted(
+                options, key=lambda option: (option is NoneType) != (depth > _MAX_DEPTH)
+            )
+            form = ranked[0] if depth > _MAX_DEPTH else choices.among(ranked)
+            return self.make(form, choices, seen, depth)
         if form in _RANDOM or form in (datetime, date):
-            return self._scalar(form, dice, memory)
+            return self._scalar(form, choices, seen)
         if form is NoneType:
             return None
         if form in (Any, object) or isinstance(form, TypeVar):
             return part(str)
         if hasattr(form, "__supertype__"):
             return part(form.__supertype__)
-        if cls is Literal or usual(cls):
-            return dice.among(args or usual(cls))
+        if cls is Literal or common_values(cls):
+            return choices.among(args or common_values(cls))
         if is_typeddict(cls):
             return {name: part(hint) for name, hint in self._names.hints(cls).items()}
         if cls is tuple and args and args[-1] is not ...:
             return tuple(map(part, args))
         if isinstance(cls, type) and cls.__module__ in _STANDARD:
             if issubclass(cls, Collection) and cls is not bytearray:
-                size = 0 if depth > _DEEPEST else dice.among([1, 0, 2, 3])
+                size = 0 if depth > _MAX_DEPTH else choices.among([1, 0, 2, 3])
                 return _collection(cls, [*args, Any, Any], size, part)
         elif isinstance(cls, type) and (kinds := self.kinds(cls)):
-            return self.record(dice.among(kinds), dice, memory, depth, args)
-        return dice.draw(_inferred(form))
+            return self.record(choices.among(kinds), choices, seen, depth, args)
+        return choices.draw(_inferred(form))
 
     def record(
-        self, cls: type, dice: Dice, memory: Memory, depth: int = 0, args: tuple[Any, ...] = ()
+        self,
+        cls: type,
+        choices: ChoiceSource,
+        seen: SeenValues,
+        depth: int = 0,
+        args: tuple[Any, ...] = (),
     ) -> Any:
-        """Of this very class, whatever subclasses it has."""
+        """Generate a value of exactly this class, even if it has subclasses."""
         if cls in self.strategies:
-            return dice.draw(self.strategies[cls])
+            return choices.draw(self.strategies[cls])
         if not is_record(cls):
-            return dice.draw(_inferred(cls))
+            return choices.draw(_inferred(cls))
         bound = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
-        declared, values = getattr(cls, "__pydantic_fields__", {}), {}
-        for it in self._names.record(cls).fields:
-            form = bound.get(it.form, it.form)
-            value = self.make(form, dice, memory, depth + 1)
-            limited = it.name in declared and form not in self.strategies
-            values[it.name] = within(value, [declared[it.name]], dice) if limited else value
+        declared = getattr(cls, "__pydantic_fields__", {})
+        values = {}
+        for declared_field in self._names.record(cls).fields:
+            form = bound.get(declared_field.form, declared_field.form)
+            value = self.make(form, choices, seen, depth + 1)
+            limited = declared_field.name in declared and form not in self.strategies
+            values[declared_field.name] = (
+                within(value, [declared[declared_field.name]], choices) if limited else value
+            )
         try:
             return construct(cls, values)
         except Exception as error:
             raise Refused(f"{cls.__name__} refused its fields: {error}") from error
 
-    def _scalar(self, cls: type, dice: Dice, memory: Memory) -> Any:
-        # Most often a usual value or one that this run has seen. Else a constant, or any at all.
-        source = dice.among("uuusssccrr")
-        if source == "s" and memory.values.get(cls):
-            return dice.among(memory.values[cls])
+    def _scalar(self, cls: type, choices: ChoiceSource, seen: SeenValues) -> Any:
+        source = choices.among(_SOURCES)
+        if source == "seen" and seen.values.get(cls):
+            return choices.among(seen.values[cls])
         if cls in (datetime, date):
-            offset = self._scalar(timedelta, dice, memory) * dice.among([1, 1, 1, -1])
-            return memory.now + offset if cls is datetime else (memory.now + offset).date()
-        if source in "cs" and self.notable.get(cls):
-            return dice.among(self.notable[cls])
-        return dice.among(USUAL[cls]) if source in "us" else _RANDOM[cls](dice)
+            offset = self._scalar(timedelta, choices, seen) * choices.among([1, 1, 1, -1])
+            return seen.now + offset if cls is datetime else (seen.now + offset).date()
+        if source in ("constant", "seen") and self.constants.get(cls):
+            return choices.among(self.constants[cls])
+        return (
+            choices.among(COMMON_VALUES[cls])
+            if source in ("common", "seen")
+            else _RANDOM[cls](choices)
+        )
 
 
 def _inferred(form: Any) -> st.SearchStrategy[Any]:
@@ -200,15 +223,19 @@ def _collection(cls: Any, args: list[Any], size: int, part: Callable[[Any], Any]
     return concrete(part(args[0]) for _ in range(size))
 
 
-def _notable(literals: list[Any]) -> dict[type, list[Any]]:
-    """The constants by type. A number brings its neighbours, for either side of a comparison."""
+def _constants_by_type(literals: list[Any]) -> dict[type, list[Any]]:
+    """A saga's constants by type. Each number comes with its neighbours, to test `<` and `>`."""
     numbers: dict[Decimal, None] = {}
-    for each in literals:
+    for literal in literals:
         with suppress(ArithmeticError):
-            if (number := Decimal(str(each))).is_finite() and abs(number) < 2**53:
+            if (number := Decimal(str(literal))).is_finite() and abs(number) < 2**53:
                 numbers |= dict.fromkeys([number, number + 1, number - 1])
-    texts = [it for it in literals if type(it) is str and 0 < len(it) <= 40 and it.isprintable()]
-    spans = [it for it in literals if type(it) is timedelta and 0 <= it.days < 10_000]
+    texts = [
+        text
+        for text in literals
+        if type(text) is str and 0 < len(text) <= 40 and text.isprintable()
+    ]
+    spans = [span for span in literals if type(span) is timedelta and 0 <= span.days < 10_000]
     return {
         str: texts,
         int: list(dict.fromkeys(map(int, numbers))),
