@@ -6,11 +6,11 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 
 from msgspec.structs import replace
 from returns.io import IOResult
-from returns.result import Failure
+from returns.result import Failure, Success
 
 from ..codec import Serializer
 from ..model.errors import StoreError
-from ..model.handlers import DuplicateRequest, Reply, result_of, unwrapped
+from ..model.handlers import DuplicateRequest, Reply, command_id_of, result_of, unwrapped
 from ..model.inputs import Envelope, FailedNoEffect, Metadata, Signal, Succeeded, Unresolved
 from ..model.moments import to_micros
 from ..model.storage import stored_name
@@ -33,7 +33,7 @@ def returned(
     """`events` encodes a reply's events. `is_taken` says whether some saga takes a class."""
     try:
         if interpret := call.handler.interpret:
-            answer = interpret(call.command, _result(answer))
+            answer = interpret(call.command, answer if type(answer) is Success else _result(answer))
         elif type(answer) is not Reply:
             answer = _result(unwrapped(answer))
         if call.reconciles:
@@ -104,7 +104,7 @@ def reply(
     It inherits the headers of the command's cause, and not those given to the command alone.
     """
     cause = call.outgoing.cause
-    command_id = call.context().command_id
+    command_id = command_id_of(*call.key, cause, call.outgoing.number)
     value = item.event if type(item) is Envelope else item
     is_signal = isinstance(value, Signal)
     # The calls of one run share its time, so each keeps its derived id if it is made anew.

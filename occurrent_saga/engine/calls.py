@@ -20,7 +20,7 @@ from .events import receive, resume
 from .faults import Fault, printable
 from .inputs import Call, CallEnded, CallStarting, Ending, Proceed, WorkerDied
 from .instance import at_command
-from .journal import Failed, Outgoing
+from .journal import UNREAD, Failed, Outgoing
 from .messages import Timing
 from .observations import Kind
 from .reading import command_of, compiled_for, first_unsent, may_have_unknown_fields, unsent
@@ -38,8 +38,10 @@ def on_proceed(change: Change, input: Proceed) -> None:
     if not input.calls:
         return
     change.call = _next_command(change)
+    if change.call or not input.reconcile:
+        return
     progress = change.instance.progress
-    if input.reconcile and progress.reconcile_at is not None and not change.call:
+    if progress.reconcile_at is not None:
         is_due = not progress.reconciled or progress.reconcile_at <= change.now
         if is_due and not progress.troubles:
             try:
@@ -53,7 +55,9 @@ def on_proceed(change: Change, input: Proceed) -> None:
 def _next_command(change: Change) -> Call | None:
     progress = change.instance.progress
     while progress.unsent and "command" not in progress.troubles:
-        if is_left(change) or (progress.retry_at or change.now) > change.now:
+        if (change.instance.needs and is_left(change)) or (
+            progress.retry_at or change.now
+        ) > change.now:
             return None
         try:
             call = call_for(change, first_unsent(change))
@@ -80,7 +84,9 @@ def call_for(change: Change, outgoing: Outgoing) -> Call:
     instance = change.instance
     compiled = compiled_for(change.saga, instance)
     unknown = compiled.serializer.unknown_fields() if may_have_unknown_fields(change) else None
-    command = command_of(change, outgoing, unknown)
+    command = outgoing.command
+    if command is UNREAD:
+        command = command_of(change, outgoing, unknown)
     handler = compiled.handler_for(command)
     # An interpreter gives the command's values back, and their unknown fields go with them.
     if unknown and is_outranked(change) and not handler.interpret:

@@ -76,8 +76,8 @@ class Change(Struct):
     replies: Sequence[Message] = ()
     """The events to publish, after `CallEnded`."""
     observations: Sequence[Observation] = ()
-    applied: list[Prepared] = []
-    """Each input that the saga was given, and its answer."""
+    applied: tuple[Prepared, ...] = ()
+    """Each input that the saga was given, with its answer, if the saga is `observed`."""
     error: Exception | None = None
     """What parked the instance, if that was an exception."""
 

@@ -53,6 +53,8 @@ def stored_issue(issue: Issue, command: str) -> StoredEffect:
     target = issue.target
     request_id = issue.request_id
     headers = issue.headers
+    if target is request_id is headers is None:
+        return StoredEffect(Raw(command))
     return StoredEffect(
         Raw(command),
         None if target is None else checked_id(target, "A command's target"),

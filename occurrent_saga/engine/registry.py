@@ -29,6 +29,7 @@ class CompiledSaga:
     ) -> None:
         """`keys` are those of `handlers`, as they were written."""
         self.saga = saga
+        self.version = saga.version
         self.codec = codec | saga.codec
         self.fingerprint = saga.outline.fingerprint
         self.steps = {None, *(step.name for step in saga.outline.steps)}

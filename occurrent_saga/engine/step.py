@@ -67,7 +67,7 @@ def step(
             raise
         return Refusal(str(error))
     after = change.instance
-    if after.progress.audited and saga.per_event and after.is_done and after is not instance:
+    if saga.per_event and after.progress.audited and after.is_done and after is not instance:
         append(change, Ended(now))
     if change.entries and after.requirements.edition < saga.edition:
         needed = replace(after.requirements, edition=saga.edition)

@@ -4,7 +4,7 @@
 all. `enact` cannot fail.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -36,14 +36,15 @@ def decide(change: Change, compiled: CompiledSaga, message: Message) -> Transiti
     saga = compiled.saga
     if not change.instance.requirements.version:
         return saga.on_start(message.value, message.metadata, True)
-    state = state_of(change, compiled)
+    state = change.instance.state
+    if state is UNREAD:
+        state = state_of(change, compiled)
     value = message.value
     if (unknown := change.instance.unknown_fields) is not None:
         value = value_of(change, message.event, message.logged, unknown)
     if saga.memory and saga.memory.events(state).missing:
-        return with_events(
-            change, compiled, state, lambda: saga.on_input(state, value, message.metadata, True)
-        )
+        answer = partial(saga.on_input, state, value, message.metadata, True)
+        return with_events(change, compiled, state, answer)
     return saga.on_input(state, value, message.metadata, True)
 
 
@@ -85,8 +86,8 @@ def prepare(
     position = before.version + 1
     needed = before.requirements
     requirements = _shared_requirements(
-        saga.version,
-        needed.fingerprint if needed.version == saga.version else compiled.fingerprint,
+        compiled.version,
+        needed.fingerprint if needed.version == compiled.version else compiled.fingerprint,
         needed.edition if needed.edition > change.saga.edition else change.saga.edition,
         stored_name(type(saved)),
         tuple(progress.timers) if progress.timers else (),
@@ -185,7 +186,8 @@ def ended(progress: Progress) -> Progress:
 def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:
     change.instance = prepared.instance
     change.entries.append(prepared.entry)
-    change.applied.append(prepared)
+    if change.saga.observed:
+        change.applied += (prepared,)
     if prepared.attention or prepared.instance.progress.attention:
         _note_attention(change, compiled, prepared.attention)
 

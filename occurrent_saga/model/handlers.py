@@ -56,6 +56,11 @@ class Options(Protocol):
     def headers(self) -> Mapping[str, str] | None: ...
 
 
+def command_id_of(saga: str, saga_id: str, cause: Metadata, index: int) -> str:
+    """The same on every attempt and machine. `index` is its place among its cause's commands."""
+    return digest(saga, saga_id, cause.source, cause.id, index)
+
+
 @frozen
 class Context:
     """What a handler is told about the command it is given."""
@@ -70,7 +75,7 @@ class Context:
     @property
     def command_id(self) -> str:
         """Identifies this command, whatever `request_id` it was given."""
-        return digest(self.saga, self.saga_id, self._cause.source, self._cause.id, self._index)
+        return command_id_of(self.saga, self.saga_id, self._cause, self._index)
 
     @property
     def idempotency_key(self) -> str:

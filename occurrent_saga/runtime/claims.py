@@ -67,6 +67,7 @@ class Claims:
         self._worker: str | None = None
         self._known_at: int | None = 0
         """The count of rewinds at which `held` was last known to be all of the claims."""
+        self._release_at = 0.0
         self.held: dict[Key, Job] = {}
         """The jobs of the present `_worker`."""
         self.postponed: list[Job] = []
@@ -103,10 +104,13 @@ class Claims:
 
     def release_unknown(self) -> bool:
         """Give up every claim that is not `held`. False if some could not be reached."""
+        if monotonic() < self._release_at:
+            return False
         try:
             if self._worker:
                 self._store.release(self._worker, self.held.keys())
         except LockedError:
+            self._release_at = monotonic() + _LONGEST_PAUSE
             return False
         return True
 

@@ -11,12 +11,13 @@ from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
+from returns.result import Success
 
 from ..engine.answers import DONE, raised, returned, subject_of
 from ..engine.faults import Fault
 from ..engine.inputs import Call, CallEnded, Ending
 from ..model.events import Key
-from ..model.handlers import DuplicateRequest
+from ..model.handlers import DuplicateRequest, Reply
 from ..model.moments import require_duration
 from .event_loops import EventLoop, NeverStarted, OwnLoop, Stoppable
 from .observe import log
@@ -24,6 +25,8 @@ from .repository import Repository
 
 MOST_TIMED_OUT = 256
 """How many calls of one handler may run on past their time limits."""
+_PLAIN_ANSWERS = (Success, Reply)
+"""Asking whether something is awaitable takes longer than most handlers of a batch."""
 _MOST_REMEMBERED = 10_000
 
 
@@ -80,7 +83,7 @@ class Executor:
                 answer = self._on_a_thread(call, variables, deadline)
             if answer is None and not handler.interpret and not call.reconciles:
                 return CallEnded(call, DONE, started)
-            if isawaitable(answer):
+            if type(answer) not in _PLAIN_ANSWERS and isawaitable(answer):
                 loop = control.loop or self._any_loop()
                 answer = variables.run(loop.result, answer, deadline, control)
         except DuplicateRequest as duplicate:

@@ -16,6 +16,7 @@ from .unit_of_work import BATCH, BATCH_BYTES
 
 ROUND = 0.02
 """Seconds that claimed calls may wait, so that slow ones keep no work from other workers."""
+_SAMPLE = 100
 _LOCKED_FOR = 0.05
 """Seconds after which to look again at rows that another transaction had locked."""
 
@@ -84,8 +85,9 @@ class Schedule:
 
     def measure(self, jobs: list[Job]) -> None:
         """Learn how long calls take, and how large they are."""
-        for kind in {job.kind for job in jobs}:
-            calls = [job for job in jobs if job.kind == kind and job.seconds]
+        sample = jobs[:: len(jobs) // _SAMPLE + 1]
+        for kind in {job.kind for job in sample}:
+            calls = [job for job in sample if job.kind == kind and job.seconds]
             if seconds := sum([job.seconds for job in calls]):
                 size = sum([len(job.call.outgoing.effect.issue) for job in calls if job.call])
                 each = min(ROUND / 2 / seconds, BATCH_BYTES / (size or 1))

@@ -5,7 +5,7 @@ what is ready, and begins those calls: in this thread, or in the pool. However a
 calls finish, and every claim is given up.
 """
 
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 from math import inf
 from queue import Empty, SimpleQueue
@@ -264,11 +264,8 @@ class Worker:
         pool = self._services.pool
         if self._pooled:
             return pool.room(kind, min(self._schedule.ahead.get(kind, 0) * pool.size, BATCH))
-        waiting = Counter([job.kind for job in self._to_call])[kind] if self._to_call else 0
-        return min(
-            max(self._schedule.ahead.get(kind, _UNMEASURED), 1) - waiting,
-            BATCH - len(self._to_call),
-        )
+        room = self._schedule.ahead.get(kind, _UNMEASURED) - len(self._to_call)
+        return room if room > 0 else int(all(job.kind != kind for job in self._to_call))
 
     def _route_kept(self) -> None:
         sagas = self._outlook.kept
