@@ -53,7 +53,7 @@ def stored_issue(issue: Issue, command: str) -> StoredEffect:
     target = issue.target
     request_id = issue.request_id
     headers = issue.headers
-    if target is request_id is headers is None:
+    if target is None and request_id is None and headers is None:
         return StoredEffect(Raw(command))
     return StoredEffect(
         Raw(command),

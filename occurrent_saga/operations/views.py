@@ -5,8 +5,9 @@ from datetime import datetime
 from enum import Enum
 from typing import Any, Literal
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
+from ..codec import MASK_TEXT
 from ..engine.messages import Disposition
 from ..model.effects import Effect, Issue
 from ..model.inputs import Metadata
@@ -63,6 +64,17 @@ class Audit:
     detail: str
 
 
+def _without_header_values(effects: tuple[Effect, ...]) -> str:
+    """A command's own header may be a credential."""
+    masked = (
+        evolve(effect, headers=dict.fromkeys(effect.headers, MASK_TEXT))
+        if isinstance(effect, Issue) and effect.headers
+        else effect
+        for effect in effects
+    )
+    return repr(tuple(masked))
+
+
 @frozen(kw_only=True)
 class Record:
     """One entry of an instance's timeline. Fields that its `kind` has no use for are empty."""
@@ -84,7 +96,7 @@ class Record:
     at: datetime
     input: Any = None
     metadata: Metadata | None = field(default=None, repr=False)
-    effects: tuple[Effect, ...] = ()
+    effects: tuple[Effect, ...] = field(default=(), repr=_without_header_values)
     before: Any = field(default=None, repr=False)
     state: Any = None
     step_before: str | None = field(default=None, repr=False)

@@ -5,13 +5,16 @@ than there are threads free. So when one receiver hangs, every other still has r
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from threading import Condition, Thread
 from time import monotonic
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from ..engine.registry import Registry
 from ..model.types import subclasses
+
+_MOMENT = 0.002
 
 
 class Job(Protocol):
@@ -20,6 +23,8 @@ class Job(Protocol):
 
 
 J = TypeVar("J", bound=Job)
+_Item: TypeAlias = tuple[J, Callable[[J], None], float]
+"""A job, the function that runs it, and when it was submitted."""
 
 
 class Pool(Generic[J]):
@@ -32,7 +37,7 @@ class Pool(Generic[J]):
         self.size = size
         self._reserve = int(min(max(kinds - 1, 0), max(size // 4, 1)))
         self._changed = Condition()
-        self._waiting: dict[str, deque[tuple[J, Callable[[J], None], float]]] = {}
+        self._waiting: dict[str, deque[_Item[J]]] = {}
         self._running = Counter[str]()
         self._free = size
         self._threads = 0
@@ -50,23 +55,29 @@ class Pool(Generic[J]):
         now = monotonic()
         with self._changed:
             for job in jobs:
-                self._waiting.setdefault(job.kind, deque()).append((job, run, now))
+                if job.kind not in self._waiting:
+                    self._waiting[job.kind] = deque()
+                self._waiting[job.kind].append((job, run, now))
             self._call_a_thread()
 
     def withdraw(self, run: Callable[[J], None], waited: float = 0) -> list[J]:
         """Take back the jobs for `run` of each kind whose first has waited that many seconds."""
         withdrawn = []
         with self._changed:
-            for kind, waiting in list(self._waiting.items()):
-                if waiting[0][2] <= monotonic() - waited:
-                    withdrawn += [job for job, runs, _ in waiting if runs == run]
-                    self._waiting[kind] = deque(item for item in waiting if item[1] != run)
-                    if not self._waiting[kind]:
-                        del self._waiting[kind]
+            for waiting in self._waiting.values():
+                with suppress(IndexError):  # A thread has just taken the last one.
+                    if waiting[0][2] > monotonic() - waited:
+                        continue
+                items = list(_drain(waiting))
+                withdrawn += [job for job, runs, _ in items if runs == run]
+                waiting += [item for item in items if item[1] != run]
+            self._call_a_thread()
         return withdrawn
 
     def _next_kind(self) -> str | None:
         """Of those that may start a job, the one that has the fewest running."""
+        for kind in [kind for kind, waiting in self._waiting.items() if not waiting]:
+            del self._waiting[kind]
         if not (self._waiting and self._free):
             return None
         kind = min(self._waiting, key=self._running.__getitem__)
@@ -91,21 +102,35 @@ class Pool(Generic[J]):
                 while (kind := self._next_kind()) is None:
                     if self._closed:
                         return
-                    job = run = None
                     self._changed.wait()
-                waiting = self._waiting.pop(kind)
-                job, run, _ = waiting.popleft()
-                if waiting:
-                    self._waiting[kind] = waiting  # Now last among its equals.
+                self._waiting[kind] = waiting = self._waiting.pop(kind)  # Last among its equals.
                 self._running[kind] += 1
                 self._free -= 1
                 self._call_a_thread()
+            self._run_jobs(waiting)
+
+    def _run_jobs(self, waiting: deque[_Item[J]]) -> None:
+        """One job, or as many quick ones as fit in a moment. That saves taking the lock."""
+        end = monotonic() + _MOMENT
+        for job, run, _ in _drain(waiting):
             run(job)
+            if monotonic() > end:
+                return
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+
+def _drain(waiting: deque[_Item[J]]) -> Iterator[_Item[J]]:
+    """Safe while other threads take from it too."""
+    while True:
+        try:
+            item = waiting.popleft()
+        except IndexError:
+            return
+        yield item
 
 
 def count_kinds(registry: Registry, reconcile: bool) -> float:

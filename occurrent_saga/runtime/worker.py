@@ -72,6 +72,7 @@ class Worker:
         """The jobs that have an outcome. The pool's threads add to it."""
         self._to_store: list[Job] = []
         self._in_pool = 0
+        self._is_gathering = False
         self._errors: deque[BaseException] = deque()
         self._news: deque[dict[Queue, int]] = deque(maxlen=100)
         self._alarm: SimpleQueue[None] = SimpleQueue()
@@ -221,13 +222,11 @@ class Worker:
         if self._has_reason_to_poll():
             busy |= self._poll(self._budget)
         if self._to_call and self._pooled:
-            self._in_pool += len(self._to_call)
-            self._services.pool.submit(self._to_call, self._call_in_pool)
-            self._to_call.clear()
+            self._submit()
         elif self._to_call:
             self._call_here()
-            return True
-        return busy or self._has_work_now()
+            busy = True
+        return busy or bool(self._ended) or self._has_work_now()
 
     def _has_work_now(self) -> bool:
         if self._budget <= 0:
@@ -263,7 +262,8 @@ class Worker:
         """How many more calls of a kind to claim."""
         pool = self._services.pool
         if self._pooled:
-            return pool.room(kind, min(self._schedule.ahead.get(kind, 0) * pool.size, BATCH))
+            ahead = min(self._schedule.ahead.get(kind, 0) * pool.size, BATCH)
+            return pool.room(kind, ahead - len(self._to_call))
         room = self._schedule.ahead.get(kind, _UNMEASURED) - len(self._to_call)
         return room if room > 0 else int(all(job.kind != kind for job in self._to_call))
 
@@ -312,12 +312,25 @@ class Worker:
             if job.call.needs_intent:
                 self._store_outcomes()
 
+    def _submit(self) -> None:
+        """More calls than threads are quick ones. Storing them as they come would slow them."""
+        pool = self._services.pool
+        self._is_gathering = len(self._to_call) > pool.size
+        self._in_pool += len(self._to_call)
+        pool.submit(self._to_call, self._call_in_pool)
+        self._to_call.clear()
+        end = monotonic() + ROUND
+        while self._is_gathering and len(self._ended) < self._in_pool and monotonic() < end:
+            self._wait(max(end - monotonic(), 0))
+        self._is_gathering = False
+
     def _call_in_pool(self, job: Job) -> None:
         try:
             self._call(job, BaseException)
         except BaseException as error:
             self._errors.append(error)
-        self.wake()
+        if not self._is_gathering or len(self._ended) >= self._in_pool:
+            self.wake()
 
     def _call(self, job: Job, faults: type[BaseException]) -> float:
         """Make a job's call if it is still wanted, and give the time at which that ended."""

@@ -128,7 +128,7 @@ def require_pgbouncer():
 
 
 def require_postgres():
-    pytest.importorskip("psycopg_pool", reason="The postgres extra is not installed.")
+    pytest.importorskip("psycopg", reason="The postgres extra is not installed.")
     if not programs():
         pytest.skip("PostgreSQL is not installed (Debian: apt-get install postgresql).")
 

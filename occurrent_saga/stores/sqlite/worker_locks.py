@@ -8,12 +8,17 @@ A worker whose file is gone counts as dead, in its own process as in the others.
 import os
 import sqlite3
 from pathlib import Path
+from time import monotonic
+
+_TRUSTED_FOR = 0.001
+"""Seconds for which a worker's file is taken to be there still."""
 
 
 class WorkerLocks:
     def __init__(self, database: Path) -> None:
         self._prefix = f"{database}-worker-"
         self._locks: dict[str, sqlite3.Connection] = {}
+        self._last_seen = "", 0.0
 
     def workers(self) -> list[str]:
         """Those that took their lock here."""
@@ -24,7 +29,15 @@ class WorkerLocks:
         _lock(lock)
 
     def holds(self, worker: str) -> bool:
-        return worker in self._locks and os.access(self._prefix + worker, os.F_OK)
+        if worker not in self._locks:
+            return False
+        # A look at the file lets other threads run, which would halve the rate of quick calls.
+        seen, at = self._last_seen
+        if seen != worker or monotonic() - at > _TRUSTED_FOR:
+            if not os.access(self._prefix + worker, os.F_OK):
+                return False
+            self._last_seen = worker, monotonic()
+        return True
 
     def is_alive(self, worker: str) -> bool:
         if not os.access(self._prefix + worker, os.F_OK):
