@@ -9,12 +9,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-CORE = {"model", "dsl", "stores", "runtime", ""}
+ENGINE = {"model", "codec", "engine"}
+CORE = ENGINE | {"dsl", "stores", "runtime", "operations", ""}
 MAY_IMPORT = {
     "model": set(),
     "dsl": {"model"},
+    "codec": {"model"},
     "stores": {"model"},
-    "runtime": {"model", "stores"},
+    "engine": ENGINE,
+    "runtime": ENGINE | {"stores", "operations"},
+    "operations": ENGINE | {"stores", "runtime"},
     "testing": CORE,
     "integrations": CORE,
     "console": CORE | {"testing", "integrations"},
@@ -49,7 +53,7 @@ def test_imports_point_downward(layer):
     assert ours <= MAY_IMPORT[layer] | {layer}
 
 
-@pytest.mark.parametrize("layer", ["model", "dsl"])
+@pytest.mark.parametrize("layer", ["model", "dsl", "engine"])
 def test_the_pure_part_imports_no_io_clock_or_randomness(layer):
     impure = {"asyncio", "io", "os", "pathlib", "random", "secrets", "socket", "threading", "time"}
     assert impure.isdisjoint(imports(layer))
@@ -67,3 +71,9 @@ def test_every_public_name_is_in_the_reference(module):
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     public = importlib.import_module(f"occurrent_saga{module}").__all__
     assert set(public) - set(re.findall(r"`(\w+)", reference)) == set()
+
+
+def test_every_public_name_of_the_engine_is_on_its_page():
+    page = (ROOT / "docs/engine.md").read_text(encoding="utf-8")
+    public = importlib.import_module("occurrent_saga.engine").__all__
+    assert set(public) - set(re.findall(r"`(\w+)", page)) == set()

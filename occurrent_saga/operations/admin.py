@@ -12,7 +12,6 @@ from msgspec import json
 from returns.result import Failure, Result, Success
 
 from ..engine.correlation import route
-from ..engine.early import DOUBT_WINDOW
 from ..engine.inputs import (
     CancelRequest,
     EventRejected,
@@ -32,7 +31,7 @@ from ..model.errors import ConflictError, UnreadableError
 from ..model.events import Key
 from ..model.features import SagaId
 from ..model.inputs import Decision
-from ..model.moments import MICROSECOND, before, require_duration
+from ..model.moments import before, require_duration
 from ..runtime.async_runner import AsyncRunner
 from ..runtime.cache import Loaded
 from ..runtime.directory import live_editions
@@ -248,12 +247,12 @@ class Admin:
 
     def _windows(self) -> dict[str, timedelta]:
         """For each saga, how long an early event may still count, under any live release."""
-        windows: dict[str, timedelta] = {}
-        for edition in live_editions(self._store.editions()):
-            recorded = json.decode(edition.doc).get("hold_early")
-            window = DOUBT_WINDOW if recorded is None else recorded * MICROSECOND
-            windows[edition.saga] = max(window, windows.get(edition.saga, window))
-        return windows
+        editions = live_editions(self._store.editions())
+        recorded: dict[str, list[timedelta]] = {edition.saga: [] for edition in editions}
+        for edition in editions:
+            if (window := json.decode(edition.doc).get("hold_early")) is not None:
+                recorded[edition.saga].append(timedelta(microseconds=window))
+        return {saga: max(known, default=timedelta.max) for saga, known in recorded.items()}
 
     def _find(self, unit: UnitOfWork, key: Key, at_version: int | None) -> Loaded:
         self._repository.check_open()

@@ -19,7 +19,7 @@ from ..engine.early import DOUBT_WINDOW
 from ..engine.instance import read_requirements
 from ..engine.registry import CompiledSaga, Registry, SagaVersions, event_types
 from ..model.ids import digest
-from ..model.moments import MICROSECOND
+from ..model.moments import FOREVER, MICROSECOND
 from ..model.outline import Outline
 from ..model.storage import schema_of
 from ..model.text import to_json
@@ -122,7 +122,7 @@ def _describe(registry: Registry, saga: SagaVersions) -> dict[str, Any]:
         "outlines": shown,
         "enums": enums,
         "takes": _taken_names(saga),
-        "hold_early": _longest_hold(saga) // MICROSECOND,
+        "hold_early": min(_longest_hold(saga) // MICROSECOND, FOREVER),
     }
 
 

@@ -12,8 +12,19 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from returns.result import Success
 
-from occurrent_saga import AsyncRunner, Disposition, Envelope, Runner, StoreError, transaction
-from tests.runtime.support import Count, Opened, Told, eventually, puppet
+from occurrent_saga import (
+    STAY,
+    AsyncRunner,
+    Disposition,
+    Envelope,
+    Reply,
+    Runner,
+    StoreError,
+    flow,
+    on,
+    transaction,
+)
+from tests.runtime.support import HOUR, Count, Do, Opened, Told, eventually, puppet
 
 
 @pytest.fixture
@@ -237,3 +248,77 @@ def test_a_duplicate_after_many_new_events_does_not_cost_the_transaction(postgre
     connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     events = [*(Opened(str(n)) for n in range(1000)), Envelope(Opened("old"), id="old")]
     assert runner.publish_all(events, within=connection).duplicates == 1
+
+
+@pytest.mark.parametrize("until", ["dispatched", "settled"])
+def test_waiting_does_not_end_before_the_commit_or_after_a_rollback(postgres, runner, until):
+    runner.start()
+    connection = postgres.connect()
+    rolled_back = runner.publish(Opened("a", send=("never",)), within=connection)
+    connection.rollback()
+    committed = runner.publish(Opened("b", send=("x",)), within=connection)
+    for receipt in (rolled_back, committed):
+        with pytest.raises(TimeoutError):
+            runner.wait(receipt, until=until, timeout=0.05)
+    connection.commit()
+    runner.wait(committed, until=until)
+    assert postgres.sent == ["x"]
+
+
+def test_timers_kept_events_and_replies_pass_an_instance_that_is_locked(postgres, clock):
+    postgres.sent.script["ask"] = lambda command, _: Reply(Told(command.key[0], send=("told",)))
+    worker = postgres.runner(clock=clock)
+    worker.publish_all(Opened(key, arm=(("A", HOUR),)) for key in "ab")
+    connection = postgres.connect()
+    worker.publish(Told("a"), within=connection)
+    worker.publish_all(Opened(key, send=("ask",)) for key in ("a asks", "b asks"))
+    with Runner([], store=postgres.store(), clock=clock, dispatch=False) as publisher:
+        worker.run_pending()
+        publisher.publish_all(Told(key, send=("kept",)) for key in "aab")
+    clock.advance(HOUR)
+
+    def sent_for(key):
+        pairs = zip(postgres.sent, postgres.sent.contexts, strict=True)
+        return [what for what, context in pairs if context.saga_id == key]
+
+    eventually(lambda: worker.run_pending() and sent_for("b") == ["told", "kept", "A"])
+    assert sent_for("a") == []
+    connection.commit()
+    eventually(lambda: worker.run_pending() is None)
+    assert sorted(sent_for("a")) == ["A", "kept", "kept", "told"]
+    assert postgres.sent.count("ask") == 2
+
+
+def test_an_async_publish_that_waits_for_a_transaction_holds_up_no_other(postgres, runner):
+    runner.publish(Opened("a"))
+    connection = postgres.connect()
+    runner.publish(Told("a"), within=connection)
+
+    async def main():
+        async with AsyncRunner([puppet().build()], store=postgres.store(), dispatch=False) as web:
+            locked = asyncio.create_task(web.publish(Told("a")))
+            await asyncio.gather(*(web.publish(Opened(key)) for key in "bcd"))
+            assert not locked.done()
+            connection.commit()
+            assert (await locked)["puppet"] is Disposition.APPLIED
+
+    asyncio.run(main())
+
+
+def test_a_long_history_is_read_once_and_a_rollback_leaves_nothing_in_it(postgres, monkeypatch):
+    counting = on(Told, lambda _, received: [Do("k", str(received.count(Told)))], then=STAY)
+    votes = flow("votes").correlate_all(lambda e: e.key).starts_on(Opened).step("s", counting)
+    store, spans = postgres.store(), []
+    runner = postgres.enter_context(Runner([votes.build()], store=store, dispatch=False))
+    runner.publish_all([Opened("k"), *[Told("k")] * 299])
+    journal = type(store).journal
+    monkeypatch.setattr(type(store), "journal", lambda s, it: spans.extend(it) or journal(s, it))
+    connection = postgres.connect()
+    for ending in (connection.commit, connection.rollback, connection.commit):
+        runner.publish(Told("k"), within=connection)
+        runner.publish(Told("k"), within=connection)
+        ending()
+    runner.publish(Told("k"))
+    assert all(span.first > 300 for span in spans)
+    counts = [record.commands[0].what for record in runner.history("votes", "k")[300:]]
+    assert counts == ["301", "302", "303", "304", "305"]

@@ -1,0 +1,247 @@
+"""Trouble stays with its instance, and so does delay."""
+
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from attrs import frozen
+
+from occurrent_saga import (
+    END,
+    STAY,
+    Admin,
+    Disposition,
+    Issue,
+    MemoryStore,
+    Reply,
+    Runner,
+    SqliteStore,
+    StartTimeout,
+    Status,
+    check_release,
+    flow,
+    on,
+    saga,
+    stateless,
+)
+from occurrent_saga.stores import RefusedError
+from tests.runtime.support import (
+    HOUR,
+    MINUTE,
+    Count,
+    Do,
+    Opened,
+    Told,
+    boom,
+    eventually,
+    puppet,
+)
+
+
+@pytest.fixture
+def gate():
+    gate = threading.Event()
+    yield gate
+    gate.set()
+
+
+@frozen
+class Mail:
+    number: int
+
+
+@frozen
+class Print:
+    number: int
+
+
+@frozen
+class Fax:
+    number: int
+
+
+JOBS = stateless("jobs").on(Mail | Print | Fax, lambda job: job).build()
+
+
+@pytest.mark.parametrize("hung_kinds", [[Mail], [Mail, Print]])
+def test_hung_receivers_leave_room_for_the_others(start, gate, hung_kinds):
+    hanging, faxed = [], []
+    handlers = {
+        Mail | Print: lambda job, _: hanging.append(job) or gate.wait(),
+        Fax: lambda job, _: faxed.append(job),
+    }
+    runner = start(JOBS, handlers=handlers).start()
+    runner.publish_all(kind(number) for kind in hung_kinds for number in range(40))
+    eventually(lambda: len(hanging) >= 14)
+    runner.publish_all(map(Fax, range(20)))
+    eventually(lambda: len(faxed) == 20)
+    assert len(hanging) < 16
+    gate.set()
+
+
+def test_a_backlog_of_one_kind_does_not_go_ahead_of_another(start):
+    calls = []
+    runner = start(JOBS, handlers={object: lambda job, _: calls.append(job)})
+    runner.publish_all([*map(Mail, range(100)), Fax(0)])
+    for _ in range(2):
+        runner.run_pending(limit=1)
+    assert calls == [Mail(0), Fax(0)]
+
+
+def test_a_due_retry_takes_its_turn_with_new_work(runner, sent, clock):
+    sent.script["flaky"] = lambda _, context: context.attempt > 1 or boom()
+    runner.publish(Opened("first", send=("flaky",)))
+    runner.run_pending()
+    runner.publish_all(Opened(str(n), send=("new",)) for n in range(100))
+    clock.advance(MINUTE)
+    runner.run_pending(limit=2)
+    assert sent.count("flaky") == 2
+
+
+def test_work_is_ready_at_once_though_its_publishers_clock_is_ahead(runner, sent, clock):
+    runner.publish(Opened("k", send=("x",)))
+    clock.advance(-HOUR)
+    assert (runner.run_pending(), sent) == (None, ["x"])
+
+
+def test_a_slow_reaction_holds_up_only_its_own_thread(start, sent, gate):
+    entered = threading.Event()
+    slow = stateless("slow").on(Count, lambda _: entered.set() or (gate.wait() and None)).build()
+    runner = start(slow, puppet().build())
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(runner.publish, Count())
+        entered.wait()
+        runner.publish(Opened("k", send=("x",)))
+        runner.run_pending()
+        assert sent == ["x"]
+        gate.set()
+
+
+def test_a_worker_gets_its_turn_on_an_instance_that_changes_during_each_commit(
+    start, sent, monkeypatch
+):
+    web, worker = start(dispatch=False), start()
+    web.publish(Opened("hot", send=("x",) * 5))
+    reserved, commit, reserve = [], worker.store.commit, worker.store.reserve
+
+    def commit_after_a_rival(batch):
+        if batch.worked and not reserved:
+            web.publish(Told("hot"))
+        if batch.worked:
+            reserved.clear()
+        commit(batch)
+
+    monkeypatch.setattr(worker.store, "commit", commit_after_a_rival)
+    monkeypatch.setattr(worker.store, "reserve", lambda keys: reserved.append(1) or reserve(keys))
+    worker.run_pending()
+    assert sent == ["x"] * 5 and worker.instance("puppet", "hot").state.inputs > 5
+
+
+def test_threads_that_share_a_mutable_state_lose_no_change(start):
+    def add(state, _):
+        state.append(len(state))
+        return state
+
+    growing = saga("list", state=list[int], initial=None).correlate_all(lambda e: e.key)
+    runner = start(
+        growing.starts_on(Opened).evolve(Opened, lambda *_: []).evolve(Told, add).build()
+    )
+    runner.publish(Opened("k"))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(runner.publish, [Told("k")] * 100))
+    assert runner.instance("list", "k").state == list(range(100))
+
+
+def test_no_answer_comes_from_a_copy_that_another_process_has_outdated(start, sent):
+    def billing(version, *more):
+        opened = flow("billing", version=version).correlate_all(lambda e: e.key).starts_on(Opened)
+        return opened.step("open", on(Do, then=END), *more).build()
+
+    old, new = billing(1), billing(2, on(Told, lambda e, _: [Do(e.key, "x")], then=END))
+    start(old).publish(Opened("k"))
+    web, worker = start(old, new), start(old, new)
+    web.publish(Opened("k"))
+    Admin(worker, actor="ops").migrate("billing", lambda it: it, from_version=1).unwrap()
+    assert web.publish(Told("k"))["billing"] is Disposition.APPLIED
+
+
+def test_a_hundred_timers_with_long_names_are_stored_and_checked(start):
+    names = [f"{n}-{hash(str(n))}" * 5 for n in range(100)]
+    runner = start()
+    runner.publish(Opened("k", arm=tuple((name, HOUR) for name in names)))
+    assert sorted(runner.instance("puppet", "k").timers) == sorted(names)
+    assert "has no handler" in str(check_release([puppet().build()], runner.store))
+
+
+class Fussy(MemoryStore):
+    """Refuses any commit in which the instance "big" has taken a second input."""
+
+    def commit(self, batch):
+        rows = [*batch.created, *batch.changed, *batch.worked]
+        if any(row.id == "big" and '"inputs":2' in row.state for row in rows):
+            raise RefusedError("It is too large.")
+        super().commit(batch)
+
+
+@pytest.mark.parametrize("how", ["event", "reply", "timer"])
+def test_a_lasting_refusal_parks_one_instance(start, sent, clock, how):
+    counting = puppet().evolve_on_timeout("A", lambda count, _: Count(count.inputs + 1))
+    runner = start(counting.build(), store=Fussy())
+    keys = ["a", "big", "c"]
+    sent.script["ask"] = lambda command, _: Reply(Told(command.key))
+    first = {"reply": {"send": ("ask",)}, "timer": {"arm": (("A", HOUR),)}}.get(how, {})
+    runner.publish_all(Opened(key, **first) for key in keys)
+    if how == "event":
+        runner.publish_all(map(Told, keys))
+    clock.advance(HOUR)
+    assert runner.run_pending() is None
+    found = [(it.status, it.state.inputs) for it in runner.instances()]
+    assert found == [(Status.ACTIVE, 2), (Status.PARKED, 1), (Status.ACTIVE, 2)]
+    assert "too large" in runner.instance("puppet", "big").reason
+
+
+def test_commits_and_reads_are_bounded_in_bytes(clock, monkeypatch):
+    documents = (
+        saga("documents", state=str, initial="")
+        .correlate_all(lambda e: e.number)
+        .starts_on(Mail)
+        .evolve(Mail, lambda *_: "x" * 1_000_000)
+        .on_start(lambda *_: [StartTimeout("review", HOUR)])
+        .react_on_timeout("review", lambda *_: [])
+    )
+    store, sizes = MemoryStore(), []
+    commit = store.commit
+    monkeypatch.setattr(store, "commit", lambda it: sizes.append(len(it.entries)) or commit(it))
+    runner = Runner([documents.build()], store=store, clock=clock)
+    runner.publish_all(map(Mail, range(40)))
+    clock.advance(HOUR)
+    assert runner.run_pending() is None
+    assert sum(sizes) == 80 and max(sizes) <= 16
+
+
+def test_the_cache_counts_the_events_that_states_hold(tmp_path):
+    opened = flow("notes").correlate_all(lambda e: e.key).starts_on(Opened)
+    notes = opened.step("open", on(Told, then=STAY)).build()
+    with Runner([notes], store=SqliteStore(tmp_path / "s.db")) as runner:
+        tracemalloc.start()
+        for number in range(60):
+            runner.publish(Opened(str(number)))
+            runner.publish_all(Told(str(number), send=(f"{n}" * 500_000,)) for n in range(3))
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held < 45_000_000  # Of 90 MB.
+
+
+def test_a_fan_out_is_read_once_though_another_runner_answers_each_command(start, monkeypatch):
+    web = start(puppet().on_start(lambda *_: [Issue(Do("k", "x"))] * 50).build(), dispatch=False)
+    worker = start(*web.sagas, handlers={Do: lambda *_: web.publish(Told("k")) and None})
+    web.publish(Opened("k"))
+    firsts, journal = [], worker.store.journal
+    monkeypatch.setattr(
+        worker.store,
+        "journal",
+        lambda spans: firsts.extend(it.first for it in spans) or journal(spans),
+    )
+    worker.run_pending()
+    assert worker.instance("puppet", "k").state == Count(51) and firsts.count(1) == 1
