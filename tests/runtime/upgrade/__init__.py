@@ -1,0 +1,1 @@
+"""Stores of format version 1 in mid-run, as the last release of that format wrote them."""
