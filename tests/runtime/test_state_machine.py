@@ -1,23 +1,30 @@
-"""The runner against a plain model, with crashes before and after any call to its store."""
+"""The runner against a plain model.
 
-from collections import defaultdict
+Its faults are crashes and errors before and after any call to its store, interrupts, events from a
+publisher without definitions, and instances that take new events during each of their calls.
+"""
+
+from collections import Counter, defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import count, groupby
 
-from attrs import define, field
-from hypothesis import settings
+import pytest
+from attrs import define, evolve, field, frozen
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
     run_state_machine_as_test,
 )
 
-from occurrent_saga import Admin, ManualClock, Retry, Runner, Status, StoreError
-from tests.runtime.support import MINUTE, Count, Do, Opened, Told, puppet
+from occurrent_saga import Admin, Disposition, ManualClock, Retry, Runner, Status, StoreError
+from tests.runtime.alarm import INTERRUPTS, Alarm
+from tests.runtime.support import MINUTE, SECOND, Count, Do, Opened, Told, puppet
 
 RETRY = Retry(attempts=10**6, first=0 * MINUTE)
 
@@ -39,11 +46,11 @@ class Faulty:
         self.fuse -= 1
 
     def __getattr__(self, name):
-        def call(*args):
+        def call(*args, **options):
             if name == "holds":
                 return self.store.holds(*args)
             self.edge()
-            result = getattr(self.store, name)(*args)
+            result = getattr(self.store, name)(*args, **options)
             self.workers += [result] if name == "join" else []
             self.edge()
             return result
@@ -56,36 +63,60 @@ class Faulty:
         self.store.close()
 
 
+@frozen
+class Arrival:
+    event: Told
+    time: datetime | None
+    arrived: datetime
+    in_doubt: bool = False
+
+    @property
+    def happened(self):
+        return self.time or self.arrived
+
+
 @define
 class Model:
     """One instance, as the rules describe it."""
 
+    doubts: bool
+    """Whether the saga has no `hold_early`. Otherwise that is zero."""
     inputs: int = 0
     ended: bool = False
+    unapplied: int = 0
     timers: dict = field(factory=dict)
     early: list = field(factory=list)
     waiting: list = field(factory=list)
     commands: list = field(factory=list)
 
-    def receive(self, event, time, arrived, now):
-        if self.waiting:
-            return self.waiting.append((event, time, arrived))
-        self.fire(min(time or arrived, arrived))
+    def receive(self, arrival, now):
+        event = arrival.event
         if self.ended:
             return
+        if self.waiting or arrival.in_doubt:
+            return self.waiting.append(arrival)
+        self.fire(min(arrival.happened, arrival.arrived))
         if not self.inputs and not isinstance(event, Opened):
-            return self.early.append((event, time, arrived))
+            return self.early.append(arrival)
         if "poison" in event.send:
-            return self.waiting.append((event, time, arrived))
+            return self.waiting.append(arrival)
         self.inputs, self.ended = self.inputs + 1, event.end
         self.commands += event.send
         self.timers = {name: due for name, due in self.timers.items() if name not in event.cancel}
         self.timers |= {name: now + after for name, after in event.arm}
         self.timers = {} if self.ended else self.timers
         early, self.early = self.early, []
-        overtaken = (it for it in early if it[1] and it[1] > (time or arrived))
-        for each in sorted(overtaken, key=lambda it: it[1]):
-            self.receive(*each, now)
+        for each in sorted(early, key=lambda it: it.happened):
+            if not event.end and each.time and each.time > arrival.happened:
+                self.receive(each, now)
+            elif not event.end and self.is_in_doubt(each, arrival):
+                self.receive(evolve(each, in_doubt=True), now)
+            else:
+                self.unapplied += 1
+
+    def is_in_doubt(self, early, start):
+        is_earlier = early.time and start.time and start.time - early.time >= 2 * SECOND
+        return self.doubts and not is_earlier and start.arrived - early.arrived <= 5 * MINUTE
 
     def fire(self, until):
         for name, due in sorted(self.timers.items(), key=lambda it: it[1]):
@@ -94,14 +125,29 @@ class Model:
                 del self.timers[name]
 
     def skip(self, now):
-        waiting, self.waiting = self.waiting[1:], []
-        for each in waiting:
-            self.receive(*each, now)
+        (first, *rest), self.waiting = self.waiting, []
+        self.unapplied += first.in_doubt
+        for each in rest:
+            self.receive(each, now)
+
+    def retry(self, now):
+        (first, *rest), self.waiting = self.waiting, []
+        self.receive(evolve(first, in_doubt=False), now)
+        if self.waiting:
+            self.waiting = [first, *rest]
+            return
+        for each in rest:
+            self.receive(each, now)
 
 
 keys, timers = st.sampled_from("ab"), st.sampled_from("AB")
 minutes = st.integers(0, 3).map(MINUTE.__mul__)
-faults = st.none() | st.tuples(st.integers(0, 14), st.sampled_from([Crash, StoreError]))
+ages = st.none() | st.integers(-1, 4)
+faults = st.one_of(
+    st.none(),
+    st.tuples(st.integers(0, 14), st.sampled_from([Crash, StoreError])),
+    st.tuples(st.sampled_from(range(1, 20)).map(lambda n: n / 20), st.sampled_from(INTERRUPTS)),
+)
 events = st.builds(
     lambda cls, *fields: cls(*fields),
     st.sampled_from([Opened, Told, Told]),
@@ -114,82 +160,151 @@ events = st.builds(
 
 
 class RunnerAndModel(RuleBasedStateMachine):
-    def __init__(self, open_store):
+    """`rival` and `stranger` stand for other processes. The second has no definitions."""
+
+    def __init__(self, open_store, alarm, seen):
         super().__init__()
         self.open_store, self.clock = open_store, ManualClock(datetime(2030, 1, 1, tzinfo=UTC))
-        self.models, self.calls = defaultdict(Model), defaultdict(list)
+        self.alarm, self.seen = alarm, seen
+        self.models, self.calls = {}, defaultdict(list)
         self.ids, self.failures, self.succeeded = set(), [], set()
+        self.kept, self.heat, self.new_ids = [], [], count(100)
+        self.stores = []
+
+    @initialize(doubts=st.booleans())
+    def define(self, doubts):
+        builder = puppet(poison={"poison"})
+        self.sagas = [(builder if doubts else builder.hold_early(0 * MINUTE)).build()]
+        self.models = defaultdict(lambda: Model(doubts))
         self.start()
 
     def start(self):
-        self.store = Faulty(self.open_store())
-        sagas, handlers = (
-            [puppet(poison={"poison"}).hold_early(0 * MINUTE).build()],
-            {Do: self.handle},
-        )
+        self.stores = [Faulty(self.open_store()) for _ in range(2)]
+        own, other = self.stores
         self.runner = Runner(
-            sagas, handlers=handlers, store=self.store, clock=self.clock, retry=RETRY
+            self.sagas, handlers={Do: self.handle}, store=own, clock=self.clock, retry=RETRY
         )
+        self.rival = Runner(self.sagas, store=other, clock=self.clock, dispatch=False)
+        self.stranger = Runner([], store=other, clock=self.clock, dispatch=False)
 
     def handle(self, command, context):
         self.calls[command.key].append((command.what, context.idempotency_key))
+        with self.alarm.elsewhere():
+            if self.heat:
+                event, now = Told(command.key, send=("hot",)), self.clock.now()
+                getattr(self, self.heat.pop()).publish(event, id=next(self.new_ids))
+                self.kept.append(Arrival(event, None, now))
+                self.seen["hot"] += 1
         if self.failures and self.failures.pop():
             raise ConnectionError
         self.succeeded.add(context.idempotency_key)
 
-    def attempt(self, action, fault):
+    def attempt(self, name, action, fault):
         """Do it with the fault, if any. False if that cut it short."""
-        self.store.fuse, self.store.error = fault or (-1, Crash)
+        if fault and fault[1] in INTERRUPTS:
+            is_whole = self.alarm.call(name, action, *fault)
+            self.seen["interrupted"] += not is_whole
+            return is_whole
+        store = self.stores[name == "stranger"]
+        store.fuse, store.error = fault or (-1, Crash)
         with suppress(Crash, StoreError):
             action()
-            self.store.fuse = -1
+            store.fuse = -1
             return True
-        if self.store.error is Crash:
+        if store.error is Crash:
             self.restart()
         return False
 
     @rule()
     def restart(self):
-        self.store.die()
+        self.teardown()
         self.start()
 
-    @rule(event=events, id=st.integers(0, 40), age=st.none() | st.integers(-1, 4), fault=faults)
-    def publish(self, event, id, age, fault):
+    @rule(
+        event=events,
+        id=st.integers(0, 40),
+        age=ages,
+        publisher=st.sampled_from(["runner", "runner", "runner", "stranger"]),
+        fault=faults,
+    )
+    def publish(self, event, id, age, publisher, fault):
         now = self.clock.now()
         time = None if age is None else now - age * MINUTE
-        if not self.attempt(lambda: self.runner.publish(event, id=id, time=time), fault):
-            self.runner.publish(event, id=id, time=time)
-        if id not in self.ids:
-            self.ids.add(id)
-            self.models[event.key].receive(event, time, now, now)
+        receipts = []
+
+        def publish():
+            receipts.append(getattr(self, publisher).publish(event, id=id, time=time))
+
+        if not self.attempt(publisher, publish, fault):
+            publish()
+        elif id not in self.ids:
+            assert not receipts[-1].duplicate
+        if id in self.ids:
+            assert receipts[-1].duplicate
+            return
+        self.ids.add(id)
+        if publisher == "stranger" or self.kept:
+            assert receipts[-1]["puppet"] in (Disposition.WAITING, Disposition.DUPLICATE)
+            self.kept.append(Arrival(event, time, now))
+            assert self.runner.stats().waiting == {"puppet": len(self.kept)}
+            self.seen["kept"] += 1
+        else:
+            self.models[event.key].receive(Arrival(event, time, now), now)
+
+    @precondition(lambda self: len(self.models) < 4)
+    @rule(arrivals=st.lists(st.tuples(events, ages), min_size=2, max_size=3), fault=faults)
+    def overtake(self, arrivals, fault):
+        """A new instance's start comes after others of its events."""
+        self.run([], [], None)
+        key = f"late-{len(self.models)}"
+        classes = [*[Told] * (len(arrivals) - 1), Opened]
+        for cls, (event, age) in zip(classes, arrivals, strict=True):
+            event = cls(key, event.send, event.arm, event.cancel, event.end)
+            self.publish(event, next(self.new_ids), age, "runner", fault)
 
     @rule(by=st.integers(-1, 5))
     def jump(self, by):
         self.clock.advance(by * MINUTE)
 
-    @rule(failures=st.lists(st.booleans(), max_size=3), fault=faults)
-    def run(self, failures, fault):
-        self.failures = failures
-        if not self.attempt(self.runner.run_pending, fault):
+    @rule(
+        failures=st.lists(st.booleans(), max_size=3),
+        heat=st.lists(st.sampled_from(["rival", "rival", "stranger"]), max_size=12),
+        fault=faults,
+    )
+    def run(self, failures, heat, fault):
+        self.failures, self.heat = failures, [*heat]
+        left = len(heat)
+        if not self.attempt("run", self.runner.run_pending, fault):
             self.runner.run_pending()
+        while left != (left := len(self.heat)):  # A run may end as another process commits.
+            self.runner.run_pending()
+        kept, self.kept = self.kept, []
+        for each in kept:
+            self.models[each.event.key].receive(each, each.arrived)
         for key, model in self.models.items():
             model.fire(self.clock.now())
             calls = [call for call, _ in groupby(self.calls[key])]
             assert [what for what, _ in calls] == model.commands
             assert len({key for _, key in calls} & self.succeeded) == len(calls)
+        stats = self.runner.stats()
+        assert stats.waiting == {}
+        assert stats.held.get("puppet", 0) == sum(len(it.early) for it in self.models.values())
+        assert stats.unapplied.get("puppet", 0) == sum(it.unapplied for it in self.models.values())
 
     @precondition(lambda self: any(model.waiting for model in self.models.values()))
-    @rule(fault=faults)
-    def skip(self, fault):
-        key = next(key for key, model in self.models.items() if model.waiting)
+    @rule(action=st.sampled_from(["skip", "retry"]), fault=faults)
+    def unpark(self, action, fault):
+        key, model = next((key, model) for key, model in self.models.items() if model.waiting)
         version = self.runner.instance("puppet", key).version
 
-        def skip():
-            return Admin(self.runner, actor="ops").skip("puppet", key, at_version=version)
+        def ask():
+            request = getattr(Admin(self.runner, actor="ops"), action)
+            return request("puppet", key, at_version=version)
 
-        if not self.attempt(skip, fault):
-            skip()
-        self.models[key].skip(self.clock.now())
+        if not self.attempt("admin", ask, fault):
+            ask()
+        self.seen[f"{action} in doubt"] += model.waiting[0].in_doubt
+        getattr(model, action)(self.clock.now())
 
     @invariant()
     def agree(self):
@@ -204,9 +319,15 @@ class RunnerAndModel(RuleBasedStateMachine):
             assert (found.timers, found.waiting) == (model.timers, len(model.waiting))
 
     def teardown(self):
-        self.store.die()
+        for store in self.stores:
+            store.die()
 
 
+@pytest.mark.timeout(300, method="thread")
 def test_the_runner_agrees_with_the_model(new_store):
-    quick = settings(max_examples=40, stateful_step_count=40)
-    run_state_machine_as_test(lambda: RunnerAndModel(new_store()), settings=quick)
+    # An interrupt never falls twice in the same place, so a failure cannot be shrunk.
+    quick = settings(max_examples=50, stateful_step_count=40, phases=[Phase.generate])
+    seen = Counter()
+    with Alarm() as alarm:
+        run_state_machine_as_test(lambda: RunnerAndModel(new_store(), alarm, seen), settings=quick)
+    assert set(+seen) == {"hot", "kept", "interrupted", "skip in doubt", "retry in doubt"}
