@@ -273,8 +273,8 @@ def test_a_killed_workers_calls_are_taken_up_at_once(path, once):
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    acknowledged, _ = kill_and_check(tmp_path, kills=10)
-    assert acknowledged
+    counts = kill_and_check(tmp_path, kills=10)
+    assert all(counts[it] for it in ("acknowledged", "hot", "stranger", "interrupts"))
 
 
 def test_a_full_database_is_named_and_work_resumes_when_there_is_room(path):
