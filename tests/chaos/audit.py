@@ -39,3 +39,11 @@ def checkout_problems(calls, number, phase, was_in_doubt):
         expected = Phase.COMPLETED, ["hold", "charge", "deliver"]
     if (phase, made) != expected:
         yield f"the checkout is {phase} after {made}"
+
+
+def tally_problems(calls, counted, orders):
+    """`counted` are the numbers that the hot instance took, in the order of its history."""
+    if sorted(counted) != list(range(orders)):
+        yield f"The tally took {len(counted)} events for {len(set(counted))} of {orders} orders."
+    if [what for what, _ in dict.fromkeys(calls)] != [f"count-{number}" for number in counted]:
+        yield "The tally's commands did not leave in order, each under one key."

@@ -1,4 +1,8 @@
-"""The chaos run. Orders come in rounds, and in the middle of each round one fault strikes."""
+"""The chaos run. Orders come in rounds, and in the middle of each round one fault strikes.
+
+All the while, one instance is hot, a publisher without definitions places some of the orders, and a
+fifth process is interrupted in its calls.
+"""
 
 import asyncio
 import signal
@@ -13,12 +17,13 @@ from time import monotonic
 import nats
 from msgspec import json
 
-from occurrent_saga import Admin, Status
+from occurrent_saga import Admin, Disposition, Runner, Status, StoreError
+from occurrent_saga.stores.postgres import PostgresStore
 from tests.servers.brokers import nats_server
 from tests.servers.postgres import Postgres
 
-from .audit import checkout_problems, order_problems
-from .shop import LEASE, SUBJECT, Paid, Placed, World
+from .audit import checkout_problems, order_problems, tally_problems
+from .shop import HOT, LEASE, SUBJECT, Counted, DayOpened, Paid, Placed, World
 
 WORKERS, ROUND = 4, 400
 PATIENCE = timedelta(seconds=3)
@@ -38,6 +43,7 @@ class Chaos:
         self.random, self.say = random, say
         self.world, self.workers, self.counts = World(folder / "calls"), [], Counter()
         self.sent = set()
+        self.clerk = None
 
     async def run(self, orders):
         client = await nats.connect(self.nats_url)
@@ -45,7 +51,13 @@ class Chaos:
             self.stream = client.jetstream(timeout=STALLED)
             await self.stream.add_stream(name="shop", subjects=[SUBJECT])
             await asyncio.gather(*(self.hire() for _ in range(WORKERS)))
-            await self.trade(orders)
+            self.clerk = await self.spawn("clerk", self.world.path, str(self.random.random()))
+            assert await self.clerk.stdout.readline() == b"ready\n", self.logs()
+            store = PostgresStore(self.postgres.dsn)
+            with Runner([], store=store, dispatch=False) as self.stranger:
+                await self.publish_as_stranger(DayOpened(orders), "DayOpened")
+                await self.trade(orders)
+            await self.dismiss_clerk()
             async with self.world.runner(self.postgres.dsn) as runner:
                 await self.until(lambda: self.is_quiet(runner))
                 # Only now is it certain that no call in doubt is still to come.
@@ -55,7 +67,7 @@ class Chaos:
                 doubts = await asyncio.to_thread(self.reconcile, runner.sync)
                 return list(self.audit(runner.sync, orders, doubts)), self.counts
         finally:
-            for worker in self.workers:
+            for worker in filter(None, [*self.workers, self.clerk]):
                 if worker.returncode is None:
                     worker.kill()
                     await worker.wait()
@@ -77,12 +89,32 @@ class Chaos:
         """Of five orders, three are paid at once, one right at its deadline, and one never."""
         for number in numbers:
             deadline = datetime.now(UTC) + PATIENCE
-            await self.send("Placed", number, deadline=deadline)
+            if number % 20 == 4:
+                await self.publish_as_stranger(Placed(number, deadline), f"Placed-{number}")
+            else:
+                await self.send("Placed", number, deadline=deadline)
             if number % 5 < 3:
                 await self.send("Paid", number)
             elif number % 5 == 3:
                 race = PATIENCE.total_seconds() + self.random.uniform(-0.2, 0.2)
                 self.tasks.create_task(self.send("Paid", number, after=race))
+            if number % 3:
+                await self.send("Counted", number)
+            else:
+                self.clerk.stdin.write(f"{number}\n".encode())
+                self.sent.add(f"Counted-{number}")
+
+    async def publish_as_stranger(self, event, id):
+        while id not in self.sent:
+            try:
+                receipt = await asyncio.to_thread(self.stranger.publish, event, id=id)
+            except StoreError:
+                await asyncio.sleep(0.05)
+            else:
+                dispositions = {it.disposition for it in receipt.deliveries}
+                assert dispositions in ({Disposition.WAITING}, {Disposition.DUPLICATE}), receipt
+                self.counts["fault: stranger"] += 1
+                self.sent.add(id)
 
     async def send(self, name, number, after=0, **more):
         await asyncio.sleep(after)
@@ -90,14 +122,23 @@ class Chaos:
         await self.stream.publish(SUBJECT, body, headers={"type": name, "Nats-Msg-Id": id})
         self.sent.add(id)
 
-    async def hire(self):
-        arguments = self.postgres.dsn, self.nats_url, self.world.path
+    async def spawn(self, module, *arguments):
+        command = sys.executable, "-m", f"tests.chaos.{module}", self.postgres.dsn, *arguments
         with (self.folder / "workers.log").open("ab") as log:
-            worker = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "tests.chaos.shop", *arguments, stdout=PIPE, stderr=log
+            return await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, stderr=log
             )
+
+    async def hire(self):
+        worker = await self.spawn("shop", self.nats_url, self.world.path)
         self.workers.append(worker)
         assert await worker.stdout.readline() == b"ready\n", self.logs()
+
+    async def dismiss_clerk(self):
+        self.clerk.stdin.close()
+        output, _ = await asyncio.wait_for(self.clerk.communicate(), STALLED)
+        assert self.clerk.returncode == 0, self.logs()
+        self.counts["fault: interrupt"] = int(output.split()[-1])
 
     async def kill(self):
         worker = self.workers.pop(self.random.randrange(WORKERS))
@@ -128,7 +169,9 @@ class Chaos:
         if consumer.num_pending or consumer.num_ack_pending:
             return False
         # In the order in which work flows, so that none slips between two looks.
-        for saga in ("till", "order", "checkout"):
+        if (await runner.stats()).waiting:
+            return False
+        for saga in ("tally", "till", "order", "checkout"):
             for waiting in ({"status": Status.ACTIVE}, {"backlog": True}):
                 if await runner.instances(saga, limit=1, **waiting):
                     return False
@@ -141,6 +184,7 @@ class Chaos:
                 moved = monotonic()
             assert monotonic() - moved < STALLED, f"The work has stalled.\n{self.logs()}"
             assert all(it.returncode is None for it in self.workers), self.logs()
+            assert not self.clerk.returncode, self.logs()
             await asyncio.sleep(0.02)
 
     def logs(self):
@@ -166,6 +210,10 @@ class Chaos:
         for it in runner.instances():
             if it.status is not Status.COMPLETED or it.unsent:
                 yield f"Unfinished: {it}"
+        inputs = [it.input for it in runner.history("tally", "day")]
+        counted = [it.number for it in inputs if type(it) is Counted]
+        yield from tally_problems(calls.get(HOT, []), counted, orders)
+        self.counts["fault: hot instance"] = len(counted)
         for number in range(orders):
             made, id = calls.get(number, []), str(number)
             for problem in (

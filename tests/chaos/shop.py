@@ -17,9 +17,11 @@ from occurrent_saga import (
     AsyncRunner,
     Direction,
     FailedNoEffect,
+    Issue,
     Succeeded,
     flow,
     on,
+    saga,
     stateless,
     timeout,
     transaction,
@@ -29,6 +31,8 @@ from occurrent_saga.stores.postgres import PostgresStore
 
 LEASE = timedelta(seconds=2)
 SUBJECT = "shop.events"
+HOT = -1
+"""The number under which the hot instance's calls are noted."""
 
 
 @frozen
@@ -53,6 +57,16 @@ class Basket:
     number: int
 
 
+@frozen
+class DayOpened:
+    orders: int
+
+
+@frozen
+class Counted:
+    number: int
+
+
 def _do(what):
     return lambda event, *_: [Do(event.number, what)]
 
@@ -73,6 +87,17 @@ order = (
     .build()
 )
 till = stateless("till").on(Placed, lambda placed: Basket(placed.number)).build()
+tally = (
+    saga("tally", state=int, initial=0, commands=Do)
+    .correlate_all(lambda _: "day")
+    .starts_on(DayOpened)
+    .evolve(DayOpened, lambda _, opened: opened.orders)
+    .evolve(Counted, lambda left, _: left - 1)
+    .react(Counted, lambda _, counted: [Issue(Do(HOT, f"count-{counted.number}"))])
+    .is_terminal(lambda left: left == 0)
+    .build()
+)
+"""Its one instance is hot: it takes an event and sends a command for every order."""
 
 
 def is_undeliverable(number):
@@ -133,7 +158,7 @@ class World:
             runner.sync.begin("checkout", basket, id=basket.number)
 
         runner = AsyncRunner(
-            [order, till, self.checkout()],
+            [order, till, tally, self.checkout()],
             handlers={Do: lambda do, it: self.note(do.number, do.what, it), Basket: begin},
             store=PostgresStore(dsn, lease=LEASE),
         )

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from occurrent_saga import Phase
-from tests.chaos.audit import checkout_problems, order_problems
+from tests.chaos.audit import checkout_problems, order_problems, tally_problems
 from tests.chaos.run import run
 from tests.servers.brokers import NATS
 from tests.servers.postgres import require_postgres
@@ -21,6 +21,7 @@ def test_four_workers_finish_every_order_and_checkout_under_each_kind_of_fault(t
     assert problems == []
     assert counts["call: ship"] + counts["call: cancel"] == counts["call: hold"] == 240
     assert all(counts[f"fault: {it}"] for it in ("kill", "freeze", "restart", "crash"))
+    assert all(counts[f"fault: {it}"] for it in ("hot instance", "stranger", "interrupt"))
 
 
 def calls(names):
@@ -55,3 +56,17 @@ def test_the_audit_finds_a_wrong_order(made, paid):
 )
 def test_the_audit_finds_a_wrong_checkout(made, number, phase):
     assert len(list(checkout_problems(calls(made), number, phase, False))) == 1
+
+
+@pytest.mark.parametrize(
+    ("made", "counted"),
+    [
+        ("count-0", [0]),
+        ("count-0 count-0'", [0, 0]),
+        ("count-0", [0, 1]),
+        ("count-1 count-0", [0, 1]),
+        ("count-0 count-1 count-1'", [0, 1]),
+    ],
+)
+def test_the_audit_finds_a_wrong_tally(made, counted):
+    assert len(list(tally_problems(calls(made), counted, 2))) == 1
