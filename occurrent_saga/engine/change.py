@@ -77,7 +77,7 @@ class Change(Struct):
     """The events to publish, after `CallEnded`."""
     observations: Sequence[Observation] = ()
     applied: tuple[Prepared, ...] = ()
-    """Each input that the saga was given, with its answer, if the saga is `observed`."""
+    """Each input that the saga was given, with its answer."""
     error: Exception | None = None
     """What parked the instance, if that was an exception."""
 

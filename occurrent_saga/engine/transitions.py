@@ -186,8 +186,7 @@ def ended(progress: Progress) -> Progress:
 def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:
     change.instance = prepared.instance
     change.entries.append(prepared.entry)
-    if change.saga.observed:
-        change.applied += (prepared,)
+    change.applied += (prepared,)
     if prepared.attention or prepared.instance.progress.attention:
         _note_attention(change, compiled, prepared.attention)
 

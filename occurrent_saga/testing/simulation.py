@@ -1,8 +1,8 @@
 """The real engine, driven in simulated time with no store and no handler."""
 
-from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
+from heapq import heappop, heappush
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -32,10 +32,9 @@ from ..model.effects import Transition
 from ..model.errors import ReactionError
 from ..model.events import Key
 from ..model.inputs import Begun, Envelope, Signal
-from ..model.moments import FOREVER, to_micros, to_moment
+from ..model.moments import to_micros, to_moment
 from ..model.saga import Saga
 from ..model.storage import Codec
-from ..runtime.wheel import TimerWheel
 
 _ENDED = Progress(ended=True)
 
@@ -57,9 +56,7 @@ class PreparedSaga:
             raise TypeError(f"A {type(saga).__name__} is not a saga. Call .build() on it.")
         self.saga = saga
         self.codec = codec
-        self.registry = Registry(
-            [saga], codec=codec, observed=True, fallback=lambda command, context: None
-        )
+        self.registry = Registry([saga], codec=codec, fallback=lambda command, context: None)
         self.versions = self.registry[saga.name]
 
     def check(self, event: object) -> None:
@@ -82,8 +79,10 @@ class Simulation:
         self._instances: dict[str, InstanceState] = {}
         self._journals: dict[str, dict[int, StoredEntry]] = {}
         self._seen: set[Key] = set()
-        self._wheel = TimerWheel[str](self._now)
-        self._no_timer_before = FOREVER
+        self._due: dict[str, int] = {}
+        self._deadlines: list[tuple[int, int, str]] = []
+        """A heap of due time, serial number and id. An item that `_due` contradicts is stale."""
+        self._serials = count()
         self._ids = count(1)
 
     def publish(self, envelope: Envelope, id: str | None = None) -> None:
@@ -139,23 +138,20 @@ class Simulation:
     def advance(self, until: datetime, stop: Callable[[], bool] = bool) -> None:
         """Step from deadline to deadline, up to `until` or to where `stop()` first holds."""
         end = max(to_micros(until), self._now)
-        in_a_row = Counter[str]()
-        while self._no_timer_before <= end:
-            due = self._wheel.earliest()
-            self._no_timer_before = due = FOREVER if due is None else due
-            if due > end:
-                break
+        in_a_row: dict[str, int] = {}
+        while self._deadlines and self._deadlines[0][0] <= end:
+            due, _, saga_id = heappop(self._deadlines)
+            if self._due.get(saga_id) != due:
+                continue
+            del self._due[saga_id]
             if due > self._now:
                 self._set_clock(due)
                 in_a_row.clear()
-            saga_ids = self._wheel.advance(self._now)
-            for fired, saga_id in enumerate(saga_ids, 1):
-                self._step(saga_id, TimerDue(self._now, in_a_row[saga_id]), commands_handled=True)
-                in_a_row[saga_id] += 1
-                if stop():
-                    for unfired in saga_ids[fired:]:
-                        self._wheel.arm(unfired, self._now)
-                    return
+            fired = in_a_row.get(saga_id, 0)
+            in_a_row[saga_id] = fired + 1
+            self._step(saga_id, TimerDue(self._now, fired), commands_handled=True)
+            if stop():
+                return
         if end > self._now:
             self._set_clock(end)
 
@@ -188,10 +184,10 @@ class Simulation:
             fault = next(iter(instance.progress.troubles.values()))
             self.errors[saga_id] = change.error or ReactionError(f"{fault.subject}: {fault.error}")
         if (due := instance.due) is None:
-            self._wheel.cancel(saga_id)
-        else:
-            self._wheel.arm(saga_id, due)
-            self._no_timer_before = min(self._no_timer_before, due)
+            self._due.pop(saga_id, None)
+        elif due != self._due.get(saga_id):
+            self._due[saga_id] = due
+            heappush(self._deadlines, (due, next(self._serials), saga_id))
         self._keep(instance, journal)
         if instance.work == ("inputs", None) and instance.version > before.version:
             self._step(saga_id, Proceed(calls=False))
