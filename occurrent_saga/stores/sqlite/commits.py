@@ -5,13 +5,20 @@ Python binds None and bools several times slower than text and ints. So an absen
 Parameters are not numbered, as Python 3.12.0 to 3.12.3 warn of those.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import chain
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from ...model.errors import ConflictError
 from ...model.events import Event
 from ..values import Batch, Entry, Row
+
+T = TypeVar("T")
+
+_ROWS_PER_INSERT = 50
+"""SQLite opens a table and its indexes anew for each statement, which costs as much as a row."""
 
 _MAYBE = "nullif(?, '')"
 _FOLLOWED = "saga = ? AND id = ? AND born = ? AND revision = ? - 1"
@@ -24,8 +31,9 @@ _SET_WORK = (
     f"ready = {_MAYBE}, queue = ?, delayed = ?, needs = ?, progress = ?, revision = revision + 1"
 )
 
+# Any error rolls the transaction back. OR FAIL spares SQLite preparing to undo just one statement.
 _CREATE = (
-    "INSERT INTO saga_instances (owner, repeatable,"
+    "INSERT OR FAIL INTO saga_instances (owner, repeatable,"
     " version, status, step, requirements, changed, due, state, held,"
     " ready, queue, delayed, needs, progress, saga, id, born, revision)"
     f" VALUES ({_MAYBE}, ?, ?, ?, ?, ?, ?, {_MAYBE}, {_MAYBE}, ?, {_MAYBE}, ?, ?, ?, ?, ?, ?, ?, ?)"
@@ -41,8 +49,11 @@ _WORK_WITHOUT_ENTRY = (
 )
 _REMOVE = f"DELETE FROM saga_instances WHERE {_FOLLOWED}"
 _REMOVE_JOURNAL = "DELETE FROM saga_journal WHERE saga = ? AND id = ? AND born = ?"
-_LOG = f"INSERT INTO saga_events VALUES (NULL, ?, ?, ?, {_MAYBE}, ?, {_MAYBE}, {_MAYBE}, {_MAYBE})"
-_ENTER = "INSERT INTO saga_journal VALUES (?, ?, ?, ?, nullif(?, 0), nullif(?, 0), ?)"
+_LOG = (
+    "INSERT OR FAIL INTO saga_events"
+    f" VALUES (NULL, ?, ?, ?, {_MAYBE}, ?, {_MAYBE}, {_MAYBE}, {_MAYBE})"
+)
+_ENTER = "INSERT OR FAIL INTO saga_journal VALUES (?, ?, ?, ?, nullif(?, 0), nullif(?, 0), ?)"
 _KEEP = "INSERT INTO saga_kept VALUES (NULL, ?, ?, ?)"
 _ROUTE = "DELETE FROM saga_kept WHERE position = ? AND saga = ?"
 _CONDITIONS = (
@@ -59,12 +70,11 @@ def write(batch: Batch, db: Connection) -> None:
     if batch.worked:
         _write_worked(batch, db)
     if batch.created:
-        rows = [(row.owner or "", +row.repeatable, *_whole(row)) for row in batch.created]
-        _each(db, _CREATE, rows)
+        _insert(db, _CREATE, _created, batch.created)
     if batch.events:
-        _each(db, _LOG, list(map(_event, batch.events)))
+        _insert(db, _LOG, _event, batch.events)
     if batch.entries:
-        _each(db, _ENTER, list(map(_entry, batch.entries)))
+        _insert(db, _ENTER, _entry, batch.entries)
     if batch.removed:
         _each(db, _REMOVE, [(row.saga, row.id, row.born, row.revision) for row in batch.removed])
         db.executemany(_REMOVE_JOURNAL, [(row.saga, row.id, row.born) for row in batch.removed])
@@ -78,6 +88,24 @@ def _each(db: Connection, sql: str, rows: Sequence[Any]) -> None:
     """Run a statement that must write one row for each of `rows`."""
     if db.executemany(sql, rows).rowcount != len(rows):
         raise ConflictError("Another writer changed an instance or a kept event of this batch.")
+
+
+def _insert(
+    db: Connection, sql: str, params: Callable[[T], tuple[Any, ...]], items: list[T]
+) -> None:
+    """Run an INSERT of one row for all items, in order, with many rows to a statement."""
+    left_over = len(items) % _ROWS_PER_INSERT
+    if left_over:
+        db.executemany(sql, map(params, items[:left_over]))
+    for first in range(left_over, len(items), _ROWS_PER_INSERT):
+        rows = map(params, items[first : first + _ROWS_PER_INSERT])
+        db.execute(_for_many_rows(sql), list(chain.from_iterable(rows)))
+
+
+@cache
+def _for_many_rows(insert: str) -> str:
+    head, row = insert.split(" VALUES ")
+    return f"{head} VALUES {', '.join([row] * _ROWS_PER_INSERT)}"
 
 
 def _check_conditions(batch: Batch, db: Connection) -> None:
@@ -103,6 +131,10 @@ def _write_worked(batch: Batch, db: Connection) -> None:
         _each(db, _WORK, whole)
     if without_entry:
         _each(db, _WORK_WITHOUT_ENTRY, without_entry)
+
+
+def _created(row: Row) -> tuple[Any, ...]:
+    return row.owner or "", +row.repeatable, *_whole(row)
 
 
 def _whole(row: Row) -> tuple[Any, ...]:

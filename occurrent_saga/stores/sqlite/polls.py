@@ -18,7 +18,10 @@ _FIND = (
     f" WHERE saga = ? AND queue = ? AND delayed = ? AND ready <= ? AND {_CLAIMABLE}"
     " ORDER BY ready LIMIT ?"
 )
-_CLAIM = "UPDATE saga_instances SET owner = ?, repeatable = ? WHERE rowid = ?"
+_CLAIM = (
+    "UPDATE OR FAIL saga_instances SET owner = ?, repeatable = ? OR (owner NOTNULL AND repeatable)"
+    " WHERE rowid IN (SELECT value FROM json_each(?))"
+)
 # A comparison with `>` would step over every row of the queue before. One with `>=` seeks.
 _NEXT_HEAD = (
     f"SELECT queue, delayed, ready FROM {_QUEUED} WHERE saga = ? AND (queue, delayed) >= (?, ?)"
@@ -78,10 +81,9 @@ def _claim(db: Connection, worker: str, quota: Quota, edition: int, live_ids: st
     params = (saga, name, +delayed, quota.until, edition, live_ids, quota.limit)
     found = db.execute(_FIND, params).fetchall()
     claims = []
-    changes = []
-    for rowid, id, born, revision, ready, had_owner, was_repeatable in found:
+    for _, id, born, revision, ready, had_owner, was_repeatable in found:
         repeatable = quota.repeatable or bool(had_owner and was_repeatable)
         claims.append(Claim(saga, id, born, revision, ready, had_owner == 1, repeatable))
-        changes.append((worker, +repeatable, rowid))
-    db.executemany(_CLAIM, changes)
+    if found:
+        db.execute(_CLAIM, (worker, +quota.repeatable, str([row[0] for row in found])))
     return claims
