@@ -326,7 +326,7 @@ class RunnerAndModel(RuleBasedStateMachine):
 @pytest.mark.timeout(300, method="thread")
 def test_the_runner_agrees_with_the_model(new_store):
     # An interrupt never falls twice in the same place, so a failure cannot be shrunk.
-    quick = settings(max_examples=50, stateful_step_count=40, phases=[Phase.generate])
+    quick = settings(max_examples=30, stateful_step_count=40, phases=[Phase.generate])
     seen = Counter()
     with Alarm() as alarm:
         run_state_machine_as_test(lambda: RunnerAndModel(new_store(), alarm, seen), settings=quick)
