@@ -7,8 +7,6 @@
   made, so that it counts. A handler that kills its process is then retried, and at last parked.
 """
 
-from itertools import islice
-
 from msgspec.structs import replace
 
 from ..model.errors import UnreadableError
@@ -23,7 +21,7 @@ from .instance import at_command
 from .journal import UNREAD, Failed, Outgoing
 from .messages import Timing
 from .observations import Kind
-from .reading import command_of, compiled_for, first_unsent, may_have_unknown_fields, unsent
+from .reading import command_of, compiled_for, first_unsent, may_have_unknown_fields
 from .reconciling import on_reconciled, reconciling_call
 
 _DEATHS_BEFORE_WATCHING = 3
@@ -162,7 +160,7 @@ def pop_command(change: Change) -> None:
     if instance.progress.unsent == 1:
         change.instance = instance.without_commands()
         return
-    _, following = islice(unsent(change), 2)
+    following = first_unsent(change, skip=1)
     try:
         compiled = compiled_for(change.saga, instance)
         kind = following.kind or compiled.kind_of(command_of(change, following))

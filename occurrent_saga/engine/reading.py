@@ -36,17 +36,19 @@ def compiled_for(saga: SagaVersions, instance: InstanceState) -> CompiledSaga:
 
 def entries(change: Change, first: int, expected: int = 1) -> Iterator[StoredEntry]:
     """From a position to the present end. If they must be fetched, `expected` are asked for."""
-    last = change.instance.version
-    last_stored = last - len(change.entries)
-    for position in range(first, last + 1):
-        if position > last_stored:
-            yield change.entries[position - last_stored - 1]
-        elif position not in change.history:
-            raise Stop(NeedHistory(position, min(max(position, first + expected - 1), last_stored)))
-        elif stored := change.history[position]:
-            yield stored
-        else:
-            raise UnreadableError("This instance's history has been pruned, or is damaged.")
+    for position in range(first, change.instance.version + 1):
+        yield _entry_at(change, position, first + expected - 1)
+
+
+def _entry_at(change: Change, position: int, fetch_to: int = 0) -> StoredEntry:
+    last_stored = change.instance.version - len(change.entries)
+    if position > last_stored:
+        return change.entries[position - last_stored - 1]
+    if stored := change.history.get(position):
+        return stored
+    if position in change.history:
+        raise UnreadableError("This instance's history has been pruned, or is damaged.")
+    raise Stop(NeedHistory(position, min(max(position, fetch_to), last_stored)))
 
 
 def inbox(change: Change, limit: int | None = None) -> Iterator[StoredEntry]:
@@ -71,12 +73,18 @@ def unsent(change: Change) -> Iterator[Outgoing]:
                 return
 
 
-def first_unsent(change: Change) -> Outgoing:
+def first_unsent(change: Change, skip: int = 0) -> Outgoing:
+    """Or the one that is `skip` places behind it. There must be one."""
     progress = change.instance.progress
-    stored = change.history.get(progress.outbox)
-    if stored and len(stored.commands) == 1 and stored.commands[0].number == progress.sent:
-        return stored.commands[0]
-    return next(unsent(change))
+    position = progress.outbox
+    commands = _entry_at(change, position).commands
+    if commands and progress.sent > commands[0].number:
+        skip += min(progress.sent - commands[0].number, len(commands))
+    while skip >= len(commands):
+        skip -= len(commands)
+        position += 1
+        commands = _entry_at(change, position).commands
+    return commands[skip]
 
 
 def command_of(change: Change, outgoing: Outgoing, unknown: UnknownFields | None = None) -> Any:
