@@ -4,7 +4,7 @@ A write first checks all that can refuse it, and then runs as one action that ca
 again. If an exception interrupts that action, the next call to the store finishes it.
 """
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -45,7 +45,6 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 _GENERATION = attrgetter("generation")
-_POSITION = attrgetter("position")
 _READY = attrgetter("ready")
 
 
@@ -68,7 +67,8 @@ class MemoryStore:
 
         self._rows: dict[Key, Row] = {}
         self._sorted: list[Key] = []
-        self._journals: dict[Key, list[Entry]] = {}
+        self._journals: dict[Key, dict[int, Entry]] = {}
+        """By position. Unlike a list, a dict of entries costs the garbage collector nothing."""
         self._claimed: set[Key] = set()
         self._queues = TimeIndex[tuple[str, str, bool]]()
         """The rows that have work, and no live owner."""
@@ -111,7 +111,7 @@ class MemoryStore:
             if kept.position not in self._kept.get(kept.saga, ()):
                 raise ConflictError("Another writer routed an event of this batch.")
         for row in batch.removed:
-            self._predecessor(row)
+            self._predecessor(row.key, row)
 
     def _rows_to_store(self, batch: Batch) -> dict[Key, Row]:
         rows = {}
@@ -121,18 +121,20 @@ class MemoryStore:
                 raise ConflictError("Another writer created an instance of this batch.")
             rows[key] = row
         for row in batch.changed:
-            old = self._predecessor(row)
+            key = (row.saga, row.id)
+            old = self._predecessor(key, row)
             if row.owner != old.owner or row.repeatable != old.repeatable:
                 row = replace(row, owner=old.owner, repeatable=old.repeatable)
-            rows[row.saga, row.id] = row
+            rows[key] = row
         for row in batch.worked:
-            if self._predecessor(row).owner != (batch.worker or ""):
+            key = (row.saga, row.id)
+            if self._predecessor(key, row).owner != (batch.worker or ""):
                 raise ConflictError("An instance of this batch is not claimed by its worker.")
-            rows[row.saga, row.id] = row
+            rows[key] = row
         return rows
 
-    def _predecessor(self, row: Row) -> Row:
-        old = self._rows.get((row.saga, row.id))
+    def _predecessor(self, key: Key, row: Row) -> Row:
+        old = self._rows.get(key)
         if old is None or old.revision + 1 != row.revision or old.born != row.born:
             raise ConflictError("Another writer changed an instance of this batch.")
         return old
@@ -149,9 +151,7 @@ class MemoryStore:
             self._append_events(events, last_logged)
         self._put(rows)
         for entry in batch.entries:
-            journal = self._journals.setdefault((entry.saga, entry.id), [])
-            if not journal or journal[-1].position < entry.position:
-                journal.append(entry)
+            self._journals.setdefault((entry.saga, entry.id), {}).setdefault(entry.position, entry)
         for row in batch.removed:
             self._remove(row.key)
         if batch.kept or batch.routed:
@@ -220,10 +220,11 @@ class MemoryStore:
 
     def _entries(self, span: Span) -> list[Entry]:
         journal = self._journals.get((span.saga, span.id))
-        if not journal or journal[0].born != span.born:
+        if not journal:
             return []
-        start = bisect_left(journal, span.first, key=_POSITION)
-        return journal[start : bisect_right(journal, span.last, key=_POSITION)]
+        positions = range(max(span.first, 0), min(span.last, next(reversed(journal))) + 1)
+        found = map(journal.get, positions)
+        return [entry for entry in found if entry and entry.born == span.born]
 
     # The event log
 
@@ -313,7 +314,9 @@ class MemoryStore:
                 orphaned = row.owner is not None
                 repeatable = asked_repeatable or (orphaned and row.repeatable)
                 rows[key] = replace(row, owner=worker, repeatable=repeatable)
-                claims.append(Claim(*key, row.born, row.revision, ready, orphaned, repeatable))
+                claims.append(
+                    Claim(row.saga, row.id, row.born, row.revision, ready, orphaned, repeatable)
+                )
         if rows:
             self._write(partial(self._put_claimed, rows))
         claims.sort(key=_READY)
@@ -454,7 +457,7 @@ class MemoryStore:
     def _prune_events(self, before: int, forget: float) -> None:
         needed = set(self._kept_for)
         for journal in self._journals.values():
-            needed.update([entry.event.key for entry in journal if entry.event])
+            needed.update([entry.event.key for entry in journal.values() if entry.event])
         for key, event in list(self._events.items()):
             if event.arrived > before or key in needed:
                 continue
