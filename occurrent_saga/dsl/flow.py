@@ -180,7 +180,7 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
             on_start=machine.start,
             on_input=machine.advance,
             is_terminal=lambda state: state.step is None,
-            step_of=lambda state: state.step,
+            step_of=attrgetter("step"),
             stored_types=(_Saved,),
             memory=EventMemory(
                 detach=lambda state: _Saved(state.step, state.entered),

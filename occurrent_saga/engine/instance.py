@@ -87,7 +87,7 @@ class Progress(Struct, frozen=True, gc=False, omit_defaults=True):
     winding_down: bool = False
 
 
-class Requirements(Struct, frozen=True, gc=False, array_like=True):
+class Requirements(Struct, frozen=True, gc=False, array_like=True, cache_hash=True):
     """What code must have to run an instance. Many instances have the same."""
 
     version: int = 0

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from msgspec import Struct
+
 
 class MissingEvents(BaseException):
     """Stops a reaction that reads events which are not in memory, so that it can be run again.
@@ -12,24 +14,19 @@ class MissingEvents(BaseException):
     """
 
 
-class EventHistory:
+class EventHistory(Struct, eq=False):
     """An append-only list. A state sees only its own prefix of it, and so never changes.
 
     The first `missing` events may still be in the store. Reading one calls `fetch(n)`, which gives
     the first n. With no `fetch`, it sets `wanted` to n and raises `MissingEvents`.
     """
 
-    __slots__ = ("_fetch", "_items", "_matches", "_start", "missing", "wanted")
-
-    def __init__(
-        self, items: list[Any], missing: int = 0, fetch: Callable[[int], list[Any]] | None = None
-    ) -> None:
-        self._items = items
-        self._fetch = fetch
-        self._start: list[Any] | None = None
-        self._matches: dict[tuple[Hashable, int], tuple[int, list[int]]] | None = None
-        self.missing = missing
-        self.wanted = 0
+    _items: list[Any]
+    missing: int = 0
+    fetch: Callable[[int], list[Any]] | None = None
+    wanted: int = 0
+    _start: list[Any] | None = None
+    _matches: dict[tuple[Hashable, int], tuple[int, list[int]]] | None = None
 
     def extended(self, length: int, event: object) -> "EventHistory":
         """The history that has `event` after the first `length` events of this one."""
@@ -43,7 +40,7 @@ class EventHistory:
 
     def prefix(self, length: int) -> "EventHistory":
         """A copy of the first `length` events, which keeps what has been counted among them."""
-        copy = EventHistory(self._items[: length - self.missing], self.missing, self._fetch)
+        copy = EventHistory(self._items[: length - self.missing], self.missing, self.fetch)
         copy._start = self._start
         copy._matches = {
             (key, start): (min(scanned, length), found[: bisect_left(found, length)])
@@ -72,10 +69,10 @@ class EventHistory:
         return self._start[0] if self._start else self._items[0]
 
     def _require(self, count: int) -> None:
-        if self._fetch is None:
+        if self.fetch is None:
             self.wanted = max(self.wanted, count)
             raise MissingEvents
-        self.supply(self._fetch(count))
+        self.supply(self.fetch(count))
 
     def matches(
         self, key: Hashable, test: Callable[[Any], bool], start: int, stop: int

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msgspec import Struct
+from attrs import define, evolve
 from msgspec.structs import replace
 
 from ..engine.instance import InstanceState
@@ -20,8 +20,12 @@ HISTORY_BYTES = 2 * 2**20
 """How much of one instance's journal is fetched, or kept in memory, ahead of need."""
 
 
-class Loaded(Struct):
-    """An instance in memory, with what is known of its journal."""
+@define(eq=False, weakref_slot=False)
+class Loaded:
+    """An instance in memory, with what is known of its journal.
+
+    It is assigned to often, which is several times slower for a `Struct` that the collector tracks.
+    """
 
     saga: SagaVersions
     row: Row | None
@@ -53,7 +57,7 @@ class Loaded(Struct):
         earlier = earlier_events(self.saga, self.instance, self.stored)
         stored = replace(self.stored.without_state(), earlier=earlier)
         history = {position: it for position, it in self.history.items() if position <= version}
-        return replace(self, stored=stored, instance=stored, history=history, is_outdated=True)
+        return evolve(self, stored=stored, instance=stored, history=history, is_outdated=True)
 
     def as_of(self, committed: Row, read: Row) -> "Loaded | None":
         """An outdated copy that stands for `committed`, if this was made from that or a successor.
@@ -62,7 +66,7 @@ class Loaded(Struct):
         """
         if committed.born != read.born or committed.version > read.version:
             return None
-        return replace(self, row=committed, stored=instance_of(committed)).outdated()
+        return evolve(self, row=committed, stored=instance_of(committed)).outdated()
 
     def updated(self, row: Row) -> "Loaded":
         """For a row that was just read, with as much of this as still holds."""

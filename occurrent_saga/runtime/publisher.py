@@ -53,7 +53,7 @@ class Publisher:
         self._repository = repository
         self._router = router
         # Ids that sort by time keep the writes to their index close together.
-        self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-{{:09x}}".format, count())
+        self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-%09x".__mod__, count())
 
     def publish(self, given: object, within: object = None) -> Receipt:
         joined = self._joined(within)

@@ -211,6 +211,7 @@ class UnitOfWork:
     def commit(self, turn: int) -> None:
         """`turn` is the first of the places to give to the instances that queue anew."""
         batch = self.batch
+        written = []
         rows = []
         unverified = []
         removed = set()
@@ -222,7 +223,6 @@ class UnitOfWork:
             if is_same and not loaded.is_claimed and instance.needs == stored.needs:
                 if old and loaded.weight and not loaded.is_confirmed:
                     unverified.append(old)
-                rows.append(old)
                 continue
             # Only work that has been done sends an instance to the back of its queue.
             keeps_place = old and not old.delayed and (is_same or not loaded.is_claimed)
@@ -234,6 +234,7 @@ class UnitOfWork:
                 )
             else:
                 row = row_of(loaded.saga, instance, old, self.now, place, None, False)
+            written.append(loaded)
             rows.append(row)
             if loaded.saga.per_event and instance.is_done and not instance.progress.audited:
                 removed.add(key)  # An instance for one event goes once its commands have left.
@@ -255,8 +256,8 @@ class UnitOfWork:
         batch.durable = batch.durable or bool(batch.events or batch.entries or batch.kept)
         if batch.worked or batch.durable or batch.changed or batch.removed or batch.routed:
             self.store.commit(batch)
-        for loaded, written in zip(self.loaded.values(), rows, strict=True):
-            loaded.row = written
+        for loaded, row in zip(written, rows, strict=True):
+            loaded.row = row
 
     def _verify(self, rows: list[Row]) -> None:
         """An answer from a cached copy must be as true as one that was written."""
