@@ -1,6 +1,7 @@
 """The rules by which sagas run, as one pure function: `step(saga, instance, input, now)`."""
 
 from ..model.events import Event
+from ..model.features import Attention, Entity, EventMemory, OwnHandlers, Routing, Supervision
 from ..model.moments import to_micros
 from .answers import raised, returned
 from .change import Change, NeedHistory, Refusal
@@ -31,14 +32,17 @@ from .requests import allowed_actions
 from .step import step
 
 __all__ = [
+    "Attention",
     "Call",
     "CallEnded",
     "CallStarting",
     "CancelRequest",
     "Change",
     "Ending",
+    "Entity",
     "Event",
     "EventArrived",
+    "EventMemory",
     "EventRejected",
     "Input",
     "InstanceState",
@@ -46,15 +50,18 @@ __all__ = [
     "Message",
     "MigrateRequest",
     "NeedHistory",
+    "OwnHandlers",
     "Proceed",
     "Refusal",
     "Registry",
     "ResolveRequest",
     "RetryRequest",
     "Route",
+    "Routing",
     "SagaVersions",
     "SkipRequest",
     "StoredEntry",
+    "Supervision",
     "TimerDue",
     "Unstorable",
     "WorkerDied",

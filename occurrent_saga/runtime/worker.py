@@ -153,7 +153,9 @@ class Worker:
         self._outlook = _NO_WORK
         self._polled = -inf
         self._polled_at = -FOREVER
-        """When the store was last polled: by `monotonic`, and by the runner's clock."""
+        """When the store was last polled by `monotonic`, and up to when timers were then free."""
+        self._awaited: tuple[int, int] | None = None
+        """An earlier poll's time and `_polled_at`, while the events kept by then are routed."""
         self._complete_until = -FOREVER
         """No event that arrived by this time is still to be routed, so timers up to it may fire."""
         self._crowded_turns = 0
@@ -198,6 +200,7 @@ class Worker:
         if self._in_pool:
             self._end()
         self._to_call.clear()
+        self._timers = Timers(self._repository)  # Its wheel may be half updated.
         self._budget = 0
         self._to_store = [job for job in self._claims.held.values() if job.outcome]
         self._ended.clear()
@@ -247,11 +250,16 @@ class Worker:
         now = self._repository.now()
         quotas = self._schedule.quotas(now, budget, self._room)
         self._polled = monotonic()
+        # Read first, as the events for which timers were held may be kept until just before.
+        free_until = min(now, self._services.holds.allowed_until())
         jobs, self._outlook = self._claims.poll(self._scope, quotas)
         self._schedule.polled(quotas, self._outlook)
-        self._polled_at = now
+        self._polled_at = free_until
         if not self._outlook.kept:
-            self._complete_until = now
+            self._complete_until = free_until
+            self._awaited = None
+        elif self._awaited is None:
+            self._awaited = now, free_until
         if not jobs:
             return False
         self._to_store += jobs
@@ -273,7 +281,13 @@ class Worker:
         if self._kept.is_due(sagas):
             complete_until = self._kept.route(sagas)
             self._polled = -inf
-        self._complete_until = min(self._polled_at, complete_until)
+        # A kept event may have happened long before it arrived, so no timer passes one.
+        if complete_until == FOREVER:
+            self._complete_until = self._polled_at
+            self._awaited = None
+        elif self._awaited and complete_until >= self._awaited[0]:
+            self._complete_until = self._awaited[1]
+            self._awaited = None
 
     def _next_due(self) -> int | None:
         due = self._outlook.due

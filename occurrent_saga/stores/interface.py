@@ -110,7 +110,10 @@ class Listings(Protocol):
     def count(self, query: Query) -> int: ...
 
     def count_held(self) -> dict[tuple[str, str], int]:
-        """The sum of the rows' `held` for each saga and status, where that is above zero."""
+        """The sum of the rows' `held` for each saga and status, where that is above zero.
+
+        A row that is parked on its start, and so has no state, counts as `EARLY`.
+        """
 
     def groups(self) -> list[Group]:
         """Each combination that some row has, at a cost that does not grow with the rows."""

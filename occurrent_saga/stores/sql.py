@@ -234,8 +234,8 @@ class SqlStore:
 
     def count_held(self) -> dict[tuple[str, str], int]:
         sums = self._read(
-            "SELECT saga, status, sum(held) FROM saga_instances i WHERE held > 0"
-            " GROUP BY saga, status"
+            "SELECT saga, CASE WHEN status = 'parked' AND state IS NULL THEN 'early' ELSE status"
+            " END, sum(held) FROM saga_instances i WHERE held > 0 GROUP BY 1, 2"
         )
         return {(saga, status): int(held) for saga, status, held in sums}
 

@@ -1,6 +1,7 @@
 """Every event reaches every saga of the store that takes it, whoever publishes it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from attrs import frozen
@@ -27,6 +28,7 @@ from tests.runtime.support import (
     Do,
     Opened,
     Told,
+    drain,
     eventually,
     puppet,
 )
@@ -94,6 +96,35 @@ def test_a_kept_event_meets_a_timer_as_of_its_arrival(
     publisher.publish(Told("kept start", cancel=("A",)))
     clock.advance(DAY)
     assert (runner.run_pending(), sent) == (None, expected)
+
+
+@pytest.mark.parametrize("ahead", [1, 1500])
+def test_a_held_timer_waits_for_a_kept_event_that_happened_in_time(
+    runner, publisher, sent, clock, ahead
+):
+    runner.publish_all([Opened("a", arm=(("A", HOUR),)), Opened("b")])
+    in_time = clock.now() + MINUTE
+    clock.advance(2 * HOUR)
+    with runner.holding_timers():
+        publisher.publish_all([Told("b")] * ahead)
+        runner.publish(Told("a", cancel=("A",)), time=in_time)
+    assert (runner.run_pending(), sent) == (None, [])
+
+
+def test_so_does_one_whose_hold_ends_during_a_run(runner, publisher, sent, clock):
+    def catch_up(*_):  # As a broker's feed does, from its own thread.
+        publisher.publish(Told("b"))
+        runner.publish(Told("a", cancel=("A",)), time=in_time)
+        hold.close()
+
+    sent.script["x"] = catch_up
+    runner.publish_all([Opened("a", arm=(("A", HOUR),)), Opened("b", send=("x",))])
+    in_time = clock.now() + MINUTE
+    clock.advance(2 * HOUR)
+    with ExitStack() as hold:
+        hold.enter_context(runner.holding_timers())
+        drain(runner, clock)
+    assert sent == ["x"]
 
 
 def test_a_reply_reaches_a_saga_of_another_worker_and_waiting_follows_it(start, sent):

@@ -25,6 +25,7 @@ from ..values import (
     COMPLETED,
     EARLY,
     GONE,
+    PARKED,
     Batch,
     Claim,
     Edition,
@@ -399,7 +400,8 @@ class MemoryStore:
             self._finish()
             held = Counter[tuple[str, str]]()
             for row in filter(attrgetter("held"), self._rows.values()):
-                held[row.saga, row.status] += row.held
+                is_unstarted = row.status == PARKED and row.state is None
+                held[row.saga, EARLY if is_unstarted else row.status] += row.held
             return dict(held)
 
     def groups(self) -> list[Group]:

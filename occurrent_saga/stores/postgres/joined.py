@@ -20,6 +20,14 @@ from .server import Server
 _RETRY = "Roll your transaction back, and run it again."
 
 
+def _can_wait_for(loop: asyncio.AbstractEventLoop | None) -> bool:
+    """False on the loop's own thread, where waiting would stop it for good."""
+    with suppress(RuntimeError):
+        if loop is asyncio.get_running_loop():
+            return False
+    return loop is not None
+
+
 class Joined:
     """Changes no setting of the connection, prepares nothing on it, and never commits."""
 
@@ -31,7 +39,7 @@ class Joined:
             raise TypeError(
                 f"within= takes a psycopg connection or transaction, not {type(given).__name__}."
             )
-        if isinstance(given, AsyncConnection) and (not loop or loop is asyncio._get_running_loop()):
+        if isinstance(given, AsyncConnection) and not _can_wait_for(loop):
             raise TypeError("To join an AsyncConnection, await the methods of an AsyncRunner.")
         if given.autocommit and given.info.transaction_status is TransactionStatus.IDLE:
             raise StoreError(
