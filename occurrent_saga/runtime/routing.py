@@ -32,6 +32,7 @@ class Router:
         self._observed = observed
         self._has_worker = has_worker
         self._found_kept = False
+        self._starts_were_new = False
         self.directory = Directory(registry, [])
 
     def refresh(self) -> None:
@@ -44,14 +45,16 @@ class Router:
     ) -> list[Routes | None]:
         """Log events and deliver them. A duplicate gives None. With `keep`, all are only kept.
 
-        A single event is expected to be new, as is an instance that it starts. The commit fails if
-        that is wrong, which costs less than looking first every time.
+        A single event is expected to be new, as is an instance that it starts. So are those that a
+        batch starts, if the last batch's were. The commit fails if that is wrong, which costs less
+        than looking first every time.
         """
         if unit.is_careful:
             self.refresh()
         directory = self.directory
         is_new = self._are_new(unit, messages)
-        behind = self._sagas_behind(unit, directory, messages)
+        classes = {message.value.__class__ for message in messages}
+        behind = self._sagas_behind(unit, directory, classes)
         kept: list[Kept] = []
         routed: list[Routes | None] = []
         direct: list[Route] = []
@@ -79,18 +82,17 @@ class Router:
             routed.append(routes)
         unit.batch.kept = kept
         unit.batch.generation = directory.generation
-        self._deliver(
-            unit,
-            direct,
-            is_start=len(messages) == 1 and directory.takers(messages[0].value.__class__).starts,
-        )
+        self._deliver(unit, direct, all(directory.takers(cls).starts for cls in classes))
         return routed
 
-    def _deliver(self, unit: UnitOfWork, routes: list[Route], is_start: bool) -> None:
+    def _deliver(self, unit: UnitOfWork, routes: list[Route], are_starts: bool) -> None:
+        keys = [each.key for each in routes]
+        new = are_starts and (len(keys) == 1 or self._starts_were_new)
         # With no worker here, a copy is outdated as soon as its commands have been sent.
-        fresh = not (self._has_worker or is_start)
-        unit.load([each.key for each in routes], new=is_start, fresh=fresh)
+        unit.load(keys, new=new, fresh=not (self._has_worker or new))
         loaded = unit.loaded
+        if are_starts and len(keys) > 1:
+            self._starts_were_new = not any(loaded[key].row for key in keys)
         for each in routes:
             input = each.input
             event = input.message.event if isinstance(input, EventArrived) else input.event
@@ -111,11 +113,8 @@ class Router:
             return [True] * len(messages)
         return list(first_arrivals(messages, unit.store.seen(ids)))
 
-    def _sagas_behind(
-        self, unit: UnitOfWork, directory: Directory, messages: Sequence[Message]
-    ) -> set[str]:
+    def _sagas_behind(self, unit: UnitOfWork, directory: Directory, classes: set[type]) -> set[str]:
         """Of the sagas that these events could go straight to, those that have kept events."""
-        classes = {message.value.__class__ for message in messages}
         names = {saga.name for cls in classes for saga in directory.takers(cls).own}
         names.add(ANY_SAGA)
         behind = set()
