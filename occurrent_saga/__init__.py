@@ -12,7 +12,16 @@ from .engine.inputs import Snapshot
 from .engine.messages import Disposition
 from .engine.observations import Observation
 from .model.diagram import Diagram, diagram
-from .model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt, Transition
+from .model.effects import (
+    CancelTimeout,
+    Effect,
+    Issue,
+    Publish,
+    StartTimeout,
+    StartTimeoutAt,
+    Transition,
+    Withdraw,
+)
 from .model.errors import (
     ConflictError,
     DefinitionError,
@@ -25,7 +34,7 @@ from .model.errors import (
     UnreadableError,
 )
 from .model.features import Action
-from .model.handlers import Context, DuplicateRequest, Handler, Reply, Retry
+from .model.handlers import Context, DuplicateRequest, Handler, Rate, Reply, Retry, RetryAfter
 from .model.inputs import (
     Begun,
     CancelRequested,
@@ -108,6 +117,8 @@ __all__ = [
     "Outline",
     "ParkedError",
     "Phase",
+    "Publish",
+    "Rate",
     "ReactionError",
     "Reader",
     "Receipt",
@@ -118,6 +129,7 @@ __all__ = [
     "Report",
     "Resolved",
     "Retry",
+    "RetryAfter",
     "RetryRequested",
     "Run",
     "RunStep",
@@ -148,6 +160,7 @@ __all__ = [
     "UndoStep",
     "UnreadableError",
     "Unresolved",
+    "Withdraw",
     "all_of",
     "any_of",
     "check_release",

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeAlias
 from attrs import field, frozen
 from typing_extensions import TypeForm, TypeVar
 
-from ..model.effects import C_co, Issue
+from ..model.effects import C_co, Issue, Publish, Withdraw
 from ..model.saga import C
 from ..model.text import plain
-from ..model.types import event_classes
+from ..model.types import event_classes, related
 from .builder import T, function_problems
 from .conditions import (
     AnyOf,
@@ -22,10 +22,10 @@ from .conditions import (
     leaves,
     require_condition,
 )
-from .received import Received, related
+from .received import Received
 
 E_co = TypeVar("E_co", covariant=True, default=Any)
-Commands: TypeAlias = Sequence[C | Issue[C]]
+Commands: TypeAlias = Sequence[C | Issue[C] | Withdraw | Publish]
 
 
 class Move(Enum):

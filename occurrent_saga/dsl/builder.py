@@ -11,15 +11,24 @@ from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 from typing_extensions import TypeForm, TypeVar
 
-from ..model.effects import CancelTimeout, Issue, StartTimeout, StartTimeoutAt
+from ..model.effects import (
+    CancelTimeout,
+    Effect,
+    Issue,
+    Publish,
+    StartTimeout,
+    StartTimeoutAt,
+    Transition,
+    Withdraw,
+)
 from ..model.errors import DefinitionError, ReactionError
-from ..model.features import Correlator, Routing, SagaId
+from ..model.features import Correlator, LateInputs, Routing, SagaId
 from ..model.inputs import Metadata, Signal, Timeout
 from ..model.moments import require_duration
 from ..model.outline import BranchOutline, Outline
 from ..model.saga import C, E, S, Saga
 from ..model.storage import Codec, stored_name
-from ..model.types import ByType, classes, event_classes, parametrised, subclasses
+from ..model.types import ByType, classes, event_classes, parametrised, related, subclasses
 
 T = TypeVar("T", default=Any)
 
@@ -29,7 +38,17 @@ UNDECLARED: Any = Any
 TIMER_EFFECTS = (StartTimeout, StartTimeoutAt, CancelTimeout)
 LISTS = (list, tuple)
 """Test with `type(x) in LISTS`, not `isinstance`: a named tuple is one command."""
-_NEVER_COMMANDS = (type(None), type, list, GeneratorType, CoroutineType, Issue, *TIMER_EFFECTS)
+_NEVER_COMMANDS = (
+    type(None),
+    type,
+    list,
+    GeneratorType,
+    CoroutineType,
+    Issue,
+    Withdraw,
+    Publish,
+    *TIMER_EFFECTS,
+)
 _MAX_NAME_LENGTH = 200
 
 
@@ -121,8 +140,12 @@ class Builder(Generic[E, S, C]):
             **parts,
         )
 
-    def _issue(self, item: object, input: object, step: str | None = None) -> Issue:
-        """One command of a reaction, checked, as an effect."""
+    def _issue(self, item: object, input: object, step: str | None = None) -> Effect:
+        """One command of a reaction, or any effect but a timer's, checked."""
+        if type(item) is Publish:
+            return item
+        if type(item) is Withdraw:
+            return self._withdrawal(item, input, step)
         issue = item if type(item) is Issue else Issue(item)
         command = issue.command
         if self._commands and isinstance(command, self._commands):
@@ -133,6 +156,22 @@ class Builder(Generic[E, S, C]):
             remedy = "as a command, which is not among its commands=. Declare it there."
             raise self._bad_reaction(input, step, command, remedy)
         return issue
+
+    def _withdrawal(self, effect: Withdraw, input: object, step: str | None) -> Withdraw:
+        for cls in effect.classes or [type(effect.what)]:
+            if self._commands and not related(cls, self._commands):
+                remedy = "to Withdraw, which is not among its commands=, so it never issues one."
+                raise self._bad_reaction(input, step, cls, remedy)
+        return effect
+
+    def _commands_of(self, commands: Any, input: object, step: str | None) -> list[Effect]:
+        if type(commands) not in LISTS:
+            remedy = 'and not a list. Return a list of commands; [] means "nothing".'
+            raise self._bad_reaction(input, step, commands, remedy)
+        effects: list[Effect] = []
+        for command in commands:
+            effects.append(self._issue(command, input, step))
+        return effects
 
     def _bad_reaction(
         self, input: object, step: str | None, gave: object, remedy: str
@@ -164,6 +203,7 @@ class EventBuilder(Builder[E, S, C]):
 class CorrelatingBuilder(EventBuilder[E, S, C]):
     _correlators: tuple[tuple[type, Correlator], ...] = ()
     _hold_early: timedelta | None = None
+    _late: tuple[tuple[type, Callable[[Any, Any], Any]], ...] = ()
 
     def correlate(self, cls: TypeForm[T], key: Callable[[T], SagaId | None]) -> Self:
         """Say which instance events of one type are for. Wins over `correlate_all`."""
@@ -183,7 +223,40 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
 
     def _taken(self) -> tuple[type, ...]:
         correlated = (cls for cls, _ in self._correlators if cls is not object)
-        return tuple(dict.fromkeys([*super()._taken(), *correlated]))
+        # A signal that is only answered after the end must go on parking a live instance.
+        late = (cls for cls, _ in self._late if not issubclass(cls, Signal))
+        return tuple(dict.fromkeys([*super()._taken(), *correlated, *late]))
+
+    def _on_late(self, cls: Any, fn: Callable[[Any, Any], Any]) -> Self:
+        return evolve(self._declaring(cls), late=(*self._late, *each_class(cls, fn)))
+
+    def _late_problems(self, *arguments: str) -> Iterator[str]:
+        late = [cls for cls, _ in self._late]
+        yield from duplicate_problems(late, lambda cls: f"on_late({cls.__name__})")
+        for cls, fn in self._late:
+            yield from function_problems(f"on_late({cls.__name__})", fn, *arguments)
+
+    def _late_branches(self) -> ByType[BranchOutline]:
+        names = {cls: stored_name(cls) for cls, _ in self._late}
+        return ByType(
+            (cls, BranchOutline(step=None, kind="late", label=name, events=(name,), then="end"))
+            for cls, name in names.items()
+        )
+
+    def _late_inputs(
+        self, prepare: Callable[[S, Any, Metadata], tuple[S, tuple[Any, Any]]]
+    ) -> LateInputs | None:
+        """`prepare` gives the state after a late input, and the arguments for its function."""
+        functions = ByType(self._late)
+        branches = self._late_branches()
+
+        def react(state: S, input: object, metadata: Metadata, reacting: bool) -> Transition[S, C]:
+            state, arguments = prepare(state, input, metadata)
+            fn = functions[type(input)]
+            effects = self._commands_of(fn(*arguments), input, None) if fn and reacting else []
+            return Transition(state, tuple(effects), branches[type(input)])
+
+        return LateInputs(types=tuple(functions.registered), react=react) if self._late else None
 
     def _correlation_problems(self, starts: list[type]) -> Iterator[str]:
         if not starts:
@@ -193,7 +266,7 @@ class CorrelatingBuilder(EventBuilder[E, S, C]):
         for cls, key in self._correlators:
             yield from function_problems(_correlate_call(cls), key, "event")
         correlators = ByType(self._correlators)
-        named = set(self._named_types())
+        named = {*self._named_types(), *(cls for cls, _ in self._late)}
 
         def covered(cls: type) -> bool:
             """Whether a class has a correlator.

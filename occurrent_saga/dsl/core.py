@@ -7,12 +7,13 @@ import attrs
 from attrs import field, frozen
 from typing_extensions import TypeForm
 
-from ..model.effects import Effect, Issue, Transition
+from ..model.effects import Effect, Issue, Publish, Transition, Withdraw
 from ..model.inputs import Metadata, Timeout
 from ..model.outline import BranchOutline
 from ..model.saga import C, E, S, Saga
 from ..model.storage import stored_name
 from ..model.types import ByType, event_classes
+from .branches import Commands
 from .builder import (
     LISTS,
     TIMER_EFFECTS,
@@ -127,6 +128,10 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
         """Give the effects of a timer."""
         return self._add("react_on_timeout", [name], fn, with_metadata)
 
+    def on_late(self, cls: TypeForm[T], fn: Callable[[S, T], Commands[C]]) -> Self:
+        """Answer an event, or a `CommandFailed`, that comes after the end. The state stays."""
+        return self._on_late(cls, fn)
+
     def is_terminal(self, fn: Callable[[S], bool]) -> Self:
         """Say which states end an instance."""
         return self._add("is_terminal", [None], fn, False)
@@ -151,6 +156,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
         yield from super()._problems()
         yield from self._correlation_problems(list(self._starts))
         yield from duplicate_problems(self._rules)
+        yield from self._late_problems("state", "event")
         for rule in self._rules:
             yield from function_problems(rule, rule.fn, *rule.arguments)
             if rule.method.endswith("_on_timeout") and not is_name(rule.trigger):
@@ -161,7 +167,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
             remedy = 'and not a list. Return a list of effects; [] means "nothing".'
             raise self._bad_reaction(input, None, effects, remedy)
         for effect in effects:
-            if type(effect) is Issue:
+            if type(effect) in (Issue, Withdraw, Publish):
                 self._issue(effect, input)
             elif not isinstance(effect, TIMER_EFFECTS):
                 remedy = "as an effect. Wrap a command in Issue(...)."
@@ -218,13 +224,18 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
         def on_start(event: object, metadata: Metadata, reacting: bool) -> Transition[S, C]:
             return on_input(self._initial, event, metadata, reacting, start_reaction)
 
-        branches = (*on_event.registered.values(), *on_timer.values())
+        branches = (
+            *on_event.registered.values(),
+            *on_timer.values(),
+            *self._late_branches().registered.values(),
+        )
         return self._saga(
             self._starts,
             {"kind": "core", "timers": tuple(timers), "branches": branches},
             initial=self._initial,
             on_start=on_start,
             on_input=on_input,
+            late=self._late_inputs(lambda state, input, _: (state, (state, input))),
             is_terminal=terminal.fn if terminal else lambda _: False,
             stored_types=(self._state, type(self._initial)),
         )

@@ -24,7 +24,6 @@ from ..model.text import plain
 from ..model.types import ByType
 from .branches import END, STAY, Branch, Commands, Deadline, Goto, On, When, branch_problems
 from .builder import (
-    LISTS,
     UNDECLARED,
     CorrelatingBuilder,
     T,
@@ -75,6 +74,10 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         _require(branches, (On,), "anytime takes on")
         return evolve(self._declaring(*_forms(branches)), anytime=(*self._anytime, *branches))
 
+    def on_late(self, cls: TypeForm[T], fn: Callable[[T, Received], Commands[C]]) -> Self:
+        """Answer an event, or a `CommandFailed`, that comes after the end. The flow stays ended."""
+        return self._on_late(cls, fn)
+
     def _named_types(self) -> Iterable[type]:
         yield from (cls for cls, _ in self._starts)
         for _, branches in (*self._steps, ("", self._anytime)):
@@ -94,6 +97,7 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         yield from super()._problems()
         yield from self._correlation_problems([cls for cls, _ in self._starts])
         yield from step_name_problems(names)
+        yield from self._late_problems("event", "received")
         for cls, reaction in self._starts:
             if isinstance(reaction, type):
                 yield f"gives starts_on({cls.__name__}) no function. Call it once for each type."
@@ -138,15 +142,6 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
         )
         return _Route(branch, outline)
 
-    def _commands_of(self, commands: Any, input: object, step: str | None) -> list[Effect]:
-        if type(commands) not in LISTS:
-            remedy = 'and not a list. Return a list of commands; [] means "nothing".'
-            raise self._bad_reaction(input, step, commands, remedy)
-        effects: list[Effect] = []
-        for command in commands:
-            effects.append(self._issue(command, input, step))
-        return effects
-
     def _assemble(self) -> Saga[E, FlowState, C]:
         steps = {
             name: _Step(
@@ -175,6 +170,7 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
                     for name, step in steps.items()
                 ),
                 "timers": tuple(step.cancel.name for step in steps.values() if step.deadline),
+                "branches": tuple(self._late_branches().registered.values()),
             },
             initial=FlowState(None, Received(EventHistory([]), 0, 0, taken), 0),
             on_start=machine.start,
@@ -182,6 +178,7 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C]):
             is_terminal=lambda state: state.step is None,
             step_of=attrgetter("step"),
             stored_types=(_Saved,),
+            late=self._late_inputs(machine.receive_late),
             memory=EventMemory(
                 detach=lambda state: _Saved(state.step, state.entered),
                 attach=lambda saved, history, length: FlowState(
@@ -291,6 +288,14 @@ class _StateMachine:
         state = FlowState(route.outline.target, received, length)
         all_effects = self._entering(state, input, effects) if reacting else ()
         return Transition(state, all_effects, route.outline)
+
+    def receive_late(
+        self, state: FlowState, input: object, metadata: Metadata
+    ) -> tuple[FlowState, tuple[object, Received]]:
+        length = state.received.stop
+        history = state.received.history.extended(length, input)
+        received = Received(history, 0, length + 1, self.taken, metadata)
+        return FlowState(state.step, received, state.entered), (input, received)
 
     def _entering(
         self, state: FlowState, input: object, effects: list[Effect]

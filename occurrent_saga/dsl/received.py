@@ -11,7 +11,7 @@ from typing_extensions import TypeForm
 from ..model.errors import ReactionError
 from ..model.history import EventHistory
 from ..model.inputs import NO_METADATA, Metadata, Timeout
-from ..model.types import classes, event_classes
+from ..model.types import classes, event_classes, related
 
 T = TypeVar("T")
 
@@ -116,11 +116,6 @@ class Received(Sequence[Any]):
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, islice(self, 10)))
         return f"Received([{shown}{f', and {len(self) - 10} more' if len(self) > 10 else ''}])"
-
-
-def related(cls: type, others: tuple[type, ...]) -> bool:
-    """Whether an event of `cls` can also be one of `others`."""
-    return issubclass(cls, others) or any(issubclass(other, cls) for other in others)
 
 
 def _shown(form: object) -> str:

@@ -363,6 +363,10 @@ def call_name(command: RunStep | UndoStep) -> str:
     return f"step:{command.step}" if type(command) is RunStep else f"undo:{command.step}"
 
 
+def step_of_call(name: str) -> str:
+    return name.partition(":")[2]
+
+
 def is_winding_down(run: Run) -> bool:
     return run.cancelled or run.reason is not None
 

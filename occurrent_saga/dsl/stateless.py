@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 from attrs import evolve, frozen
 from typing_extensions import TypeForm
 
-from ..model.effects import Issue, Transition
+from ..model.effects import Issue, Publish, Transition, Withdraw
 from ..model.features import Routing
 from ..model.inputs import Metadata
 from ..model.outline import BranchOutline
@@ -23,7 +23,8 @@ from .builder import (
     function_problems,
 )
 
-Answer: TypeAlias = C | Issue[C] | Sequence[C | Issue[C]] | Iterator[C | Issue[C]] | None
+_Item: TypeAlias = C | Issue[C] | Withdraw | Publish
+Answer: TypeAlias = _Item[C] | Sequence[_Item[C]] | Iterator[_Item[C]] | None
 
 
 @frozen(kw_only=True)

@@ -11,7 +11,7 @@ from typing_extensions import TypeForm, TypeVar, is_typeddict
 
 from ..model.errors import ReactionError
 from ..model.features import Entity, OwnHandlers, Reconciler, Supervision
-from ..model.handlers import Context, Handler, Reply, Retry, unwrapped
+from ..model.handlers import Context, Handler, Rate, Reply, Retry, RetryAfter, unwrapped
 from ..model.ids import digest
 from ..model.inputs import (
     Begun,
@@ -34,7 +34,8 @@ from .builder import UNDECLARED, Builder, T, duplicate_problems, step_name_probl
 from .run import Phase, Rules, Run, RunStep, Step, StepSucceeded, StepUndone, UndoStep
 
 U = TypeVar("U", default=Any)
-StepFunction: TypeAlias = Callable[[T, Context], Result[U, Any] | Awaitable[Result[U, Any]]]
+_StepAnswer: TypeAlias = Result[U, Any] | RetryAfter
+StepFunction: TypeAlias = Callable[[T, Context], _StepAnswer[U] | Awaitable[_StepAnswer[U]]]
 KeyFunction: TypeAlias = Callable[[str, str, Direction], str]
 
 _INPUTS = Begun, StepSucceeded, StepUndone, CommandFailed, CancelRequested, RetryRequested, Resolved
@@ -82,9 +83,17 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
         output: TypeForm[U] = UNDECLARED,
         retry: Retry | None = None,
         time_limit: timedelta | None = None,
+        concurrency: int | None = None,
+        rate: Rate | None = None,
     ) -> "TransactionBuilder[U]":
         """Add a step that only reads: it can be repeated, and needs no undo."""
-        call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit)
+        call = Handler(
+            _forward(name, fn),
+            retry=retry,
+            time_limit=time_limit,
+            concurrency=concurrency,
+            rate=rate,
+        )
         return self._add(Step(name=name, run=call, undo=None, when=when, query=True), output, fn)
 
     def step(
@@ -99,9 +108,18 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
         output: TypeForm[U] = UNDECLARED,
         retry: Retry | None = None,
         time_limit: timedelta | None = None,
+        concurrency: int | None = None,
+        rate: Rate | None = None,
     ) -> "TransactionBuilder[U]":
         """Add a step that has side effects. Only a call declared idempotent is ever repeated."""
-        call = Handler(_forward(name, fn), retry=retry, time_limit=time_limit, once=not idempotent)
+        call = Handler(
+            _forward(name, fn),
+            retry=retry,
+            time_limit=time_limit,
+            concurrency=concurrency,
+            rate=rate,
+            once=not idempotent,
+        )
         undo_call = None
         if undo is not None:
             undo_call = evolve(call, fn=_backward(name, undo), once=not undo_idempotent)
@@ -193,7 +211,9 @@ class TransactionBuilder(Builder[Any, Run[Any], Any], Generic[T]):
             is_terminal=lambda state: state.phase in (Phase.COMPLETED, Phase.FAILED),
             stored_types=(Run, RunStep, UndoStep, *self._entities),
             step_of=lambda state: state.step,
-            own_handlers=OwnHandlers(name_of=run.call_name, by_name=rules.handlers()),
+            own_handlers=OwnHandlers(
+                name_of=run.call_name, by_name=rules.handlers(), limit_of=run.step_of_call
+            ),
             entity=Entity(
                 check=lambda entity: rules.checked(entity, "begin"),
                 id_prefix=prefix.lower(),

@@ -10,11 +10,18 @@ from returns.result import Failure, Success
 
 from ..codec import Serializer
 from ..model.errors import StoreError
-from ..model.handlers import DuplicateRequest, Reply, command_id_of, result_of, unwrapped
+from ..model.handlers import (
+    DuplicateRequest,
+    Reply,
+    RetryAfter,
+    command_id_of,
+    result_of,
+    unwrapped,
+)
 from ..model.inputs import Envelope, FailedNoEffect, Metadata, Signal, Succeeded, Unresolved
-from ..model.moments import to_micros
+from ..model.moments import LATEST, MICROSECOND, to_micros
 from ..model.storage import stored_name
-from .faults import Fault, describe, printable
+from .faults import REFUSAL, Fault, describe, printable
 from .inputs import Call, CallEnded, Ending
 from .messages import Message, Timing, encode
 
@@ -32,7 +39,7 @@ def returned(
 ) -> CallEnded:
     """`events` encodes a reply's events. `is_taken` says whether some saga takes a class."""
     try:
-        if interpret := call.handler.interpret:
+        if (interpret := call.handler.interpret) and not _is_retry_after(answer):
             answer = interpret(call.command, answer if type(answer) is Success else _result(answer))
         elif type(answer) is not Reply:
             answer = _result(unwrapped(answer))
@@ -47,8 +54,11 @@ def returned(
                 for number, item in enumerate(answer.events)
             ]
             return CallEnded(call, DONE, started, replies)
+        if isinstance(answer, RetryAfter):
+            retry_at = min(to_micros(now) + answer.delay // MICROSECOND, LATEST)
+            return CallEnded(call, Ending.RETRY_AFTER, started, retry_at=retry_at)
         if isinstance(answer, Failure):
-            fault = Fault(subject_of(call), "Failure", printable(str(answer.failure())), "")
+            fault = Fault(subject_of(call), REFUSAL, printable(str(answer.failure())), "")
             return CallEnded(call, Ending.REFUSED, started, fault=fault)
         if event := _unwrapped_event(answer, is_taken):
             why = (
@@ -71,6 +81,10 @@ def raised(call: Call, error: BaseException, started: int) -> CallEnded:
 
 def subject_of(call: Call) -> str:
     return "the reconciler" if call.reconciles else stored_name(type(call.command))
+
+
+def _is_retry_after(answer: object) -> bool:
+    return type(answer.unwrap() if type(answer) is Success else answer) is RetryAfter
 
 
 def _result(answer: object) -> object:
@@ -97,7 +111,7 @@ def _unwrapped_event(answer: object, is_taken: Callable[[type], bool]) -> str | 
 
 
 def reply(
-    call: Call, number: int, item: object, events: Serializer, now: datetime, timing: Timing
+    call: Call, number: int, item: object, events: Serializer, now: datetime, timing: Timing | None
 ) -> Message:
     """An event of a reply, or a signal for the call's own instance.
 

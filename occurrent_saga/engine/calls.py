@@ -1,6 +1,6 @@
 """The rules for commands: which call comes next, and what each outcome leads to.
 
-- An instance's commands leave one at a time, in order.
+- The commands of one lane leave one at a time, in order.
 - The intent to make a call that must not be repeated is stored first. Whoever finds that intent
   and no outcome knows only that the call may have happened.
 - After three workers have died during one command, each attempt at it is recorded before it is
@@ -10,24 +10,41 @@
 from msgspec.structs import replace
 
 from ..model.errors import UnreadableError
+from ..model.handlers import Handler
 from ..model.inputs import CommandFailed
 from ..model.moments import to_moment
 from .answers import DONE, reply, subject_of
-from .change import Change, append, fail, is_left, is_outranked, observe, park, refuse, update
-from .events import receive, resume
+from .change import (
+    Change,
+    append,
+    fail,
+    is_left,
+    is_outranked,
+    lane_in,
+    observe,
+    park,
+    refuse,
+    update,
+    update_lane,
+)
+from .events import is_answered_late, receive, resume
 from .faults import Fault, printable
 from .inputs import Call, CallEnded, CallStarting, Ending, Proceed, WorkerDied
-from .instance import at_command
-from .journal import UNREAD, Failed, Outgoing
-from .messages import Timing
+from .instance import side_of
+from .journal import UNREAD, Failed, Outgoing, Postponed
+from .lanes import pop_command, record_withdrawn
+from .messages import Message, Timing
 from .observations import Kind
-from .reading import command_of, compiled_for, first_unsent, may_have_unknown_fields
+from .reading import command_of, compiled_for, first_unsent, kind_of, may_have_unknown_fields
 from .reconciling import on_reconciled, reconciling_call
 
 _DEATHS_BEFORE_WATCHING = 3
 _POSTPONEMENT = 5 * 10**6
 _BRIEF_ERROR = 200
 _TRACEBACKS_PER_COMMAND = 4
+_CUT_SHORT = "The process stopped during the call, before its outcome was stored."
+_NO_HANDLER = Handler(lambda *_: None)
+_WITHDRAWN = "It was withdrawn after an attempt that may have had its effect."
 
 
 def on_proceed(change: Change, input: Proceed) -> None:
@@ -35,7 +52,11 @@ def on_proceed(change: Change, input: Proceed) -> None:
         resume(change)
     if not input.calls:
         return
-    change.call = _next_command(change)
+    if input.lane is None:
+        for name in change.instance.lanes:
+            change.call = change.call or _next_command(change, name)
+    else:
+        change.call = _next_command(change, input.lane)
     if change.call or not input.reconcile:
         return
     progress = change.instance.progress
@@ -50,42 +71,80 @@ def on_proceed(change: Change, input: Proceed) -> None:
                 update(change, reconcile_at=None)
 
 
-def _next_command(change: Change) -> Call | None:
-    progress = change.instance.progress
-    while progress.unsent and "command" not in progress.troubles:
-        if (change.instance.needs and is_left(change)) or (
-            progress.retry_at or change.now
-        ) > change.now:
+def _next_command(change: Change, name: str) -> Call | None:
+    while (lane := lane_in(change, name)).unsent and not _is_parked(change, name):
+        if change.instance.needs and is_left(change):
+            return None
+        if (lane.retry_at or change.now) > change.now:
             return None
         try:
-            call = call_for(change, first_unsent(change))
+            outgoing = first_unsent(change, name, lane)
+            if lane.withdrawn:
+                _drop_withdrawn(change, outgoing)
+                continue
+            if not change.saga.serves_all and not change.saga.serves(
+                kind := kind_of(change, outgoing)
+            ):
+                if kind != lane.call:
+                    update_lane(change, name, call=kind)
+                return None
+            call = call_for(change, outgoing)
         except Exception as error:
-            fail(change, "command", "a queued command", error)
+            fail(change, "command", "a queued command", error, name)
             return None
-        if progress.calling or progress.watched:
-            why = "The process stopped during the call, before its outcome was stored."
-        elif call.handler.once and (progress.attempts or progress.maybe_sent):
+        if lane.calling or lane.watched:
+            why = _CUT_SHORT
+        elif call.handler.once and (lane.attempts or lane.maybe_sent):
             why = "An earlier attempt may have had its effect, and the call must not be repeated."
         else:
-            if call.kind != progress.call:
-                update(change, call=call.kind)
+            if call.kind != lane.call:
+                update_lane(change, name, call=call.kind)
             return call
-        ending = Ending.RAISED if progress.watched else Ending.UNUSABLE
+        ending = Ending.RAISED if lane.watched else Ending.UNUSABLE
         fault = Fault(subject_of(call), "Interrupted", why, traceback="")
         _failed(change, CallEnded(call, ending, change.now, fault=fault))
-        progress = change.instance.progress
     return None
 
 
-def call_for(change: Change, outgoing: Outgoing) -> Call:
+def _is_parked(change: Change, lane: str) -> bool:
+    troubles = change.instance.progress.troubles
+    return bool(troubles) and side_of(lane) in troubles
+
+
+def _drop_withdrawn(change: Change, outgoing: Outgoing) -> None:
+    """No call of it is under way. This needs no handler, so any worker can do it."""
+    name = outgoing.effect.lane
+    lane = lane_in(change, name)
+    is_told = lane.may_have_happened and _takes_failures(change)
+    if lane.calling and not is_told:
+        fault = Fault(kind_of(change, outgoing), "Interrupted", _CUT_SHORT, traceback="")
+        return park(change, "command", fault, name)
+    signal = None
+    if is_told:
+        call = call_for(change, outgoing, _NO_HANDLER)
+        signal = _failure(change, call, _WITHDRAWN, certain=False, timing=None)
+    record_withdrawn(change, [outgoing], lane.may_have_happened)
+    pop_command(change, name)
+    if signal:
+        receive(change, signal)
+
+
+def _takes_failures(change: Change) -> bool:
+    if change.instance.progress.ended:
+        return is_answered_late(change, CommandFailed)
+    return CommandFailed in compiled_for(change.saga, change.instance).signals
+
+
+def call_for(change: Change, outgoing: Outgoing, handler: Handler | None = None) -> Call:
     """Raises if this code cannot send the command."""
     instance = change.instance
+    lane = lane_in(change, outgoing.effect.lane)
     compiled = compiled_for(change.saga, instance)
     unknown = compiled.serializer.unknown_fields() if may_have_unknown_fields(change) else None
     command = outgoing.command
     if command is UNREAD:
         command = command_of(change, outgoing, unknown)
-    handler = compiled.handler_for(command)
+    handler = handler or compiled.handler_for(command)
     # An interpreter gives the command's values back, and their unknown fields go with them.
     if unknown and is_outranked(change) and not handler.interpret:
         name = type(command).__name__
@@ -96,35 +155,37 @@ def call_for(change: Change, outgoing: Outgoing) -> Call:
         handler,
         command,
         outgoing,
-        instance.progress.attempts + 1,
+        lane.attempts + 1,
         outgoing.kind or compiled.kind_of(command),
-        handler.once or instance.progress.deaths >= _DEATHS_BEFORE_WATCHING,
+        handler.once or lane.deaths >= _DEATHS_BEFORE_WATCHING,
         unknown,
     )
 
 
 def on_worker_died(change: Change, input: WorkerDied) -> None:
-    progress = change.instance.progress
-    if progress.unsent:
-        maybe_sent = progress.maybe_sent or input.repeatable
-        update(change, deaths=progress.deaths + 1, maybe_sent=maybe_sent)
+    lane = lane_in(change, input.lane)
+    if lane.unsent:
+        maybe_sent = lane.maybe_sent or input.repeatable
+        update_lane(change, input.lane, deaths=lane.deaths + 1, maybe_sent=maybe_sent)
 
 
 def on_starting(change: Change, input: CallStarting) -> None:
-    if not _is_current(change, input.call):
+    call = input.call
+    if not _is_current(change, call) or lane_in(change, call.lane).withdrawn:
         raise refuse("The call is no longer wanted.")
-    update(change, calling=input.call.handler.once, watched=not input.call.handler.once)
+    update_lane(change, call.lane, calling=call.handler.once, watched=not call.handler.once)
 
 
 def on_ended(change: Change, outcome: CallEnded) -> None:
     call = outcome.call
     ending = outcome.ending
+    name = call.outgoing.effect.lane
     if call.reconciles:
         on_reconciled(change, outcome)
     elif not _is_current(change, call):
         return
     elif ending is DONE:
-        pop_command(change)
+        pop_command(change, name)
         if change.saga.observed:
             _observe_call(change, "dispatched", outcome)
         if outcome.replies:
@@ -133,91 +194,97 @@ def on_ended(change: Change, outcome: CallEnded) -> None:
                 if not message.logged:
                     receive(change, message)
     elif ending is Ending.INTERRUPTED:
-        update(change, maybe_sent=True)
+        update_lane(change, name, maybe_sent=True)
     elif ending is Ending.POSTPONED:
-        update(change, retry_at=change.now + _POSTPONEMENT)
+        _call_again(change, name, change.now + _POSTPONEMENT)
+    elif ending is Ending.RETRY_AFTER:
+        append(
+            change,
+            Postponed(change.now, subject_of(call), outcome.retry_at, _timing(change, outcome)),
+        )
+        _observe_call(change, "postponed", outcome)
+        _call_again(change, name, outcome.retry_at)
     elif ending is not Ending.NOT_STARTED:
         _failed(change, outcome)
     elif call.needs_intent:
-        update(change, calling=False, watched=False)
+        update_lane(change, name, calling=False, watched=False)
+
+
+def _call_again(change: Change, name: str, at: int) -> None:
+    retry_at = None if lane_in(change, name).withdrawn else at
+    update_lane(change, name, retry_at=retry_at, calling=False, watched=False)
 
 
 def _is_current(change: Change, call: Call) -> bool:
-    progress = change.instance.progress
-    if not progress.unsent or "command" in progress.troubles:
-        return False
     made = call.outgoing
-    if progress.outbox == made.position and progress.sent == made.number:
-        return call.attempt == progress.attempts + 1
-    first = first_unsent(change)
-    is_first = (first.position, first.number) == (made.position, made.number)
-    return is_first and call.attempt == progress.attempts + 1
-
-
-def pop_command(change: Change) -> None:
-    """Go on to the next command."""
-    instance = change.instance
-    if instance.progress.unsent == 1:
-        change.instance = instance.without_commands()
-        return
-    following = first_unsent(change, skip=1)
-    try:
-        compiled = compiled_for(change.saga, instance)
-        kind = following.kind or compiled.kind_of(command_of(change, following))
-    except UnreadableError:
-        kind = ""  # It is found out when its turn comes.
-    left = instance.progress.unsent - 1
-    progress = at_command(instance.progress, left, following.position, following.number, kind)
-    change.instance = replace(instance, progress=progress)
+    name = made.effect.lane
+    lane = lane_in(change, name)
+    if not lane.unsent or call.attempt != lane.attempts + 1 or _is_parked(change, name):
+        return False
+    if lane.outbox == made.position and lane.sent == made.number:
+        return True
+    first = first_unsent(change, name, lane)
+    return (first.position, first.number) == (made.position, made.number)
 
 
 def _failed(change: Change, outcome: CallEnded) -> None:
     call = outcome.call
     ending = outcome.ending
+    name = call.lane
     assert outcome.fault
     _record_failure(change, outcome, outcome.fault)
     refused = ending is Ending.REFUSED
     _observe_call(change, "refused" if refused else "failed", outcome)
-    in_doubt = not refused and (call.handler.once or change.instance.progress.calling)
-    update(change, attempts=call.attempt, retry_at=None, calling=in_doubt, watched=False)
+    lane = lane_in(change, name)
+    in_doubt = not refused and (call.handler.once or lane.calling)
+    update_lane(change, name, attempts=call.attempt, retry_at=None, calling=in_doubt, watched=False)
 
     retry = call.handler.retry or change.saga.retry
-    has_attempts = ending is Ending.RAISED and call.attempt < retry.attempts
+    has_attempts = ending is Ending.RAISED and (call.attempt < retry.attempts or lane.withdrawn)
     if (has_attempts or ending is Ending.STORE_FAULT) and not in_doubt:
         seed = call.context().command_id
-        update(change, retry_at=retry.next_attempt(change.now, call.attempt, seed))
-    elif (
-        CommandFailed in call.compiled.signals
-        and not change.instance.progress.ended
-        and ending is not Ending.UNWRAPPED_EVENT
-    ):
+        _call_again(change, name, retry.next_attempt(change.now, call.attempt, seed))
+    elif _takes_failures(change) and ending is not Ending.UNWRAPPED_EVENT:
         _tell_saga(change, outcome, outcome.fault)
+    elif refused and lane.withdrawn:
+        record_withdrawn(change, [call.outgoing])
+        pop_command(change, name)
     else:
-        park(change, "command", outcome.fault)
+        park(change, "command", outcome.fault, name)
+
+
+def _timing(change: Change, outcome: CallEnded) -> Timing:
+    return Timing(outcome.call.attempt, outcome.started, change.now)
 
 
 def _record_failure(change: Change, outcome: CallEnded, fault: Fault) -> None:
     """An outage fails the same way many times, so each class of error is told in full once."""
-    errors = change.instance.progress.errors
+    errors = lane_in(change, outcome.call.lane).errors
     if fault.kind in errors or len(errors) >= _TRACEBACKS_PER_COMMAND:
         fault = replace(fault, error=printable(fault.error, _BRIEF_ERROR), traceback="")
     else:
-        update(change, errors=(*errors, fault.kind))
-    timing = Timing(outcome.call.attempt, outcome.started, change.now)
-    append(change, Failed(change.now, fault, change.instance.step or None, timing))
+        update_lane(change, outcome.call.lane, errors=(*errors, fault.kind))
+    append(
+        change, Failed(change.now, fault, change.instance.step or None, _timing(change, outcome))
+    )
 
 
 def _tell_saga(change: Change, outcome: CallEnded, fault: Fault) -> None:
     call = outcome.call
-    timing = Timing(call.attempt, outcome.started, change.now)
+    certain = outcome.ending is Ending.REFUSED
     try:
-        command = command_of(change, call.outgoing)
-        failure = CommandFailed(command, fault.error, certain=outcome.ending is Ending.REFUSED)
-        message = reply(call, 0, failure, change.saga.events, to_moment(change.now), timing)
+        message = _failure(change, call, fault.error, certain, _timing(change, outcome))
     except Exception as error:
-        return fail(change, "command", fault.subject, error)
-    pop_command(change)
+        return fail(change, "command", fault.subject, error, call.lane)
+    if lane_in(change, call.lane).withdrawn:
+        record_withdrawn(change, [call.outgoing], uncertain=not certain)
+    pop_command(change, call.lane)
     receive(change, message)
+
+
+def _failure(change: Change, call: Call, why: str, certain: bool, timing: Timing | None) -> Message:
+    failure = CommandFailed(command_of(change, call.outgoing), why, certain=certain)
+    return reply(call, 0, failure, change.saga.events, to_moment(change.now), timing)
 
 
 def _observe_call(change: Change, kind: Kind, outcome: CallEnded) -> None:

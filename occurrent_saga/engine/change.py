@@ -15,7 +15,7 @@ from ..model.moments import to_moment
 from ..model.text import to_json
 from .faults import Fault, Side, describe
 from .inputs import Call
-from .instance import InstanceState
+from .instance import NO_COMMANDS, InstanceState, Lane, side_of, with_lane
 from .journal import History, InputEntry, JournalEntry, Outgoing, Parked, StoredEntry, Waiting
 from .messages import IGNORED, Disposition, Message
 from .observations import ALWAYS_OBSERVED, Kind, Observation
@@ -54,6 +54,8 @@ class Prepared(Struct, frozen=True, gc=False):
     transition: Transition
     cause: Message
     attention: Attention | None
+    published: Sequence[Message] = ()
+    withdrawn: Sequence[Outgoing] = ()
 
 
 class Change(Struct):
@@ -74,7 +76,7 @@ class Change(Struct):
     call: Call | None = None
     """The call to make, after `Proceed`."""
     replies: Sequence[Message] = ()
-    """The events to publish, after `CallEnded`."""
+    """The events to publish: those of a handler's `Reply`, and of `Publish` effects."""
     observations: Sequence[Observation] = ()
     applied: tuple[Prepared, ...] = ()
     """Each input that the saga was given, with its answer."""
@@ -85,6 +87,20 @@ class Change(Struct):
 def update(change: Change, **progress: Any) -> None:
     instance = change.instance
     change.instance = replace(instance, progress=replace(instance.progress, **progress))
+
+
+def lane_in(change: Change, name: str) -> Lane:
+    progress = change.instance.progress
+    return progress.lanes.get(name, NO_COMMANDS) if name else progress
+
+
+def set_lane(change: Change, name: str, lane: Lane) -> None:
+    instance = change.instance
+    change.instance = replace(instance, progress=with_lane(instance.progress, name, lane))
+
+
+def update_lane(change: Change, name: str, **fields: Any) -> None:
+    set_lane(change, name, replace(lane_in(change, name), **fields))
 
 
 def append(
@@ -126,13 +142,14 @@ def observe(
             change.observations = [made]
 
 
-def park(change: Change, side: Side, fault: Fault) -> None:
-    update(change, troubles={**change.instance.progress.troubles, side: fault})
+def park(change: Change, side: Side, fault: Fault, lane: str = "") -> None:
+    key = side_of(lane) if side == "command" else side
+    update(change, troubles={**change.instance.progress.troubles, key: fault})
     append(change, Parked(change.now, fault, side))
     observe(change, "parked", fault.subject, error=fault.kind)
 
 
-def fail(change: Change, side: Side, subject: str, error: Exception) -> None:
+def fail(change: Change, side: Side, subject: str, error: Exception, lane: str = "") -> None:
     """Park the instance, or leave it for the newer release that wrote what cannot be read."""
     fault = describe(error, subject)
     change.instance = instance = change.instance.without_state()
@@ -141,7 +158,7 @@ def fail(change: Change, side: Side, subject: str, error: Exception) -> None:
         observe(change, "left", subject, error=fault.kind)
     else:
         change.error = error
-        park(change, side, fault)
+        park(change, side, fault, lane)
 
 
 def is_outranked(change: Change) -> bool:

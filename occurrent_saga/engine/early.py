@@ -33,7 +33,7 @@ def hold(change: Change, message: Message) -> Disposition:
 
 def admit_early(change: Change, start: Message) -> None:
     """Queue the events that the start overtook, in time order, ahead of any that came later."""
-    window = compiled_for(change.saga, change.instance).saga.routing.hold_early
+    saga = compiled_for(change.saga, change.instance).saga
     held = [
         (stored.event, stored.logged)
         for stored in entries(change, 1, change.instance.version)
@@ -43,8 +43,8 @@ def admit_early(change: Change, start: Message) -> None:
     update(change, has_early=False, waiting=0, inbox=0)
     change.instance = replace(change.instance, held=0)
     for event, logged in sorted(held, key=lambda pair: time_of(pair[0])):
-        order = _order(event, start.event, window)
-        if order == "before" or change.instance.progress.ended:
+        order = _order(event, start.event, saga.routing.hold_early)
+        if order == "before" or (change.instance.progress.ended and not saga.late):
             drop_early(change, event, logged)
         else:
             queue(change, Waiting(change.now, in_doubt=order == "unknown"), event, logged)

@@ -3,6 +3,7 @@
 - An input is applied whole or not at all. One that fails parks its instance, and stays first among
   those that wait.
 - Inputs are applied in the order they came, each after the timers that were due by its time.
+- One that comes after the end goes to the saga's `on_late`, or is only recorded.
 """
 
 from msgspec.structs import replace
@@ -10,11 +11,12 @@ from msgspec.structs import replace
 from ..model.errors import ReactionError, UnreadableError
 from ..model.events import Event
 from ..model.ids import digest
-from ..model.inputs import Timeout
+from ..model.inputs import CommandFailed, Timeout
 from .change import Change, append, fail, is_left, observe, park, queue, update
 from .early import admit_early, ask_about_order, hold
+from .faults import Fault
 from .inputs import EventArrived, EventRejected, TimerDue, Unstorable
-from .journal import Ignored, StoredEntry, Waiting
+from .journal import Ignored, Late, StoredEntry, Waiting
 from .messages import (
     APPLIED,
     IGNORED,
@@ -46,7 +48,7 @@ def on_event(change: Change, input: EventArrived) -> None:
 
 def on_rejected(change: Change, input: EventRejected) -> None:
     progress = change.instance.progress
-    if progress.ended and input.side != "routing":
+    if progress.ended and input.side != "routing" and not change.saga.latest.saga.late:
         change.disposition = IGNORED
         return
     queue(change, Waiting(change.now), input.event, logged=True)
@@ -77,8 +79,8 @@ def on_unstorable(change: Change, input: Unstorable) -> None:
 def receive(change: Change, message: Message) -> Disposition:
     """Apply an input, or put it behind those that wait."""
     progress = change.instance.progress
-    if progress.ended:
-        disposition: Disposition | None = IGNORED
+    if progress.ended and not is_answered_late(change, type(message.value)):
+        disposition: Disposition | None = _record_late(change, message)
     elif progress.troubles or progress.waiting:
         return _wait(change, message, WAITING)
     else:
@@ -110,7 +112,10 @@ def resume(change: Change) -> bool:
             fail(change, "input", "a waiting input", error)
             return False
         assert isinstance(stored.entry, Waiting)
-        if stored.entry.in_doubt and not ask_about_order(change, message):
+        matters = not change.instance.progress.ended or is_answered_late(
+            change, type(message.value)
+        )
+        if stored.entry.in_doubt and matters and not ask_about_order(change, message):
             return False
         had_early = change.instance.progress.has_early
         disposition = _consume(change, message)
@@ -120,8 +125,6 @@ def resume(change: Change) -> bool:
         if disposition is STARTED and had_early:
             admit_early(change, message)
             return resume(change)
-        if change.instance.progress.ended:
-            break
     return change.instance.progress.waiting > 0
 
 
@@ -140,25 +143,55 @@ def _consume(change: Change, message: Message) -> Disposition | None:
             if not _fire(change, fired):
                 return None
             fired += 1
-        if change.instance.progress.ended:
-            return IGNORED
+    is_late = change.instance.progress.ended
+    if is_late and not is_answered_late(change, type(message.value)):
+        return _unanswered(change, message)
     starting = not change.instance.requirements.version
     prepared = None
     try:
         compiled = compiled_for(change.saga, change.instance)
-        if isinstance(message.value, compiled.saga.starts if starting else compiled.saga.events):
+        if is_late or isinstance(
+            message.value, compiled.saga.starts if starting else compiled.saga.events
+        ):
             prepared = prepare(change, compiled, decide(change, compiled, message), message)
     except Exception as error:
         fail(change, "input", message.name, error)
         return None
     if prepared:
         enact(change, compiled, prepared)
-        if change.saga.observed:
+        if is_late:
+            observe(change, "late", message.name, message.metadata)
+        elif change.saga.observed:
             observe_applied(change, "started" if starting else "applied", message.name, message)
         return STARTED if starting else APPLIED
     if starting:
         return hold(change, message)
     append(change, Ignored(change.now, call=message.call), message.event, message.logged)
+    return IGNORED
+
+
+def is_answered_late(change: Change, cls: type) -> bool:
+    """Whether the saga has an `on_late` for a class of input."""
+    version = change.instance.requirements.version
+    late = change.saga.versions.get(version, change.saga.latest).saga.late
+    return bool(version and late and issubclass(cls, late.types))
+
+
+def _unanswered(change: Change, message: Message) -> Disposition | None:
+    """For an input that the end overtook. A failure parks, as it would have had it come later."""
+    failure = message.value
+    if isinstance(failure, CommandFailed) and not failure.certain:
+        why = f"It came after the end, and the saga has no on_late for it. {failure.reason}"
+        park(change, "input", Fault(message.name, "LateFailure", why, traceback=""))
+        return None
+    return _record_late(change, message)
+
+
+def _record_late(change: Change, message: Message) -> Disposition:
+    if change.instance.started and not change.saga.per_event:
+        append(change, Late(change.now, call=message.call), message.event, message.logged)
+        change.instance = replace(change.instance, held=change.instance.held + 1)
+        observe(change, "late", message.name, message.metadata)
     return IGNORED
 
 

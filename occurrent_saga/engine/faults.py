@@ -9,6 +9,8 @@ from ..model.errors import reraise_if_interrupt
 
 Side: TypeAlias = Literal["input", "timer", "routing", "command"]
 
+REFUSAL = "Failure"
+"""The `kind` of the fault of a handler that returned `Failure`."""
 _LONGEST = 16_000
 
 
@@ -23,7 +25,7 @@ class Fault(Struct, frozen=True, gc=False):
     @property
     def is_refusal(self) -> bool:
         """Whether a handler returned `Failure`, and so vouched that its call had no effect."""
-        return self.kind == "Failure" and not self.traceback
+        return self.kind == REFUSAL and not self.traceback
 
 
 def describe(error: BaseException, subject: str) -> Fault:

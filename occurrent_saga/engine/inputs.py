@@ -53,6 +53,8 @@ class Proceed(Struct, frozen=True, gc=False):
     """If false, only apply inputs. That is safe at any time."""
     reconcile: bool = False
     """Whether the call may be a question to the saga's reconciler."""
+    lane: str | None = None
+    """Only give a call of this lane, which need only have none under way. "" is the default one."""
 
 
 class WorkerDied(Struct, frozen=True, gc=False):
@@ -60,6 +62,7 @@ class WorkerDied(Struct, frozen=True, gc=False):
 
     repeatable: bool
     """Whether it would have made the next call without storing the intent first."""
+    lane: str = ""
 
 
 class Unstorable(Struct, frozen=True, gc=False):
@@ -87,6 +90,10 @@ class Call(Struct, frozen=True):
     reconciles: bool = False
     """It asks a reconciler, and its command is the `Uncertainty`."""
 
+    @property
+    def lane(self) -> str:
+        return self.outgoing.effect.lane
+
     def context(self) -> Context:
         outgoing = self.outgoing
         saga, saga_id = self.key
@@ -112,6 +119,8 @@ class Ending(Enum):
     """It returned something that cannot be used. Asking again would not help."""
     UNWRAPPED_EVENT = auto()
     """It returned an event outside a `Reply`."""
+    RETRY_AFTER = auto()
+    """It returned `RetryAfter`."""
     INTERRUPTED = auto()
     """The runner was interrupted, and does not know how far the call got."""
     NOT_STARTED = auto()
@@ -131,6 +140,8 @@ class CallEnded(Struct, frozen=True, gc=False):
     """A reconciler's."""
     under_way_at: int = 0
     """For a reconciler's: when the runner last saw the uncertain call running."""
+    retry_at: int = 0
+    """After `RetryAfter`."""
 
 
 class RetryRequest(Struct, frozen=True):

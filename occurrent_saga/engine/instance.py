@@ -6,7 +6,7 @@ Times are microseconds since 1970. Where a field has another `name`, that is its
 from collections.abc import Mapping
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field, json
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from ..model.features import Action
 from ..model.history import EventHistory
 from ..model.moments import FOREVER
 from ..model.text import to_json
-from .faults import Fault, Side
+from .faults import REFUSAL, Fault
 from .journal import UNREAD
 
 EMPTY: Mapping[Any, Any] = MappingProxyType({})
@@ -34,33 +34,15 @@ class Timer(Struct, frozen=True, gc=False, array_like=True):
     headers: str | None
 
 
-class Progress(Struct, frozen=True, gc=False, omit_defaults=True):
-    """Where an instance stands with its inputs, timers, commands and operators."""
-
-    ended: bool = False
-    received: int = field(default=0, name="heard")
-    """How many inputs it has applied, timers aside."""
-    timers: Mapping[str, Timer] = EMPTY
-    troubles: Mapping[Side, Fault] = EMPTY
-    """What parked it: at most one on the side "command", and at most one on another."""
-    has_unknown_fields: bool = field(default=False, name="foreign")
-    """Its state holds fields that the code which last wrote it did not know."""
-    audited: bool = False
-
-    has_early: bool = field(default=False, name="early")
-    """Its journal holds events that wait for its start."""
-    waiting: int = 0
-    """How many inputs wait their turn, from journal position `inbox`."""
-    inbox: int = 0
-    order_in_doubt: bool = False
-    """The first of them is an early event that an operator has been asked about."""
+class Lane(Struct, frozen=True, gc=False, omit_defaults=True):
+    """Commands that leave one at a time, in order."""
 
     unsent: int = 0
     """How many commands are yet to leave, from number `sent` of journal position `outbox`."""
     outbox: int = 0
     sent: int = 0
     call: str = ""
-    """The kind of call that the first of them needs. The fields down to `errors` are about it."""
+    """The kind of call that the first of them needs. All down to `withdrawn` is about that one."""
     attempts: int = 0
     retry_at: int | None = None
     maybe_sent: bool = False
@@ -73,6 +55,50 @@ class Progress(Struct, frozen=True, gc=False, omit_defaults=True):
     """A call that is suspected of those deaths has begun, and its outcome is not known."""
     errors: tuple[str, ...] = ()
     """The classes of error whose tracebacks its journal has."""
+    withdrawn: bool = False
+    """It gets no further attempt. Only its worker knows whether one is under way, and drops it."""
+    dropped: tuple[tuple[int, int], ...] = ()
+    """The positions and numbers of later commands that are withdrawn, and not counted as unsent."""
+
+    @property
+    def may_have_happened(self) -> bool:
+        """Whether an attempt at the first command may have had its effect."""
+        failed = any(kind != REFUSAL for kind in self.errors) if self.errors else self.attempts > 0
+        return failed or self.maybe_sent or self.calling or self.watched
+
+    @property
+    def queue(self) -> str:
+        """The kind of call that a worker must be able to make. Any can drop a withdrawn command."""
+        return "" if self.withdrawn else self.call
+
+
+NO_COMMANDS = Lane()
+L = TypeVar("L", bound=Lane)
+
+
+class Progress(Lane, frozen=True):
+    """Where an instance stands with its inputs, timers and operators, and its default lane."""
+
+    ended: bool = False
+    received: int = field(default=0, name="heard")
+    """How many inputs it has applied, timers aside."""
+    timers: Mapping[str, Timer] = EMPTY
+    troubles: Mapping[str, Fault] = EMPTY
+    """What parked it: at most one for each lane, under `side_of` it, and one on another side."""
+    has_unknown_fields: bool = field(default=False, name="foreign")
+    """Its state holds fields that the code which last wrote it did not know."""
+    audited: bool = False
+
+    has_early: bool = field(default=False, name="early")
+    """Its journal holds events that wait for its start."""
+    waiting: int = 0
+    """How many inputs wait their turn, from journal position `inbox`."""
+    inbox: int = 0
+    order_in_doubt: bool = False
+    """The first of them is an early event that an operator has been asked about."""
+
+    lanes: Mapping[str, Lane] = EMPTY
+    """The named lanes that have unsent commands."""
 
     attention: str | None = None
     """Why its state asks for an operator. The fields below are about that."""
@@ -137,8 +163,25 @@ class InstanceState(Struct, frozen=True, gc=False):
 
     @property
     def is_done(self) -> bool:
-        """Whether it has ended, and its last command has left."""
-        return self.progress.ended and not self.progress.unsent
+        """Whether it has ended, and has nothing left to send or to apply."""
+        progress = self.progress
+        return progress.ended and not (progress.unsent or progress.lanes or progress.waiting)
+
+    @property
+    def lanes(self) -> dict[str, Lane]:
+        """Those that have unsent commands. The default lane's name is empty."""
+        progress = self.progress
+        return {"": progress, **progress.lanes} if progress.unsent else dict(progress.lanes)
+
+    @property
+    def unsent(self) -> int:
+        return sum(lane.unsent for lane in self.lanes.values())
+
+    @property
+    def retry_at(self) -> int | None:
+        """The earliest time at which a command is to be tried again."""
+        times = (lane.retry_at for lane in self.lanes.values() if lane.retry_at is not None)
+        return min(times, default=None)
 
     @property
     def is_parked(self) -> bool:
@@ -157,8 +200,8 @@ class InstanceState(Struct, frozen=True, gc=False):
         return due
 
     @property
-    def work(self) -> tuple[Literal["inputs", "call", "reconcile"], int | None] | None:
-        """What `Proceed` would do, and from when. A time of None means at once."""
+    def work(self) -> tuple[Literal["inputs", "call", "reconcile", "lanes"], int | None] | None:
+        """What comes next, and from when; None means at once. Named lanes count last."""
         progress = self.progress
         if progress.waiting and not progress.troubles:
             return "inputs", None
@@ -166,27 +209,70 @@ class InstanceState(Struct, frozen=True, gc=False):
             return "call", progress.retry_at
         if progress.reconcile_at is not None and not progress.troubles:
             return "reconcile", progress.reconcile_at if progress.reconciled else None
+        if progress.lanes and (open_lanes := self.open_lanes()):
+            retries = [lane.retry_at for lane in open_lanes.values() if lane.retry_at is not None]
+            return "lanes", min(retries, default=None)
         return None
+
+    @property
+    def ready_at(self) -> int | None:
+        """When `Proceed()` next has something to do, in any lane. 0 means at once."""
+        if self.progress.waiting and not self.progress.troubles:
+            return 0
+        return min((lane.retry_at or 0 for lane in self.open_lanes().values()), default=None)
+
+    def open_lanes(self) -> dict[str, Lane]:
+        """Those that have unsent commands, and are not parked on one."""
+        troubles = self.progress.troubles
+        return {name: lane for name, lane in self.lanes.items() if side_of(name) not in troubles}
 
     def without_state(self) -> "InstanceState":
         """With a state that is read anew from its text, as code that was given it may change it."""
         return replace(self, state=UNREAD, unknown_fields=None)
 
     def without_commands(self) -> "InstanceState":
-        progress = at_command(self.progress, 0, 0, 0, "")
+        progress = replace(at_command(self.progress, 0, 0, 0, ""), lanes=EMPTY)
         return replace(self, progress=progress)
 
 
-def at_command(progress: Progress, unsent: int, position: int, number: int, call: str) -> Progress:
+def side_of(lane: str) -> str:
+    """The key in `Progress.troubles` of what parked a lane."""
+    return f"command {lane}" if lane else "command"
+
+
+def lane_of(side: str) -> str | None:
+    """The reverse. None for a trouble that is not a command's."""
+    kind, _, lane = side.partition(" ")
+    return lane if kind == "command" else None
+
+
+def with_lane(progress: Progress, name: str, lane: Lane) -> Progress:
+    """A default lane is a changed `progress`."""
+    if isinstance(lane, Progress):
+        return lane
+    lanes = {**progress.lanes, name: lane}
+    if not lane.unsent:
+        del lanes[name]
+    return replace(progress, lanes=lanes or EMPTY)
+
+
+def at_command(lane: L, unsent: int, position: int, number: int, call: str) -> L:
     """With another command as the first unsent one."""
-    progress = replace(progress, unsent=unsent, outbox=position, sent=number, call=call)
-    if progress.attempts or progress.calling or progress.deaths or progress.maybe_sent:
-        progress = replace(
-            progress, attempts=0, maybe_sent=False, calling=False, deaths=0, watched=False
+    lane = replace(lane, unsent=unsent, outbox=position, sent=number, call=call)
+    if lane.attempts or lane.calling or lane.deaths or lane.maybe_sent or lane.withdrawn:
+        lane = replace(
+            lane,
+            attempts=0,
+            maybe_sent=False,
+            calling=False,
+            deaths=0,
+            watched=False,
+            withdrawn=False,
         )
-    if progress.errors or progress.retry_at is not None:
-        progress = replace(progress, errors=(), retry_at=None)
-    return progress
+    if lane.errors or lane.retry_at is not None or lane.dropped:
+        dropped = tuple(later for later in lane.dropped if unsent and later > (position, number))
+        lane = replace(lane, errors=(), retry_at=None, dropped=dropped)
+    return lane
 
 
 @lru_cache(maxsize=1024)

@@ -10,10 +10,22 @@ from typing import Any, TypeAlias
 from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 
-from ..model.effects import CancelTimeout, Effect, Issue, StartTimeout, StartTimeoutAt
+from ..codec import Serializer
+from ..model.effects import (
+    CancelTimeout,
+    Effect,
+    Issue,
+    Publish,
+    StartTimeout,
+    StartTimeoutAt,
+    Withdraw,
+)
+from ..model.errors import EncodingError
 from ..model.events import Event
 from ..model.inputs import Metadata
 from ..model.moments import EARLIEST, LATEST, MICROSECOND, to_micros, to_moment
+from ..model.storage import stored_name
+from ..model.text import to_json
 from .faults import Fault, Side
 from .messages import Timing, checked_headers, checked_id, metadata_of
 
@@ -21,10 +33,11 @@ UNREAD: Any = object()
 """Stands for a value that is still only text."""
 
 ABSENT = Raw()
+_LONGEST_LANE = 200
 
 
 class StoredEffect(Struct, frozen=True, gc=False, omit_defaults=True):
-    """It has one of `issue`, `cancel` and `arm`."""
+    """It has one of `issue`, `withdraw`, `publish`, `cancel` and `arm`."""
 
     issue: Raw = ABSENT
     target: str | None = None
@@ -34,14 +47,28 @@ class StoredEffect(Struct, frozen=True, gc=False, omit_defaults=True):
     arm: str = ""
     due: int = 0
     after: int | None = None
+    lane: str = ""
+    withdraw: Raw = ABSENT
+    """Holds a command as its `value`, or the names of some `classes`."""
+    publish: Raw = ABSENT
 
-    def effect(self, read: Callable[[Any], Any]) -> Effect:
-        """`read` turns JSON data into a command."""
+    def effect(self, read: Callable[[Any], Any], read_event: Callable[[Any], Any]) -> Effect:
+        """The functions turn JSON data into a command, and into an event."""
         if self.issue:
-            command = read(json.decode(self.issue))
             return Issue(
-                command, target=self.target, request_id=self.request_id, headers=self.headers
+                read(json.decode(self.issue)),
+                target=self.target,
+                request_id=self.request_id,
+                headers=self.headers,
+                lane=self.lane or None,
             )
+        if self.withdraw:
+            what = json.decode(self.withdraw)
+            return Withdraw(
+                " | ".join(what["classes"]) if "classes" in what else read(what["value"])
+            )
+        if self.publish:
+            return Publish(read_event(json.decode(self.publish)))
         if self.cancel:
             return CancelTimeout(self.cancel)
         if self.after is None:
@@ -53,14 +80,30 @@ def stored_issue(issue: Issue, command: str) -> StoredEffect:
     target = issue.target
     request_id = issue.request_id
     headers = issue.headers
-    if target is None and request_id is None and headers is None:
+    if target is None and request_id is None and headers is None and issue.lane is None:
         return StoredEffect(Raw(command))
     return StoredEffect(
         Raw(command),
         None if target is None else checked_id(target, "A command's target"),
         None if request_id is None else checked_id(request_id, "A command's request_id"),
         None if headers is None else json.decode(checked_headers(headers)),
+        lane="" if issue.lane is None else _checked_lane(issue.lane),
     )
+
+
+def stored_withdraw(effect: Withdraw, serializer: Serializer) -> StoredEffect:
+    if effect.classes:
+        what: object = {"classes": [stored_name(cls) for cls in effect.classes]}
+    else:
+        what = {"value": Raw(serializer.write(effect.what, learn=True)[0])}
+    return StoredEffect(withdraw=Raw(to_json(what)))
+
+
+def _checked_lane(lane: object) -> str:
+    name = checked_id(lane, "A command's lane")
+    if len(name.encode()) > _LONGEST_LANE:
+        raise EncodingError(f"A command's lane must have 1 to {_LONGEST_LANE} bytes.")
+    return name
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -135,6 +178,27 @@ class Ignored(InputEntry, frozen=True):
     """The instance's version does not take the event."""
 
 
+class Late(InputEntry, frozen=True):
+    """The input came after the end, and the saga has no `on_late` for it."""
+
+
+class Withdrawn(_Entry, frozen=True):
+    """These commands get no further attempt."""
+
+    effects: Sequence[StoredEffect]
+    uncertain: bool = False
+    """An earlier attempt may have had its effect."""
+
+
+class Postponed(_Entry, frozen=True):
+    """A handler answered `RetryAfter`."""
+
+    command: str
+    """Its stored name."""
+    until: int
+    call: Timing
+
+
 class Failed(_Entry, frozen=True):
     """An attempt at a call. An error of a class that it has had before is stored in brief."""
 
@@ -165,6 +229,9 @@ JournalEntry: TypeAlias = (
     | Early
     | Unapplied
     | Ignored
+    | Late
+    | Withdrawn
+    | Postponed
     | Failed
     | Parked
     | Audit

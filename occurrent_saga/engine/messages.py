@@ -19,6 +19,8 @@ from ..model.text import id_text, to_json
 
 MAX_ID_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
+RESERVED_PREFIX = "\x1flane "
+"""No id begins with it, so a runner can use it for rows of its own."""
 
 
 class Disposition(Enum):
@@ -144,7 +146,7 @@ def metadata_of(event: Event) -> Metadata:
 
 def checked_id(id: object, what: str) -> str:
     """An id as every store can index it. An int or a UUID stands for its text."""
-    if type(id) is str and 0 < len(id) <= MAX_ID_BYTES and id.isascii() and "\0" not in id:
+    if type(id) is str and 0 < len(id) <= MAX_ID_BYTES and id.isascii() and id.isprintable():
         return id
     if isinstance(id, bool) or not isinstance(id, str | int | UUID):
         raise EncodingError(f"{what} must be a str, int or UUID, not {type(id).__name__}.")
@@ -154,6 +156,8 @@ def checked_id(id: object, what: str) -> str:
         raise EncodingError(f"{what} must have 1 to {MAX_ID_BYTES:,} bytes.")
     if "\0" in text or encoded.decode() != text:
         raise EncodingError(f"{what} holds a NUL or half a surrogate pair, which is not text.")
+    if text.startswith(RESERVED_PREFIX):
+        raise EncodingError(f"{what} must not begin with {RESERVED_PREFIX!r}.")
     return text
 
 

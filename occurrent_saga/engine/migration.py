@@ -13,11 +13,11 @@ from ..model.ids import digest
 from ..model.inputs import Metadata
 from ..model.moments import to_moment
 from ..model.storage import stored_name
-from .change import Change, append, refuse, update
+from .change import Change, append, refuse, update_lane
 from .inputs import MigrateRequest, Snapshot
 from .journal import Migrated, Outgoing, Requeued
 from .messages import Message, encode
-from .reading import command_of, compiled_for, inbox, origin, state_of, unsent, with_events
+from .reading import all_unsent, command_of, compiled_for, inbox, origin, state_of, with_events
 from .registry import CompiledSaga
 from .signals import audit
 from .transitions import enact, prepare
@@ -38,10 +38,10 @@ def _migrate(change: Change, request: MigrateRequest) -> None:
     progress = instance.progress
     source = compiled_for(change.saga, instance)
     target = change.saga.versions[request.to_version]
-    is_calling = (progress.calling or progress.watched) and "command" not in progress.troubles
+    is_calling = any(lane.calling or lane.watched for lane in instance.open_lanes().values())
     if is_calling or any(not stored.logged for stored in inbox(change)):
         raise refuse(CALL_UNDER_WAY)
-    queued = list(unsent(change))
+    queued = list(all_unsent(change))
     cause = replace(origin(change), source="migration", id=digest(instance.id, request.to_version))
     before = Snapshot(
         saga_id=instance.id,
@@ -94,8 +94,11 @@ def _requeue(
     change: Change, target: CompiledSaga, queued: list[Outgoing], commands: tuple[Any, ...]
 ) -> None:
     """Write the commands in the new version's terms, with the causes and numbers of their keys."""
+    begun = set()
     for outgoing, command in zip(queued, commands, strict=True):
-        target.handler_for(command)
+        kind = target.kind_of(command)
+        if target.serves(kind):
+            target.handler_for(command)
         body = target.serializer.write(command, learn=True)[0]
         effect = replace(outgoing.effect, issue=Raw(body))
         position = change.instance.version + 1
@@ -105,8 +108,9 @@ def _requeue(
             _empty_input(change, target, outgoing.cause).event,
             commands=[Outgoing(position, outgoing.number, effect, outgoing.cause)],
         )
-        if outgoing is queued[0]:
-            update(change, outbox=position, sent=outgoing.number, call=target.kind_of(command))
+        if (lane := effect.lane) not in begun:
+            begun.add(lane)
+            update_lane(change, lane, outbox=position, sent=outgoing.number, call=kind, dropped=())
     types = tuple(dict.fromkeys(stored_name(type(command)) for command in commands))
     needed = replace(change.instance.requirements, commands=types)
     change.instance = replace(change.instance, requirements=needed)

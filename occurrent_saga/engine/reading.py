@@ -12,8 +12,8 @@ from ..model.errors import UnreadableError
 from ..model.events import Event
 from ..model.history import EventHistory, MissingEvents
 from ..model.inputs import NO_METADATA, Metadata
-from .change import Change, NeedHistory, Stop
-from .instance import EarlierEvents, InstanceState
+from .change import Change, NeedHistory, Stop, lane_in
+from .instance import EarlierEvents, InstanceState, Lane
 from .journal import UNREAD, Applied, InputEntry, Outgoing, StoredEntry, Waiting
 from .messages import Message, metadata_of
 from .registry import CompiledSaga, SagaVersions
@@ -59,32 +59,47 @@ def inbox(change: Change, limit: int | None = None) -> Iterator[StoredEntry]:
     return islice((stored for stored in found if type(stored.entry) is Waiting), count)
 
 
-def unsent(change: Change) -> Iterator[Outgoing]:
-    progress = change.instance.progress
-    left = progress.unsent
-    for stored in entries(change, progress.outbox) if left else ():
+def unsent(change: Change, name: str) -> Iterator[Outgoing]:
+    """The commands of one lane, in order."""
+    lane = lane_in(change, name)
+    left = lane.unsent
+    dropped = set(lane.dropped)
+    for stored in entries(change, lane.outbox) if left else ():
         commands = stored.commands
         first = 0
-        if commands and stored.position == progress.outbox:
-            first = max(progress.sent - commands[0].number, 0)
+        if commands and stored.position == lane.outbox:
+            first = max(lane.sent - commands[0].number, 0)
         for index in range(first, len(commands)):
-            yield commands[index]
-            if not (left := left - 1):
-                return
+            outgoing = commands[index]
+            if outgoing.effect.lane == name and (outgoing.position, outgoing.number) not in dropped:
+                yield outgoing
+                if not (left := left - 1):
+                    return
 
 
-def first_unsent(change: Change, skip: int = 0) -> Outgoing:
-    """Or the one that is `skip` places behind it. There must be one."""
-    progress = change.instance.progress
-    position = progress.outbox
-    commands = _entry_at(change, position).commands
-    if commands and progress.sent > commands[0].number:
-        skip += min(progress.sent - commands[0].number, len(commands))
-    while skip >= len(commands):
-        skip -= len(commands)
-        position += 1
-        commands = _entry_at(change, position).commands
-    return commands[skip]
+def all_unsent(change: Change) -> Iterator[Outgoing]:
+    for name in change.instance.lanes:
+        yield from unsent(change, name)
+
+
+def first_unsent(change: Change, name: str, lane: Lane) -> Outgoing:
+    commands = _entry_at(change, lane.outbox).commands
+    if commands and 0 <= (index := lane.sent - commands[0].number) < len(commands):
+        return commands[index]
+    return next(unsent(change, name))
+
+
+def kind_of(change: Change, outgoing: Outgoing) -> str:
+    """The kind of call that a command needs, even if this worker lacks its class."""
+    if outgoing.kind:
+        return outgoing.kind
+    try:
+        compiled = compiled_for(change.saga, change.instance)
+        return compiled.kind_of(command_of(change, outgoing))
+    except UnreadableError:
+        data = json.decode(outgoing.effect.issue)
+        is_named = isinstance(data, dict) and not change.saga.latest.saga.own_handlers
+        return str(data.get("$type", "")) if is_named else ""
 
 
 def command_of(change: Change, outgoing: Outgoing, unknown: UnknownFields | None = None) -> Any:
@@ -126,6 +141,8 @@ def state_of(change: Change, compiled: CompiledSaga) -> Any:
     if instance.state is not UNREAD:
         return instance.state
     saga = compiled.saga
+    if instance.text is None and instance.progress.ended:
+        raise UnreadableError("It has no state, as it was pruned, or cancelled before its start.")
     if (instance.step or None) not in compiled.steps:
         raise UnreadableError(f"Saga {saga.name!r} has no step {instance.step!r}.")
     unknown = compiled.serializer.unknown_fields() if may_have_unknown_fields(change) else None

@@ -11,7 +11,7 @@ from ..model.handlers import Context, Handler, Retry
 from ..model.inputs import Signal, Timeout
 from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
-from ..model.types import ByType, classes, parametrised, subclasses
+from ..model.types import ByType, classes, parametrised, related, subclasses, with_subclasses
 
 Handlers: TypeAlias = Mapping[Any, Callable[[Any, Context], object] | Handler]
 
@@ -26,6 +26,7 @@ class CompiledSaga:
         keys: tuple[Any, ...],
         codec: Codec,
         fallback: Handler | None,
+        served: tuple[type, ...] | None,
     ) -> None:
         """`keys` are those of `handlers`, as they were written."""
         self.saga = saga
@@ -34,15 +35,32 @@ class CompiledSaga:
         self.fingerprint = saga.outline.fingerprint
         self.steps = {None, *(step.name for step in saga.outline.steps)}
         self.signals = tuple(cls for cls in saga.events if issubclass(cls, Signal))
+        late = [cls for cls in saga.late.types if issubclass(cls, Signal)] if saga.late else []
         commands = saga.commands or (() if saga.own_handlers else handlers.registered)
-        self.types = (Timeout, *self.signals, *saga.stored_types, *_with_arguments(commands, keys))
+        self.types = (
+            Timeout,
+            *self.signals,
+            *late,
+            *saga.stored_types,
+            *_with_arguments(commands, keys),
+        )
         self.serializer = Serializer(self.types, self.codec)
         self.shared_text = lru_cache(maxsize=1024)(lambda saved: self.serializer.write(saved)[0])
         """For the part of a state that `EventMemory` saves."""
         self._handlers = handlers
         self._fallback = fallback
+        self._served = served
+        self.serves_all = served is None
+        self._served_names = {stored_name(cls) for cls in with_subclasses(served or ())}
         own = saga.own_handlers.by_name if saga.own_handlers else ()
         self._own_kinds = {name: f"{saga.name} {name}" for name in own}
+
+    @property
+    def kinds(self) -> list[str]:
+        """Every kind of call that it is known to have, and perhaps more."""
+        if self.saga.own_handlers:
+            return list(self._own_kinds.values())
+        return [*self.serializer.names.classes]
 
     def kind_of(self, command: object) -> str:
         """A command's type is one kind of call in all sagas. A saga's own calls are its alone."""
@@ -63,6 +81,32 @@ class CompiledSaga:
             return own.by_name.get(kind.removeprefix(f"{self.saga.name} "))
         return self._handlers[self.serializer.names.classes.get(kind, object)]
 
+    def serves(self, kind: str) -> bool:
+        """Whether this runner makes calls of a kind."""
+        if self._served is None:
+            return True
+        if self.saga.own_handlers:
+            return False
+        cls = self.serializer.names.classes.get(kind)
+        return issubclass(cls or object, self._served) or kind in self._served_names
+
+    def may_issue(self, cls: type) -> bool:
+        """False only if the saga's commands, or else this runner's handlers, rule a class out."""
+        handled = self._handlers.registered if self._served is None and not self._fallback else ()
+        known = self.saga.commands or tuple(handled)
+        return not known or related(cls, known)
+
+    def limit_of(self, kind: str) -> tuple[str, Handler] | None:
+        """The name under which a store's workers share a kind's limits, and its handler."""
+        handler = self.handler_of_kind(kind)
+        if not (handler and (handler.concurrency or handler.rate)):
+            return None
+        if own := self.saga.own_handlers:
+            name = kind.removeprefix(f"{self.saga.name} ")
+            return f"{self.saga.name} {own.limit_of(name)}", handler
+        handled = self._handlers.registered.items()
+        return min(stored_name(cls) for cls, its in handled if its is handler), handler
+
     def may_handle(self, name: str) -> bool:
         """Whether commands stored under this name can be read, and have a handler."""
         cls = self.serializer.names.classes.get(name)
@@ -80,12 +124,17 @@ class SagaVersions:
         self.name = self.latest.saga.name
         self.per_event = self.latest.saga.routing.per_event
         self.has_memory = any(compiled.saga.memory for compiled in versions)
+        self.serves_all = self.latest.serves_all
         self.events = events
         self.retry = retry
         self.observed = observed
         """If false, the engine makes only the observations that are worth a log line."""
         self.edition = 0
         """This code's rank among the releases that share a store. Set once, before any work."""
+
+    def serves(self, kind: str) -> bool:
+        """A kind that is not known is any runner's to look into."""
+        return not kind or any(compiled.serves(kind) for compiled in self.versions.values())
 
     def takes(self, cls: type) -> bool:
         return any(issubclass(cls, compiled.saga.events) for compiled in self.versions.values())
@@ -95,7 +144,7 @@ class Registry:
     """Raises `DefinitionError` for sagas and handlers that do not fit together.
 
     With no `handlers`, unlike with an empty mapping, no command is expected to have one. `fallback`
-    handles every command that has none.
+    handles every command that has none. With `serves`, a class or union, no others are sent.
     """
 
     def __init__(
@@ -107,7 +156,9 @@ class Registry:
         retry: Retry | None = None,
         observed: bool = False,
         fallback: Callable[[Any, Context], object] | None = None,
+        serves: Any = None,
     ) -> None:
+        served = None if serves is None else _served_classes(serves)
         sagas = list(sagas)
         codec = codec or Codec()
         pairs = [
@@ -117,14 +168,14 @@ class Registry:
         ]
         handled = [cls for cls, _ in pairs]
         self.handlers = None if handlers is None else ByType(pairs)
-        if problems := list(_problems(sagas, handled, self.handlers)):
+        if problems := list(_problems(sagas, handled, self.handlers, served)):
             raise DefinitionError(*problems)
         event_codec = reduce(or_, (saga.codec for saga in sagas), Codec()) | codec
         self.events = Serializer([form for it in sagas for form in event_types(it)], event_codec)
         Serializer(handled, codec)  # Refuses two commands under one name.
         keys = tuple(handlers or ())
         compiled = [
-            CompiledSaga(saga, ByType(pairs), keys, codec, fallback and Handler(fallback))
+            CompiledSaga(saga, ByType(pairs), keys, codec, fallback and Handler(fallback), served)
             for saga in sagas
         ]
         self.sagas = {
@@ -149,7 +200,10 @@ class Registry:
 
 
 def _problems(
-    sagas: list[Saga], handled: list[type], handlers: ByType[Handler] | None
+    sagas: list[Saga],
+    handled: list[type],
+    handlers: ByType[Handler] | None,
+    served: tuple[type, ...] | None,
 ) -> Iterator[str]:
     for cls in {cls for cls in handled if handled.count(cls) > 1}:
         yield f"{cls.__name__} has two handlers. Keep one."
@@ -161,12 +215,22 @@ def _problems(
         if (saga.name, saga.version) in seen:
             yield f"Saga {saga.name!r} version {saga.version} is given twice. Keep one."
         seen.add((saga.name, saga.version))
-        for cls in saga.commands:
+        needed = saga.commands
+        if served is not None:
+            narrower = (cls for cls in served if issubclass(cls, saga.commands))
+            needed = (*(cls for cls in needed if issubclass(cls, served)), *narrower)
+        for cls in dict.fromkeys(needed):
             if handlers is not None and not _is_handled(cls, handlers):
                 yield (
                     f"Saga {saga.name!r} issues {stored_name(cls)}, which has no handler. "
                     f"Add handlers={{{cls.__name__}: ...}}."
                 )
+
+
+def _served_classes(serves: Any) -> tuple[type, ...]:
+    if not (served := classes(serves)):
+        raise TypeError(f"serves= takes a command's class, or a union of classes, not {serves!r}.")
+    return served
 
 
 def _is_handled(cls: type, handlers: ByType[Handler]) -> bool:

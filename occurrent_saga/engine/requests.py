@@ -9,13 +9,12 @@ from ..model.features import Action
 from ..model.inputs import CancelRequested, CommandFailed, RetryRequested
 from ..model.outline import Outline
 from ..model.storage import stored_name
-from .calls import pop_command
-from .change import Change, refuse, update
+from .change import Change, refuse, update, update_lane
 from .early import drop_early
 from .events import drop_input, observe_applied, receive
-from .faults import Side
 from .inputs import CancelRequest, RetryRequest, SkipRequest
-from .instance import EMPTY, InstanceState, Progress
+from .instance import EMPTY, NO_COMMANDS, InstanceState, Progress, lane_of, side_of
+from .lanes import pop_command
 from .reading import command_of, compiled_for, first_unsent, inbox
 from .signals import audit, operator_signal
 from .transitions import decide, enact, ended, prepare
@@ -35,8 +34,13 @@ def _actions(outline: Outline, instance: InstanceState) -> Iterator[Action]:
     progress = instance.progress
     if progress.troubles:
         side = _side_to_skip(progress)
-        what = f"{'event' if side == 'routing' else side} {progress.troubles[side].subject}"
-        if side == "command" and progress.calling:
+        what = (
+            f"{'event' if side == 'routing' else side.split()[0]} {progress.troubles[side].subject}"
+        )
+        lane = NO_COMMANDS if (name := lane_of(side)) is None else instance.lanes[name]
+        if lane.withdrawn:
+            retry = f"Drops {what}, which is withdrawn. Check first whether it had its effect."
+        elif lane.calling:
             retry = f"Sends {what} again, though it may have had its effect. Check that first."
         elif side == "input" and progress.order_in_doubt:
             retry = f"Applies {what}, as having happened after the start."
@@ -47,7 +51,7 @@ def _actions(outline: Outline, instance: InstanceState) -> Iterator[Action]:
             yield Action("skip", "Skip", f"Drops {what} for good, and goes on.")
     elif progress.attention:
         yield from progress.actions or _DECISIONS
-    elif progress.retry_at is not None:
+    elif instance.retry_at is not None:
         yield Action("retry", "Retry now", "Sends the failing command without waiting any longer.")
     if not _why_not_cancel(instance):
         yield Action("cancel", "Cancel it", _what_cancel_does(outline, instance))
@@ -64,7 +68,7 @@ def _what_cancel_does(outline: Outline, instance: InstanceState) -> str:
     progress = instance.progress
     counts = {
         "timer": len(progress.timers),
-        "unsent command": progress.unsent,
+        "unsent command": instance.unsent,
         "waiting input": progress.waiting,
     }
     lost = " and ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
@@ -78,7 +82,7 @@ def on_retry(change: Change, request: RetryRequest) -> None:
         progress = replace(ended(progress), troubles=EMPTY)
         change.instance = replace(change.instance, progress=progress)
         audit(change, request.actor, "retry")
-    elif progress.troubles or progress.retry_at is not None:
+    elif progress.troubles or change.instance.retry_at is not None:
         _clear_troubles(change, request.only_safe)
         audit(change, request.actor, "retry")
     elif progress.attention:
@@ -94,22 +98,35 @@ def on_retry(change: Change, request: RetryRequest) -> None:
 
 def _clear_troubles(change: Change, only_safe: bool) -> None:
     progress = change.instance.progress
-    in_doubt = {"command": progress.calling, "input": progress.order_in_doubt}
+    lanes = change.instance.lanes
+    in_doubt = {side_of(name): lane.calling for name, lane in lanes.items()}
+    in_doubt["input"] = progress.order_in_doubt
     staying = {
         side: fault for side, fault in progress.troubles.items() if only_safe and in_doubt.get(side)
     }
     if staying and staying == progress.troubles:
         raise refuse("What parked it is in doubt. Look into it, and retry it by its id.")
-    fault = progress.troubles.get("command")
-    if fault and "command" not in staying:
-        # With no word from an operator on this very call, a `once` handler must not repeat it.
-        was_tried = (progress.attempts > 0 or progress.maybe_sent) and not fault.is_refusal
-        update(change, attempts=0, calling=False, maybe_sent=only_safe and was_tried)
-    update(change, troubles=staying or EMPTY, retry_at=None)
+    # An operator's word is about the one command that `allowed_actions` names.
+    named = _side_to_skip(progress) if progress.troubles else None
+    staying |= {
+        side: fault
+        for side, fault in progress.troubles.items()
+        if side != named and lane_of(side) is not None and in_doubt.get(side)
+    }
+    for name, lane in lanes.items():
+        fault = progress.troubles.get(side := side_of(name))
+        if fault and side not in staying:
+            # With no word from an operator on this very call, a `once` handler must not repeat it.
+            was_tried = (lane.attempts > 0 or lane.maybe_sent) and not fault.is_refusal
+            maybe_sent = was_tried and (only_safe or side != named)
+            update_lane(change, name, attempts=0, calling=False, maybe_sent=maybe_sent)
+        if lane.retry_at is not None:
+            update_lane(change, name, retry_at=None)
+    update(change, troubles=staying or EMPTY)
 
 
-def _side_to_skip(progress: Progress) -> Side:
-    return "command" if "command" in progress.troubles else next(iter(progress.troubles))
+def _side_to_skip(progress: Progress) -> str:
+    return min(progress.troubles, key=lambda side: lane_of(side) is None)
 
 
 def _why_not_skip(outline: Outline, instance: InstanceState) -> str | None:
@@ -128,8 +145,8 @@ def on_skip(change: Change, request: SkipRequest) -> None:
     progress = change.instance.progress
     side = _side_to_skip(progress)
     subject = progress.troubles[side].subject
-    if side == "command":
-        pop_command(change)
+    if (lane := lane_of(side)) is not None:
+        pop_command(change, lane)
     elif side == "timer":
         timers = {name: timer for name, timer in progress.timers.items() if name != subject}
         update(change, timers=timers or EMPTY)
@@ -167,7 +184,7 @@ def on_cancel(change: Change, request: CancelRequest) -> None:
     if is_live and _winds_down(compiled_for(change.saga, instance).saga.outline, instance):
         return _wind_down(change, request.actor)
     progress = instance.progress
-    detail = f"dropped {progress.unsent} unsent commands and {progress.waiting} waiting inputs"
+    detail = f"dropped {instance.unsent} unsent commands and {progress.waiting} waiting inputs"
     needed = instance.requirements
     if not instance.started and "routing" not in progress.troubles:
         needed = replace(needed, version=change.saga.latest.saga.version)  # To count as completed.
@@ -186,10 +203,10 @@ def _wind_down(change: Change, actor: str) -> None:
     enact(change, compiled, prepare(change, compiled, decide(change, compiled, message), message))
     observe_applied(change, "applied", message.name, message)
     troubles = change.instance.progress.troubles
-    on_command = {"command": troubles["command"]} if "command" in troubles else EMPTY
-    update(change, troubles=on_command, order_in_doubt=False)
+    on_command = {side: fault for side, fault in troubles.items() if lane_of(side) is not None}
+    update(change, troubles=on_command or EMPTY, order_in_doubt=False)
     if withdrawn is not None:
-        pop_command(change)
+        pop_command(change, "")
         failure = CommandFailed(withdrawn, "cancelled", certain=True)
         receive(change, operator_signal(change, failure))
 
@@ -203,6 +220,6 @@ def _never_called(change: Change) -> Any:
         return None
     if not compiled.saga.own_handlers or CommandFailed not in compiled.signals:
         return None
-    command = command_of(change, first_unsent(change))
+    command = command_of(change, first_unsent(change, "", progress))
     # Only a call whose intent is stored first is known not to have been made.
     return command if compiled.handler_for(command).once else None

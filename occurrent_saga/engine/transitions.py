@@ -9,8 +9,11 @@ from functools import lru_cache, partial
 from msgspec import Raw
 from msgspec.structs import replace
 
-from ..model.effects import CancelTimeout, Issue, Transition
+from ..model.effects import CancelTimeout, Issue, Publish, Transition, Withdraw
 from ..model.features import Attention
+from ..model.ids import digest
+from ..model.inputs import Metadata
+from ..model.moments import to_moment
 from ..model.storage import stored_name
 from .change import Change, Prepared, observe, stored_entry, update
 from .instance import EMPTY, InstanceState, Progress, Requirements, Timer
@@ -23,8 +26,10 @@ from .journal import (
     stored_cancel,
     stored_issue,
     stored_timer,
+    stored_withdraw,
 )
-from .messages import Message
+from .lanes import to_withdraw, with_commands, withdraw
+from .messages import Message, encode
 from .reading import state_of, value_of, with_events
 from .registry import CompiledSaga
 
@@ -42,10 +47,11 @@ def decide(change: Change, compiled: CompiledSaga, message: Message) -> Transiti
     value = message.value
     if (unknown := change.instance.unknown_fields) is not None:
         value = value_of(change, message.event, message.logged, unknown)
+    react = saga.late.react if saga.late and change.instance.progress.ended else saga.on_input
     if saga.memory and saga.memory.events(state).missing:
-        answer = partial(saga.on_input, state, value, message.metadata, True)
+        answer = partial(react, state, value, message.metadata, True)
         return with_events(change, compiled, state, answer)
-    return saga.on_input(state, value, message.metadata, True)
+    return react(state, value, message.metadata, True)
 
 
 def prepare(
@@ -71,8 +77,10 @@ def prepare(
         unknown.inherit(None if saga.memory else before.state, saved)
         text = compiled.serializer.restored(saved, unknown)
     step = saga.step_of(state)
+    published: list[Message] = []
+    withdrawn: list[Outgoing] = []
     effects, commands, progress, command_types = _effects(
-        change, compiled, transition, cause, timer, kind
+        change, compiled, transition, cause, timer, kind, published, withdrawn
     )
     attention = None
     if supervision := saga.supervision:
@@ -110,7 +118,7 @@ def prepare(
         unknown,
     )
     stored = stored_entry(position, entry, cause.event, cause.logged, commands)
-    return Prepared(after, stored, transition, cause, attention)
+    return Prepared(after, stored, transition, cause, attention, published or (), withdrawn or ())
 
 
 def _effects(
@@ -120,8 +128,13 @@ def _effects(
     cause: Message,
     fired: str | None,
     kind: type[Applied],
+    published: list[Message],
+    withdrawn: list[Outgoing],
 ) -> tuple[tuple[StoredEffect, ...], tuple[Outgoing, ...], Progress, tuple[str, ...] | None]:
-    """The effects as stored, the commands among them, the progress, and the unsent types."""
+    """The effects as stored, the commands among them, the progress, and the unsent types.
+
+    It adds to `published` and `withdrawn`.
+    """
     instance = change.instance
     progress = instance.progress
     unknown = instance.unknown_fields
@@ -129,7 +142,8 @@ def _effects(
     timers = dict(progress.timers) if progress.timers else {}
     if fired:
         del timers[fired]
-    types = instance.requirements.commands if progress.unsent else ()
+    types = instance.requirements.commands if progress.unsent or progress.lanes else ()
+    has_lanes = False
     effects: list[StoredEffect] = []
     commands: list[Outgoing] = []
     for effect in transition.effects:
@@ -142,11 +156,18 @@ def _effects(
             if types is not None and name not in types:
                 types += (name,)
             stored = stored_issue(effect, body)
+            has_lanes |= effect.lane is not None
             kept = command if command is effect.command and not unknown else UNREAD
             commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept, call))
         elif isinstance(effect, CancelTimeout):
             stored = stored_cancel(effect.name)
             timers.pop(stored.cancel, None)
+        elif isinstance(effect, Publish):
+            published.append(_published(change, effect, cause.metadata, len(published)))
+            stored = StoredEffect(publish=Raw(published[-1].event.body))
+        elif isinstance(effect, Withdraw):
+            stored = stored_withdraw(effect, compiled.serializer)
+            withdrawn += to_withdraw(change, compiled, effect, commands)
         else:
             stored = stored_timer(effect, change.now)
             event = cause.event
@@ -154,24 +175,32 @@ def _effects(
                 stored.due, event.source, event.id, event.correlation, event.headers
             )
         effects.append(stored)
-    is_first = commands and not progress.unsent
-    ends = compiled.saga.is_terminal(transition.state)
+    ends = progress.ended or compiled.saga.is_terminal(transition.state)
+    added = 0 if has_lanes else len(commands)
+    is_first = added and not progress.unsent
     progress = replace(
         progress,
         received=progress.received + (kind is Applied and not fired),
         ended=ends,
         timers=timers if timers and not ends else EMPTY,
-        unsent=progress.unsent + len(commands),
+        unsent=progress.unsent + added,
         outbox=position if is_first else progress.outbox,
         call=commands[0].kind if is_first else progress.call,
     )
-    if ends and (progress.waiting or progress.has_early):
-        progress = ended(progress)
+    if has_lanes:
+        progress = with_commands(progress, commands)
     return tuple(effects), tuple(commands), progress, types
 
 
+def _published(change: Change, effect: Publish, cause: Metadata, number: int) -> Message:
+    """Its id follows from its cause, so it is the same however often that is decided."""
+    id = digest(change.saga.name, change.instance.id, cause.source, cause.id, number)
+    usual = Metadata("", "saga", None, cause.headers, cause.correlation_id, cause.id)
+    return encode(change.saga.events, effect.event, id, to_moment(change.now), usual)
+
+
 def ended(progress: Progress) -> Progress:
-    """An instance that has ended takes no input and has no timers. Its commands still leave."""
+    """Ended by an operator: without timers or inputs. Its commands still leave."""
     return replace(
         progress,
         ended=True,
@@ -187,6 +216,10 @@ def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:
     change.instance = prepared.instance
     change.entries.append(prepared.entry)
     change.applied += (prepared,)
+    if prepared.published:
+        change.replies = [*change.replies, *prepared.published]
+    if prepared.withdrawn:
+        withdraw(change, prepared.withdrawn, prepared.entry.position)
     if prepared.attention or prepared.instance.progress.attention:
         _note_attention(change, compiled, prepared.attention)
 

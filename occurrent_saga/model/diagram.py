@@ -36,10 +36,13 @@ def diagram(saga: Saga | Outline) -> Diagram:
 
 def _flow(outline: Outline) -> Iterator[str]:
     nodes = {step.name: f"s{number}" for number, step in enumerate(outline.steps)}
+    late = [f"late {branch.label}" for branch in outline.branches if branch.kind == "late"]
     yield _START
     yield from (f"{node}({_quoted(name)})" for name, node in nodes.items())
-    if any(branch.then == "end" for step in outline.steps for branch in step.branches):
+    if any(branch.then == "end" for step in outline.steps for branch in step.branches) or late:
         yield 'done((("end")))'
+    if late:
+        yield _edge("done", "done", *late, dots=True)
     yield _edge("start", "s0", *map(_label, outline.starts))
     for step in outline.steps:
         # A step's loops share one arrow, which keeps a busy step readable.
@@ -58,8 +61,8 @@ def _hub(outline: Outline) -> Iterator[str]:
     hub = f"s0({_quoted(outline.name)})"
     yield from [_START, hub, _edge("start", "s0", *map(_label, starts))] if starts else [hub]
     for number, branch in enumerate(outline.branches):
-        if branch.kind == "timeout":
-            yield f"i{number}([{_quoted(f'timer {branch.label}')}]) -.-> s0"
+        if word := {"timeout": "timer", "late": "late"}.get(branch.kind):
+            yield f"i{number}([{_quoted(f'{word} {branch.label}')}]) -.-> s0"
         elif all(branch.label != start.label for start in starts):
             yield f"i{number}([{_quoted(branch.label)}]) --> s0"
     for number, name in enumerate(outline.commands):

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic, TypeAlias, get_origin
 
 from attrs import field, frozen
 from typing_extensions import TypeVar
 
+from .inputs import require_event
 from .moments import require_duration, require_zone
 from .outline import BranchOutline
+from .types import classes, members
 
 C_co = TypeVar("C_co", covariant=True, default=Any)
 S_co = TypeVar("S_co", covariant=True, default=Any)
@@ -16,17 +18,55 @@ S_co = TypeVar("S_co", covariant=True, default=Any)
 
 @frozen(repr=False)
 class Issue(Generic[C_co]):
-    """Send a command. `request_id` replaces its idempotency key; `headers` add to the event's."""
+    """Send a command. `request_id` replaces its idempotency key; `headers` add to the event's.
+
+    Commands leave in order within a `lane`, and an instance's lanes run side by side.
+    """
 
     command: C_co
     target: str | None = field(default=None, kw_only=True)
     request_id: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] | None = field(default=None, kw_only=True, hash=False)
+    lane: str | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
-        options = {"target": self.target, "request_id": self.request_id, "headers": self.headers}
+        options = {
+            "target": self.target,
+            "request_id": self.request_id,
+            "headers": self.headers,
+            "lane": self.lane,
+        }
         given = "".join(f", {name}={it!r}" for name, it in options.items() if it is not None)
         return f"Issue({self.command!r}{given})"
+
+
+@frozen
+class Withdraw:
+    """Give no further attempt to this instance's earlier commands of a class, union or value."""
+
+    what: Any
+
+    def __attrs_post_init__(self) -> None:
+        if self.what is None or self.what is Any or type(self.what) in (Issue, list, tuple, set):
+            raise TypeError(
+                f"Withdraw takes a command, its class or a union of classes, not {self.what!r}."
+            )
+
+    @property
+    def classes(self) -> tuple[type, ...] | None:
+        """None if it names one value."""
+        is_type = isinstance(self.what, type) or get_origin(self.what) is not None
+        return classes(self.what) if is_type or members(self.what) != (self.what,) else None
+
+
+@frozen
+class Publish:
+    """Store an event, or an `Envelope`, in the same commit. It reaches sagas like any other."""
+
+    event: Any
+
+    def __attrs_post_init__(self) -> None:
+        require_event(self.event)
 
 
 def _require_timer_name(name: object) -> None:
@@ -72,7 +112,7 @@ class CancelTimeout:
 
 
 TimerEffect: TypeAlias = StartTimeout | StartTimeoutAt | CancelTimeout
-Effect: TypeAlias = Issue[C_co] | TimerEffect
+Effect: TypeAlias = Issue[C_co] | Withdraw | Publish | TimerEffect
 
 
 @frozen
@@ -89,4 +129,4 @@ class Transition(Generic[S_co, C_co]):
 
     @property
     def timers(self) -> tuple[TimerEffect, ...]:
-        return tuple(effect for effect in self.effects if not isinstance(effect, Issue))
+        return tuple(effect for effect in self.effects if isinstance(effect, TimerEffect))

@@ -9,6 +9,7 @@ from attrs import field, frozen
 from msgspec import Struct
 from returns.result import Result
 
+from .effects import Transition
 from .handlers import Handler
 from .history import EventHistory
 from .inputs import Decision, Metadata, Uncertainty
@@ -50,6 +51,8 @@ class OwnHandlers:
     name_of: Callable[[Any], str]
     """Gives a command's key in `by_name`."""
     by_name: Mapping[str, Handler]
+    limit_of: Callable[[str], str] = str
+    """Handlers whose keys give the same share their `concurrency` and `rate`."""
 
 
 @frozen(kw_only=True)
@@ -60,6 +63,15 @@ class Entity:
     """Raises if an instance cannot begin from this value."""
     id_prefix: str
     result: Callable[[Any], Result[Any, str]]
+
+
+@frozen(kw_only=True)
+class LateInputs:
+    """Events and signals of these types are answered even after the end."""
+
+    types: tuple[type, ...]
+    react: Callable[[Any, Any, Metadata, bool], Transition]
+    """As `Saga.on_input`. Its state is still terminal, and it arms no timer."""
 
 
 class Action(Struct, frozen=True, array_like=True):

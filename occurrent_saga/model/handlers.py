@@ -45,6 +45,40 @@ class Retry:
         return min(now + round(pause * 10**6), LATEST)
 
 
+MOST_PERMITS = 10_000
+"""The largest `concurrency`, and the most calls of a `Rate`. A store has a row for each."""
+
+
+def _require_count(count: object, what: str, advice: str = "") -> None:
+    if type(count) is not int or not 1 <= count <= MOST_PERMITS:
+        raise ValueError(
+            f"{what} must be a whole number from 1 to {MOST_PERMITS:,}, not {count!r}.{advice}"
+        )
+
+
+@frozen
+class Rate:
+    """No more than `calls` begin in any stretch of time as long as `per`."""
+
+    calls: int
+    per: timedelta = timedelta(seconds=1)
+
+    def __attrs_post_init__(self) -> None:
+        _require_count(self.calls, "A rate's calls", " For more, give a shorter `per`.")
+        if not require_duration(self.per, "A rate's per"):
+            raise ValueError("A rate's per is zero. Give the time in which the calls may begin.")
+
+
+@frozen
+class RetryAfter:
+    """A handler's or step's answer: it had no effect, so call again then. It uses no attempt."""
+
+    delay: timedelta
+
+    def __attrs_post_init__(self) -> None:
+        require_duration(self.delay, "RetryAfter's delay")
+
+
 class Options(Protocol):
     """What an `Issue` says besides its command."""
 
@@ -139,6 +173,7 @@ class Handler:
     """A handler with terms of its own, for use wherever a plain function is.
 
     With `once`, the intent to call is stored first and the call is never repeated unasked.
+    `concurrency` and `rate` limit its calls over all the workers of a store.
     `interpret(command, result)` turns what `fn` returned into a `Reply` or a `Failure`.
     """
 
@@ -146,6 +181,8 @@ class Handler:
     retry: Retry | None = None
     time_limit: timedelta | None = None
     once: bool = False
+    concurrency: int | None = None
+    rate: Rate | None = None
     interpret: Callable[[Any, Any], object] | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -153,3 +190,7 @@ class Handler:
             raise TypeError(f"A handler must be a function, not {type(self.fn).__name__}.")
         if self.time_limit is not None:
             require_duration(self.time_limit, "A handler's time_limit")
+        if self.concurrency is not None:
+            _require_count(self.concurrency, "A handler's concurrency")
+        if not isinstance(self.rate, Rate | None):
+            raise TypeError(f"A handler's rate must be a Rate(calls, per=...), not {self.rate!r}.")

@@ -10,6 +10,7 @@ from uuid import UUID
 from attrs import field, frozen
 from msgspec import Struct
 
+from .errors import EncodingError
 from .storage import stored
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
@@ -55,6 +56,17 @@ class Signal:
     """An input addressed to one instance: never published, correlated or seen by other sagas."""
 
     __slots__ = ()
+
+
+_NEVER_EVENTS = (Signal, Timeout, type, type(None))
+
+
+def require_event(given: object) -> None:
+    """For something to publish, bare or in an envelope."""
+    event = given.event if type(given) is Envelope else given
+    if isinstance(event, _NEVER_EVENTS):
+        name = getattr(event, "__name__", type(event).__name__)
+        raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
 
 
 @stored("saga.Begun")

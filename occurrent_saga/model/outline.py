@@ -12,7 +12,7 @@ class BranchOutline:
     """One way to react. `step` is None where it is open at any time, or the saga has no steps."""
 
     step: str | None
-    kind: Literal["start", "on", "when", "timeout"]
+    kind: Literal["start", "on", "when", "timeout", "late"]
     label: str
     events: tuple[str, ...] = ()
     then: Literal["goto", "stay", "end"] = "stay"

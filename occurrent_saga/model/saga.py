@@ -1,6 +1,6 @@
 """The one kind of value that all builders make, and all that a runner needs to know.
 
-A saga touches no I/O, clock or randomness, and a terminal state ignores every input.
+A saga touches no I/O, clock or randomness, and a terminal state stays terminal.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 
 from .effects import Transition
 from .errors import ReactionError
-from .features import Entity, EventMemory, OwnHandlers, Routing, Supervision
+from .features import Entity, EventMemory, LateInputs, OwnHandlers, Routing, Supervision
 from .inputs import NO_METADATA, Metadata, Signal, Timeout
 from .outline import Outline
 from .storage import Codec
@@ -59,6 +59,7 @@ class Saga(Generic[E, S, C]):
     routing: Routing = field(factory=Routing)
 
     memory: EventMemory | None = None
+    late: LateInputs | None = None
     own_handlers: OwnHandlers | None = None
     entity: Entity | None = None
     supervision: Supervision | None = None
@@ -85,8 +86,15 @@ class Saga(Generic[E, S, C]):
     ) -> Transition[S, C]:
         """Apply one input. One that the saga does not take changes nothing."""
         if self.is_terminal(state):
-            return Transition(state)
+            return self._after_the_end(state, input, metadata, reacting=True)
         return self.on_input(state, input, metadata, True)
+
+    def _after_the_end(
+        self, state: S, input: object, metadata: Metadata, reacting: bool
+    ) -> Transition[S, C]:
+        if self.late and isinstance(input, self.late.types):
+            return self.late.react(state, input, metadata, reacting)
+        return Transition(state)
 
     def replay(self, inputs: Iterable[E | Timeout | Signal]) -> S:
         """The state after these inputs, from the first start among them. Issues nothing."""
@@ -95,7 +103,9 @@ class Saga(Generic[E, S, C]):
             if not started:
                 if started := isinstance(each, self.starts):
                     state = self.on_start(each, NO_METADATA, False).state
-            elif not self.is_terminal(state):
+            elif self.is_terminal(state):
+                state = self._after_the_end(state, each, NO_METADATA, reacting=False).state
+            else:
                 state = self.on_input(state, each, NO_METADATA, False).state
         return state
 

@@ -44,10 +44,23 @@ def parametrised(form: Any) -> tuple[Any, ...]:
     return tuple(member for member in members(form) if get_args(member))
 
 
+def related(cls: type, others: tuple[type, ...]) -> bool:
+    """Whether a value of `cls` can also be one of `others`."""
+    return issubclass(cls, others) or any(issubclass(other, cls) for other in others)
+
+
 def subclasses(cls: type) -> list[type]:
     """The direct subclasses. Adding slots replaces a class, and the one replaced is left out."""
     found: list[type] = type.__subclasses__(cls)
     return list({(it.__module__, it.__qualname__): it for it in found}.values())
+
+
+def with_subclasses(bases: Iterable[type]) -> list[type]:
+    """Those of `object` are left out."""
+    found = list(bases)
+    for cls in found:
+        found += [] if cls is object else subclasses(cls)
+    return found
 
 
 class ByType(dict[type, V | None], Generic[V]):

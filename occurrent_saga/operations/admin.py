@@ -36,6 +36,7 @@ from ..runtime.async_runner import AsyncRunner
 from ..runtime.cache import Loaded
 from ..runtime.directory import live_editions
 from ..runtime.executor import Control
+from ..runtime.lane_rows import lane_key
 from ..runtime.observe import log
 from ..runtime.rows import read, scan
 from ..runtime.runner import Runner
@@ -305,7 +306,9 @@ class Admin:
 
 def _migrate(unit: UnitOfWork, loaded: Loaded, request: MigrateRequest) -> str | None:
     """Gives the reason, if it is refused."""
-    if loaded.row and loaded.row.owner:
+    assert loaded.row
+    lanes = [lane_key(loaded.row.key, name) for name in loaded.instance.progress.lanes]
+    if loaded.row.owner or (lanes and any(row.owner for row in unit.store.load(lanes))):
         return CALL_UNDER_WAY
     try:
         unit.apply(loaded, request, unit.now)

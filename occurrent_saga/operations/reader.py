@@ -12,8 +12,8 @@ from msgspec import json
 
 from ..codec import Serializer, with_masked_repr
 from ..engine import journal
-from ..engine.faults import Fault, Side
-from ..engine.instance import InstanceState, read_requirements
+from ..engine.faults import Fault
+from ..engine.instance import InstanceState, lane_of, read_requirements
 from ..engine.messages import checked_id, metadata_of
 from ..engine.reading import compiled_for, received_events
 from ..engine.registry import CompiledSaga, Registry
@@ -145,8 +145,9 @@ class Reader:
                     events = events.extended(received, input)
                     received += 1
                 record = evolve(record, input=input, metadata=metadata_of(stored.event))
-            if isinstance(entry, journal.Applied | journal.Requeued):
-                record = evolve(record, effects=tuple(it.effect(read_own) for it in entry.effects))
+            if isinstance(entry, journal.Applied | journal.Requeued | journal.Withdrawn):
+                effects = tuple(it.effect(read_own, self._read_event) for it in entry.effects)
+                record = evolve(record, effects=effects)
             if isinstance(entry, journal.Applied):
                 record = evolve(record, before=state, step_before=step, branch=entry.branch)
                 state = read_own(json.decode(entry.state))
@@ -156,12 +157,11 @@ class Reader:
             yield record
 
     def _entries(self, row: Row, first: int) -> Iterator[journal.StoredEntry]:
-        """Fetched in pages that grow as the reader goes on. A pruned journal has none."""
+        """Fetched in pages that grow as the reader goes on. Pruned entries are left out."""
         size = 16
         while first <= row.version:
             span = Span(row.saga, row.id, row.born, first, min(first + size - 1, row.version))
-            if not (page := self.store.journal([span])[0]):
-                return
+            page = self.store.journal([span])[0]
             yield from (journal.read_entry(it.position, it.doc, it.event) for it in page)
             first = span.last + 1
             size = min(4 * size, 2 * _PAGE)
@@ -260,9 +260,10 @@ class Reader:
             reason="\n".join(filter(None, reasons)) or None,
             troubles=troubles,
             waiting=progress.waiting,
-            unsent=progress.unsent,
-            attempts=progress.attempts,
-            retry_at=None if progress.retry_at is None else to_moment(progress.retry_at),
+            unsent=instance.unsent,
+            lanes={name: lane.unsent for name, lane in progress.lanes.items()},
+            attempts=max((lane.attempts for lane in instance.lanes.values()), default=0),
+            retry_at=None if instance.retry_at is None else to_moment(instance.retry_at),
             started=to_moment(row.born),
             changed=to_moment(row.changed),
             saga_version=instance.requirements.version,
@@ -285,7 +286,9 @@ def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
     entry = stored.entry
     kind: Any = entry.__struct_config__.tag
     record = Record(kind=kind, version=stored.position, at=to_moment(entry.at))
-    if isinstance(entry, journal.InputEntry | journal.Failed) and (call := entry.call):
+    if isinstance(entry, journal.InputEntry | journal.Failed | journal.Postponed) and (
+        call := entry.call
+    ):
         started, ended = to_moment(call.started), to_moment(call.ended)
         record = evolve(record, attempt=call.attempt, started=started, ended=ended)
     if isinstance(entry, journal.Failed):
@@ -295,10 +298,22 @@ def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
         return evolve(record, trouble=trouble, step=entry.step)
     if isinstance(entry, journal.Parked):
         return evolve(record, trouble=_trouble(entry.side, entry.trouble))
+    if isinstance(entry, journal.Withdrawn):
+        return evolve(record, uncertain=entry.uncertain)
+    if isinstance(entry, journal.Postponed):
+        return evolve(record, subject=entry.command, until=to_moment(entry.until))
     if isinstance(entry, journal.Audit):
         return evolve(record, audit=Audit(record.at, **entry.audit))
     return record
 
 
-def _trouble(side: Side, fault: Fault) -> Trouble:
-    return Trouble(side=side, subject=fault.subject, error=fault.error, traceback=fault.traceback)
+def _trouble(side: str, fault: Fault) -> Trouble:
+    lane = lane_of(side)
+    kind: Any = side if lane is None else "command"
+    return Trouble(
+        side=kind,
+        lane=lane or None,
+        subject=fault.subject,
+        error=fault.error,
+        traceback=fault.traceback,
+    )

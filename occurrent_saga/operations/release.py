@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -16,13 +17,14 @@ from ..engine.calls import call_for
 from ..engine.change import Change
 from ..engine.instance import Requirements, read_progress, read_requirements
 from ..engine.reading import (
+    all_unsent,
     compiled_for,
     entries,
     inbox,
+    kind_of,
     message_of,
     received_events,
     state_of,
-    unsent,
 )
 from ..engine.registry import Handlers, Registry, SagaVersions
 from ..model.errors import ConflictError, ReleaseError, StoreError, UnreadableError
@@ -32,7 +34,7 @@ from ..model.storage import Codec
 from ..runtime.observe import log
 from ..runtime.rows import read, scan
 from ..stores.interface import Store
-from ..stores.values import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Group, Query, Row
+from ..stores.values import ACTIVE, COMPLETED, EARLY, GONE, LANE, PARKED, Group, Query, Row
 from .editions import enum_faults, rank
 
 _SAMPLE = 200
@@ -91,9 +93,10 @@ def check_release(
     *,
     handlers: Handlers | None = None,
     codec: Codec | None = None,
+    serves: Any = None,
 ) -> Report:
     """Read every live instance of these sagas as this code would. Changes nothing."""
-    registry = Registry(sagas, handlers, codec=codec)
+    registry = Registry(sagas, handlers, codec=codec, serves=serves)
     rank(registry, store.editions())
     live = (Query(statuses=(ACTIVE, PARKED), saga=name) for name in registry.sagas)
     others = {it.saga for it in store.groups() if it.status in (ACTIVE, PARKED)} - {*registry.sagas}
@@ -120,7 +123,7 @@ def _findings(registry: Registry, store: Store, *, thorough: bool) -> tuple[Find
     counts = Counter[tuple[str, str, str, bool]]()
     for group in store.groups():
         saga = registry.sagas.get(group.saga)
-        if saga is None or group.status == GONE or (group.status == EARLY and not thorough):
+        if saga is None or group.status in (GONE, LANE) or (group.status == EARLY and not thorough):
             continue
         needed = read_requirements(group.requirements)
         if thorough or needed.edition != saga.edition:
@@ -236,5 +239,6 @@ def _check_timers(view: Change) -> None:
 
 
 def _read_commands(view: Change) -> None:
-    for outgoing in list(unsent(view)):
-        call_for(view, outgoing)
+    for outgoing in list(all_unsent(view)):
+        if view.saga.serves(kind_of(view, outgoing)):
+            call_for(view, outgoing)

@@ -28,6 +28,7 @@ class Trouble:
     subject: str
     error: str
     traceback: str = field(repr=False)
+    lane: str | None = field(default=None, repr=False)
 
 
 @frozen(kw_only=True)
@@ -47,6 +48,8 @@ class Instance:
     waiting: int
     """How many inputs wait their turn."""
     unsent: int
+    lanes: Mapping[str, int] = field(factory=dict, hash=False, repr=False)
+    """How many of those are in each named lane."""
     """How many commands are yet to leave. The first has failed `attempts` times."""
     attempts: int = field(repr=False)
     retry_at: datetime | None = field(repr=False)
@@ -85,6 +88,9 @@ class Record:
         "early",
         "unapplied",
         "ignored",
+        "late",
+        "withdrawn",
+        "postponed",
         "failed",
         "parked",
         "audit",
@@ -109,6 +115,11 @@ class Record:
     ended: datetime | None = field(default=None, repr=False)
     trouble: Trouble | None = None
     audit: Audit | None = None
+    uncertain: bool = field(default=False, repr=False)
+    """Whether an earlier attempt at the withdrawn command in `effects` may have had its effect."""
+    subject: str | None = field(default=None, repr=False)
+    """With `until`: the name of the command that was postponed, and the time of its next call."""
+    until: datetime | None = field(default=None, repr=False)
 
     @property
     def commands(self) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from ..engine.change import Change
 from ..engine.correlation import route
 from ..engine.messages import decode, metadata_of
-from ..engine.reading import inbox, unsent
+from ..engine.reading import all_unsent, inbox
 from ..model.errors import ParkedError, UnreadableError
 from ..model.events import Event, Key
 from ..model.inputs import Metadata
@@ -103,7 +103,7 @@ def _rows(store: Store, targets: set[tuple[str, str | None]]) -> Iterable[Row]:
 def _is_pending(store: Store, row: Row, is_ours: Callable[[Metadata], bool]) -> bool:
     def has_ours(view: Change) -> bool:
         waiting = (metadata_of(stored.event) for stored in inbox(view) if stored.event)
-        return any(map(is_ours, chain((outgoing.cause for outgoing in unsent(view)), waiting)))
+        return any(map(is_ours, chain((outgoing.cause for outgoing in all_unsent(view)), waiting)))
 
     try:
         pending = read(store, None, row, has_ours)

@@ -94,7 +94,7 @@ class Loaded:
     def trim(self) -> None:
         """Let go of the entries that no command or waiting input will soon need."""
         progress = self.instance.progress
-        position = progress.outbox if progress.unsent else progress.inbox
+        position = min((it.outbox for it in self.instance.lanes.values()), default=progress.inbox)
         history = self.history
         before = self.history_bytes
         self.history = {}
@@ -131,7 +131,7 @@ class Cache:
         for key, loaded in instances.items():
             row = loaded.row
             progress = loaded.instance.progress
-            if progress.unsent or progress.waiting:
+            if progress.unsent or progress.waiting or progress.lanes:
                 if (
                     len(loaded.history) > 2 * LARGEST_PAGE
                     or loaded.history_bytes > 2 * HISTORY_BYTES

@@ -1,9 +1,10 @@
-"""A worker's claims on instances, and the commits that it makes under them.
+"""A worker's claims on the lanes of instances, and the commits that it makes under them.
 
-An instance is claimed for as long as one of its calls is waiting, running or unrecorded. So its
+A lane is claimed for as long as one of its calls is waiting, running or unrecorded. So its
 commands leave in order, and an outcome is only stored while the claim still holds.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,13 +16,14 @@ from msgspec import Struct
 from ..engine.answers import subject_of
 from ..engine.faults import describe
 from ..engine.inputs import Call, CallEnded, CallStarting, Ending, Proceed, Unstorable, WorkerDied
-from ..engine.messages import Message
 from ..model.errors import StoreError
 from ..model.events import Key
 from ..stores.interface import LockedError, RefusedError, RewoundError
-from ..stores.values import Claim, Quota, Scope, Work
+from ..stores.values import LIMITS, Claim, Quota, Scope, Work
 from .cache import Loaded
+from .lane_rows import instance_and_lane
 from .observe import log
+from .permits import Limit, Limits, Permits, Use
 from .repository import Repository
 from .routing import Router
 from .unit_of_work import RequestRefused, UnitOfWork
@@ -42,10 +44,14 @@ class Job(Struct, gc=False):
     """
 
     key: Key
+    """Of the row that is claimed."""
+    instance: Key
+    lane: str
     worker: str
     claim: Claim | None = None
     call: Call | None = None
     kind: str = ""
+    permits: Use | None = None
     outcome: CallEnded | None = None
     seconds: float = 0
     """How long the call took."""
@@ -59,11 +65,15 @@ class Job(Struct, gc=False):
 class Claims:
     """For use by one thread, except for `holds` and `record_intent`."""
 
-    def __init__(self, repository: Repository, router: Router, reconcile: bool) -> None:
+    def __init__(
+        self, repository: Repository, router: Router, limits: Limits, reconcile: bool
+    ) -> None:
         self._repository = repository
         self._store = repository.store
         self._router = router
-        self._proceed = Proceed(reconcile=reconcile)
+        self._limits = limits
+        self._permits = Permits(repository)
+        self._proceed = Proceed(reconcile=reconcile, lane="")
         self._worker: str | None = None
         self._known_at: int | None = 0
         """The count of rewinds at which `held` was last known to be all of the claims."""
@@ -84,6 +94,9 @@ class Claims:
         is_known = self._known_at == rewinds or self.release_unknown()
         self._known_at = None
         try:
+            if self._limits.all:
+                quotas = self._permitted(worker, quotas)
+                scope = {**scope, LIMITS: 0}
             work = self._store.poll(worker, scope, quotas)
         except RewoundError:
             repository.rewind()
@@ -92,14 +105,38 @@ class Claims:
         for claim in work.claims:
             # A rewind may also have lost the claim of a call that is out. It gets no second one.
             if (key := (claim.saga, claim.id)) not in self.held:
-                jobs.append(job := Job(key, worker, claim))
+                jobs.append(job := Job(key, *instance_and_lane(key), worker, claim))
                 self.held[key] = job
         self._known_at = rewinds if is_known else None
         return jobs, work
 
+    def _permitted(self, worker: str, quotas: list[Quota]) -> list[Quota]:
+        """Claim permits, and cut each quota of limited calls down to those."""
+        self._permits.create(self._limits.all)
+        limited = [(it, self._limits.of(it.queue.saga, it.queue.name)) for it in quotas]
+        wanted = Counter[tuple[Limit, ...]]()
+        for quota, limits in limited:
+            if limits:
+                wanted[limits] += quota.limit
+        if wanted:
+            self._permits.claim(worker, wanted)
+        spare = {limits: self._permits.spare(limits) for limits in wanted}
+        permitted = []
+        for quota, limits in limited:
+            if limits:
+                quota = quota._replace(limit=min(quota.limit, spare[limits]))
+                spare[limits] -= quota.limit
+            permitted += [quota] if quota.limit else []
+        return permitted
+
+    def return_permits(self) -> bool:
+        """Those that no call needs any more. True if there were any."""
+        return bool(self._permits.held and self._worker and self._permits.give_back(self._worker))
+
     def keep_only(self, jobs: list[Job]) -> None:
         """After an interruption, which may have lost track of other claims."""
         self._known_at = None
+        self._permits.end_all()
         self.held = {job.key: job for job in jobs if job.worker == self._worker}
 
     def release_unknown(self) -> bool:
@@ -108,7 +145,7 @@ class Claims:
             return False
         try:
             if self._worker:
-                self._store.release(self._worker, self.held.keys())
+                self._store.release(self._worker, {*self.held, *self._permits.held})
         except LockedError:
             self._release_at = monotonic() + _LONGEST_PAUSE
             return False
@@ -126,7 +163,7 @@ class Claims:
             if loaded:
                 unit.apply(loaded, CallStarting(job.call), unit.now)
                 unit.batch.durable = job.call.handler.once
-                _write(loaded, job.worker, repeatable=not job.call.handler.once)
+                _write(unit, job, loaded, job.worker, repeatable=not job.call.handler.once)
             return loaded is not None
 
         try:
@@ -171,30 +208,40 @@ class Claims:
                 self._go_on(group, calls, into)
 
     def _go_on(self, jobs: list[Job], calls: list[_Next], into: list[Job]) -> None:
+        limited: dict[tuple[Limit, ...], list[Job]] = {}
         for job, call in zip(jobs, calls, strict=False):
             if call is None:
                 job.call = job.outcome = None
                 if job.worker == self._worker:
                     self.held.pop(job.key, None)
             elif isinstance(call, Call):
-                job.outcome = job.claim = None
+                job.outcome = job.claim = job.permits = None
                 job.seconds = job.pause = 0
                 job.call = call
                 job.kind = call.kind
                 into.append(job)
+                if self._limits.all and (limits := self._limits.of(job.key[0], call.kind)):
+                    limited.setdefault(limits, []).append(job)
             else:
                 self.postponed.append(job)
+        for limits, group in limited.items():
+            for job, use in zip(group, self._permits.assign(limits, len(group)), strict=True):
+                job.permits = use
 
     def _load(self, unit: UnitOfWork, jobs: Sequence[Job]) -> list[Loaded | None]:
         """Each job's instance, if it is still claimed. Of a cached copy, the commit checks that."""
         unit.batch.worker = worker = jobs[0].worker
         claims = {job.key: job.claim for job in jobs if job.claim}
-        unit.load([job.key for job in jobs], claims=claims)
+        unit.load([job.instance for job in jobs], claims=claims)
+        lane_keys = [job.key for job in jobs if job.lane]
+        owners = {row.key: row.owner for row in unit.store.load(lane_keys)} if lane_keys else {}
         ours: list[Loaded | None] = []
         cold = []
         for job in jobs:
-            loaded = unit.loaded[job.key]
-            if loaded.weight or (loaded.row and loaded.row.owner == worker):
+            loaded = unit.loaded[job.instance]
+            if job.lane:
+                ours.append(loaded if owners.get(job.key) == worker else None)
+            elif loaded.weight or (loaded.row and loaded.row.owner == worker):
                 ours.append(loaded)
                 progress = loaded.instance.progress
                 if progress.unsent and progress.outbox not in loaded.history:
@@ -210,34 +257,46 @@ class Claims:
     ) -> list[_Next]:
         ours = self._load(unit, jobs)
         now = unit.now
-        replies: list[Message] = []
         for job, loaded in zip(jobs, ours, strict=True):
             if loaded and (outcome := job.outcome):
-                replies += unit.apply(loaded, outcome, now).replies
+                unit.apply(loaded, outcome, now)
                 if outcome.call.handler.once:
                     unit.batch.durable = True
             elif loaded and job.claim and job.claim.orphaned:
-                unit.apply(loaded, WorkerDied(job.claim.repeatable), now)
-        if replies:
-            self._router.publish(unit, replies, keep=keep_replies)
+                unit.apply(loaded, WorkerDied(job.claim.repeatable, job.lane), now)
+        if unit.published:
+            self._router.publish_following(unit, keep=keep_replies)
 
         calls: list[_Next] = []
+        spare: dict[tuple[Limit, ...], int] = {}
         for job, loaded in zip(jobs, ours, strict=True):
             call = None
             if loaded and not (job.outcome and loaded.instance.work is None):
                 goes_on = keep and not (job.outcome and job.outcome.ending is _NOT_STARTED)
-                call = unit.apply(loaded, self._proceed if goes_on else _APPLY_INPUTS, now).call
+                proceed = Proceed(lane=job.lane) if job.lane else self._proceed
+                call = unit.apply(loaded, proceed if goes_on else _APPLY_INPUTS, now).call
+                if call and self._limits.all and not self._takes_permits(call, spare):
+                    call = None
             calls.append(call)
             if loaded and call:
                 progress = loaded.instance.progress
-                job.unsent = progress.unsent
+                job.unsent = progress.lanes[job.lane].unsent if job.lane else progress.unsent
                 repeatable = not (call.handler.once or call.reconciles)
                 is_as_claimed = job.claim and job.claim.repeatable == repeatable
                 if not (is_as_claimed and progress is loaded.stored.progress):
-                    _write(loaded, job.worker, repeatable)
+                    _write(unit, job, loaded, job.worker, repeatable)
             elif loaded:
-                _write(loaded, None, False)
+                _write(unit, job, loaded, None, False)
         return calls
+
+    def _takes_permits(self, call: Call, spare: dict[tuple[Limit, ...], int]) -> bool:
+        """False if a call must wait in its queue. `spare` counts down within one commit."""
+        if not (limits := self._limits.of(call.key[0], call.kind)):
+            return True
+        if limits not in spare:
+            spare[limits] = self._permits.spare(limits)
+        spare[limits] -= 1
+        return spare[limits] >= 0
 
     def _on_failure(self, job: Job, error: StoreError) -> list[_Next]:
         """If the store refuses it, keep its replies to route later, or else park the instance."""
@@ -264,19 +323,26 @@ class Claims:
                 outcome = CallEnded(outcome.call, Ending.UNUSABLE, outcome.started, fault=fault)
             unit.apply(loaded, outcome, unit.now)
         unit.apply(loaded, Unstorable("input", describe(error, "")), unit.now)
-        _write(loaded, None, False)
+        _write(unit, job, loaded, None, False)
         return [None]
 
     def leave(self) -> None:
+        self._permits.end_all()
+        with suppress(StoreError):
+            self.return_permits()
         worker, self._worker = self._worker, None
         self.held = {}
+        self._permits.held = {}
         if worker:
             with suppress(StoreError):  # Then its claims lapse, as a dead worker's do.
                 self._store.leave(worker)
 
 
-def _write(loaded: Loaded, owner: str | None, repeatable: bool) -> None:
-    """Have the commit keep the claim on an instance, or give it up."""
-    loaded.is_claimed = True
-    loaded.owner = owner
-    loaded.repeatable = repeatable
+def _write(unit: UnitOfWork, job: Job, loaded: Loaded, owner: str | None, repeatable: bool) -> None:
+    """Have the commit keep a job's claim, or give it up."""
+    if job.lane:
+        unit.lane_claims[job.key] = owner, repeatable
+    else:
+        loaded.is_claimed = True
+        loaded.owner = owner
+        loaded.repeatable = repeatable

@@ -69,6 +69,8 @@ class KeptEvents:
         self._note_blocked(saga, page[len(items)].event if len(items) < len(page) else None)
         locked = self.locked[saga] = set()
         done: list[Kept] = []
+        # Looked up first, so that an endless exchange of events keeps no timer waiting.
+        following = store.kept(saga, 1, after=page[-1].position) if page else []
         if items:
             work = partial(self._work, locked, None)
             on_failure = partial(self._on_failure, locked)
@@ -80,7 +82,6 @@ class KeptEvents:
             return FOREVER
         if saga == ANY_SAGA:
             return page[0].event.arrived - 1  # They have only been passed on.
-        following = store.kept(saga, 1, after=page[-1].position)
         return following[0].event.arrived - 1 if following else FOREVER
 
     def _routes(self, kept: Kept) -> Routes | None:

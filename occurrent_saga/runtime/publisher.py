@@ -13,10 +13,10 @@ from attrs import evolve, frozen
 
 from ..engine.inputs import EventArrived
 from ..engine.messages import Message, checked_id, encode
-from ..model.errors import DefinitionError, EncodingError, StoreError, reraise_if_interrupt
+from ..model.errors import DefinitionError, StoreError, reraise_if_interrupt
 from ..model.features import SagaId
 from ..model.ids import uuid7
-from ..model.inputs import Begun, Envelope, Metadata, Signal, Timeout
+from ..model.inputs import Begun, Envelope, Metadata, require_event
 from ..model.moments import to_micros
 from ..model.saga import Saga
 from ..operations.views import Delivery, Receipt, Totals
@@ -28,7 +28,6 @@ from .unit_of_work import BATCH, BATCH_BYTES, UnitOfWork
 R = TypeVar("R")
 
 _BEGIN = Metadata(source="begin")
-_NEVER_EVENTS = (Signal, Timeout, type, type(None))
 
 
 @runtime_checkable
@@ -151,10 +150,7 @@ class Publisher:
         return store.within(within, None)
 
     def _encode(self, given: object) -> Message:
-        event = given.event if type(given) is Envelope else given
-        if isinstance(event, _NEVER_EVENTS):
-            name = getattr(event, "__name__", type(event).__name__)
-            raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
+        require_event(given)
         repository = self._repository
         try:
             return encode(

@@ -49,6 +49,8 @@ class Repository:
         """Instances over which a race was lost lately, each with the time to forget that."""
         self.on_news: Callable[[dict[Queue, int]], None] = lambda queues: None
         """Told of each commit that moves a timer, keeps an event, or adds to the given queues."""
+        self.deliver: Callable[[UnitOfWork], None]
+        """Delivers the events in `unit.published`. Set once, before any work."""
         self._cache = Cache()
         self._turn = 0
         self._pid = os.getpid()
@@ -90,6 +92,8 @@ class Repository:
             unit.batch.wait = wait
             try:
                 result = work(unit)
+                if unit.published:
+                    self.deliver(unit)
                 if cache is not self._cache:
                     raise RewoundError("The store was rewound during this attempt.")
                 if unit.was_displaced:

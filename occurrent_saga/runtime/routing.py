@@ -8,16 +8,21 @@ behind them, as nobody knows yet which instances the earlier ones are for.
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from ..engine.correlation import Route, first_arrivals, route
 from ..engine.inputs import EventArrived
-from ..engine.messages import DUPLICATE, WAITING, Disposition, Message
+from ..engine.messages import DUPLICATE, WAITING, Disposition, Message, metadata_of
 from ..engine.observations import Kind, Observation
 from ..engine.registry import Registry
 from ..model.moments import to_moment
 from ..stores.interface import Store
 from ..stores.values import ANY_SAGA, Kept
 from .directory import Directory
-from .unit_of_work import UnitOfWork
+from .unit_of_work import BATCH, UnitOfWork
+
+_ROUNDS = 10
+"""How long a chain of events that publish events may grow in one commit. The rest is kept."""
 
 Routes: TypeAlias = tuple[Route, ...]
 """What became of an event. One that is kept for a saga has no instance yet, and "" as its id."""
@@ -80,10 +85,20 @@ class Router:
                 behind.update(names)
                 routes += _unrouted(keep_for, message, WAITING)
             routed.append(routes)
-        unit.batch.kept = kept
-        unit.batch.generation = directory.generation
+        unit.batch.kept = [*unit.batch.kept, *kept]
+        if unit.batch.generation is None:
+            unit.batch.generation = directory.generation
         self._deliver(unit, direct, all(directory.takers(cls).starts for cls in classes))
         return routed
+
+    def publish_following(self, unit: UnitOfWork, *, keep: bool = False) -> None:
+        """Publish `unit.published`, and what follows from that."""
+        rounds = 0
+        while messages := [_arriving(it, unit.now) for it in unit.published]:
+            unit.published = []
+            rounds += 1
+            is_enough = rounds > _ROUNDS or len(unit.batch.events) > _ROUNDS * BATCH
+            self.publish(unit, messages, keep=keep or is_enough)
 
     def _deliver(self, unit: UnitOfWork, routes: list[Route], are_starts: bool) -> None:
         keys = [each.key for each in routes]
@@ -105,13 +120,14 @@ class Router:
         return (*own, *_unrouted(takers.others, message, DUPLICATE))
 
     def _are_new(self, unit: UnitOfWork, messages: Sequence[Message]) -> list[bool]:
-        if len(messages) == 1 and not unit.is_careful:
+        earlier = unit.batch.events
+        if len(messages) == 1 and not (unit.is_careful or earlier):
             return [True]
         # An id that we made is not looked up, unless a conflict says that something is amiss.
         ids = [it.event.key for it in messages if it.identified or unit.is_retry]
         if not ids:
             return [True] * len(messages)
-        return list(first_arrivals(messages, unit.store.seen(ids)))
+        return list(first_arrivals(messages, unit.store.seen(ids) | {it.key for it in earlier}))
 
     def _sagas_behind(self, unit: UnitOfWork, directory: Directory, classes: set[type]) -> set[str]:
         """Of the sagas that these events could go straight to, those that have kept events."""
@@ -121,8 +137,16 @@ class Router:
         if unit.is_careful or self._found_kept:
             behind = {name for name in names if unit.store.kept(name, 1)}
             self._found_kept = bool(behind)
-        unit.batch.none_kept_for = sorted(names - behind)
-        return behind
+        unit.batch.none_kept_for = sorted({*unit.batch.none_kept_for, *(names - behind)})
+        return behind | {kept.saga for kept in unit.batch.kept}
+
+
+def _arriving(message: Message, now: int) -> Message:
+    """A kept event is applied as of its own arrival, but what it publishes arrives only now."""
+    if message.event.source != "saga" or message.event.arrived == now:
+        return message
+    event = replace(message.event, arrived=now)
+    return replace(message, event=event, metadata=metadata_of(event))
 
 
 def _observation(kind: Kind, message: Message) -> Observation:

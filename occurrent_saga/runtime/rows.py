@@ -19,6 +19,7 @@ from ..stores.values import (
     COMPLETED,
     EARLY,
     GONE,
+    IN_LANES,
     PARKED,
     RECONCILE,
     Entry,
@@ -30,7 +31,7 @@ from ..stores.values import (
 T = TypeVar("T")
 
 LARGEST_PAGE = 1000
-_QUEUES = {"inputs": "", "reconcile": RECONCILE}
+_QUEUES = {"inputs": "", "reconcile": RECONCILE, "lanes": IN_LANES}
 
 
 def instance_of(row: Row) -> InstanceState:
@@ -52,7 +53,7 @@ def status_of(saga: SagaVersions, instance: InstanceState) -> str:
         return PARKED
     started = instance.requirements.version
     if progress.ended:
-        return COMPLETED if started and (progress.unsent or not saga.per_event) else GONE
+        return COMPLETED if started and not (saga.per_event and instance.is_done) else GONE
     return ACTIVE if started or progress.waiting else EARLY
 
 
@@ -71,7 +72,7 @@ def row_of(
     delayed = False
     if work := instance.work:
         kind, due = work
-        queue = instance.progress.call if kind == "call" else _QUEUES[kind]
+        queue = instance.progress.queue if kind == "call" else _QUEUES[kind]
         delayed = due is not None
         ready = turn if due is None else due
     progress = to_json(instance.progress).decode()
@@ -108,6 +109,13 @@ def row_of(
         progress,
         owner,
         repeatable,
+    )
+
+
+def bare_row(key: Key, now: int, status: str) -> Row:
+    """A new row that is not an instance."""
+    return Row(
+        *key, now, 1, 0, status, "", "[]", now, None, None, 0, None, "", False, 0, "{}", None, False
     )
 
 

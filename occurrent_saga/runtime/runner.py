@@ -50,7 +50,8 @@ class Runner(Reader):
 
     `concurrency` bounds the handlers that a started runner has running at once, and `time_limit`
     each call that has no limit of its own. With `reconcile`, it acts on what reconcilers decide.
-    Without `dispatch`, it only publishes and reads, and needs no handlers.
+    Without `dispatch`, it only publishes and reads, and needs no handlers. With `serves`, a class
+    or union, it sends only those commands, and needs handlers for no others.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Runner(Reader):
         concurrency: int = 16,
         reconcile: bool = False,
         dispatch: bool = True,
+        serves: Any = None,
         observer: Observer | None = None,
         codec: Codec | None = None,
     ) -> None:
@@ -72,9 +74,12 @@ class Runner(Reader):
         require_zone(self.clock.now(), "The clock's time")
         observed = observer is not None
         expected = (handlers or {}) if dispatch else handlers
-        registry = Registry(sagas, expected, codec=codec, retry=retry, observed=observed)
+        registry = Registry(
+            sagas, expected, codec=codec, retry=retry, observed=observed, serves=serves
+        )
         repository = Repository(registry, self.store, self.clock, observer)
         router = Router(registry, self.store, observed=observed, has_worker=dispatch)
+        repository.deliver = router.publish_following
         self._registry = registry
         self._dispatches = dispatch
         self.services = Services(

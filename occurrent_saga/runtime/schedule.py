@@ -10,20 +10,25 @@ from time import monotonic
 from ..engine.reconciling import reconciler_of
 from ..engine.registry import Registry
 from ..model.moments import FOREVER
-from ..stores.values import RECONCILE, Queue, Quota, Work
+from ..stores.values import IN_LANES, LIMITS, RECONCILE, Queue, Quota, Work
 from .claims import Job
+from .permits import Limits
 from .unit_of_work import BATCH, BATCH_BYTES
 
 ROUND = 0.02
 """Seconds that claimed calls may wait, so that slow ones keep no work from other workers."""
 _SAMPLE = 100
+_HELD_FOR = 50_000
 _LOCKED_FOR = 0.05
 """Seconds after which to look again at rows that another transaction had locked."""
 
 
 class Schedule:
-    def __init__(self, registry: Registry, reconcile: bool) -> None:
+    def __init__(self, registry: Registry, limits: Limits, reconcile: bool) -> None:
         self._registry = registry
+        self._limits = limits
+        self._permits: Mapping[Queue, int] = {}
+        """Has the earliest `ready` of each limit that had a permit to claim at the last poll."""
         self._reconcile = reconcile
         self._heads: dict[Queue, int] = {}
         """Each queue's earliest `ready`, from the queue that has waited longest for a turn."""
@@ -34,17 +39,34 @@ class Schedule:
 
     def learn(self, heads: Mapping[Queue, int]) -> None:
         for queue, ready in sorted(heads.items(), key=lambda head: head[1]):
-            if queue not in self._heads and (self._reconcile or queue.name != RECONCILE):
+            if queue not in self._heads and self._is_served(queue):
                 self._heads[queue] = ready
             elif queue in self._heads:
                 self._heads[queue] = min(ready, self._heads[queue])
+
+    def _is_served(self, queue: Queue) -> bool:
+        if queue.saga == LIMITS or queue.name == IN_LANES:
+            return False
+        saga = self._registry.sagas[queue.saga]
+        return self._reconcile if queue.name == RECONCILE else saga.serves(queue.name)
+
+    def _permitted_at(self, queue: Queue, now: int) -> int:
+        """When a call can next have its permits. If all are held, that is when to look again."""
+        at = now
+        for limit in self._limits.of(queue.saga, queue.name):
+            if limit.queue not in self._permits:
+                at = max(at, now + _HELD_FOR)
+            elif limit.period:
+                at = max(at, self._permits[limit.queue])
+        return at
 
     def quotas(self, now: int, budget: float, room: Callable[[str], int]) -> list[Quota]:
         """`room` says how many more calls of a kind the worker can take."""
         wanted = [
             (queue, size)
             for queue, ready in self._heads.items()
-            if (not queue.delayed or ready <= now) and (size := room(self._terms_of(queue)[0])) > 0
+            if (not queue.delayed or ready <= now) and self._permitted_at(queue, now) <= now
+            if (size := room(self._terms_of(queue)[0])) > 0
         ]
         left = int(min(budget, BATCH))
         quotas = []
@@ -58,6 +80,7 @@ class Schedule:
 
     def polled(self, quotas: list[Quota], work: Work) -> None:
         """The queues that had their turn go to the back."""
+        self._permits = work.queues
         served = [quota.queue for quota in quotas]
         waiting = {
             it: work.queues[it] for it in self._heads if it in work.queues and it not in served
@@ -79,7 +102,9 @@ class Schedule:
         for queue, ready in self._heads.items():
             if room is None or room(self._terms_of(queue)[0]) > 0:
                 locked_for = self._locked_until.get(queue, 0) - monotonic()
-                earliest = now + max(int(locked_for * 10**6), 0)
+                earliest = max(
+                    now + int(max(locked_for, 0) * 10**6), self._permitted_at(queue, now)
+                )
                 times.append(max(ready, earliest) if queue.delayed else earliest)
         return min(times, default=None)
 

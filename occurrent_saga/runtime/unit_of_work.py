@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from ..engine.change import Change, NeedHistory, Refusal
 from ..engine.inputs import Input
 from ..engine.instance import EMPTY, InstanceState
+from ..engine.messages import Message
 from ..engine.observations import Observation
 from ..engine.registry import Registry
 from ..engine.step import step
@@ -13,6 +14,7 @@ from ..model.events import Key
 from ..stores.interface import RefusedError, Store
 from ..stores.values import Batch, Claim, Entry, Row, Span
 from .cache import BYTES_PER_ENTRY, HISTORY_BYTES, Cache, Loaded
+from .lane_rows import changed_lanes, instance_and_lane, lane_key, write_lane
 from .rows import LARGEST_PAGE, history_of, instance_of, row_of
 
 BATCH = 1000
@@ -38,10 +40,12 @@ class UnitOfWork:
         "contended",
         "is_careful",
         "is_retry",
+        "lane_claims",
         "loaded",
         "moves_timers",
         "now",
         "observations",
+        "published",
         "queues",
         "store",
         "was_displaced",
@@ -71,6 +75,10 @@ class UnitOfWork:
         """Whether to look everything up first, and not to leave it to the commit to object."""
         self.batch = Batch()
         self.loaded: dict[Key, Loaded] = {}
+        self.lane_claims: dict[Key, tuple[str | None, bool]] = {}
+        """The `owner` and `repeatable` to give to the rows of lanes that a worker has."""
+        self.published: list[Message] = []
+        """The events that instances and handlers have given, until they are delivered."""
         self.observations: list[Observation] = []
         self.queues: dict[tuple[str, str, bool], int] = {}
         """Those to which the commit adds a row for any worker to claim, with its `ready`."""
@@ -180,6 +188,8 @@ class UnitOfWork:
             self._size += size
             if self._max_bytes and self._size > self._max_bytes:
                 raise RefusedError("The batch is too large for one commit.")
+        if change.replies:
+            self.published += change.replies
         if change.observations:
             self.observations += change.observations
         return change
@@ -205,6 +215,7 @@ class UnitOfWork:
     def discard(self) -> None:
         """Leave the commit with nothing to store."""
         self.loaded.clear()
+        self.published.clear()
         self.observations.clear()
         self.batch = Batch()
 
@@ -215,6 +226,7 @@ class UnitOfWork:
         rows = []
         unverified = []
         removed = set()
+        lanes = dict.fromkeys(self.lane_claims)
         for key, loaded in self.loaded.items():
             instance = loaded.instance
             stored = loaded.stored
@@ -224,6 +236,8 @@ class UnitOfWork:
                 if old and loaded.weight and not loaded.is_confirmed:
                     unverified.append(old)
                 continue
+            if instance.progress.lanes or stored.progress.lanes:
+                lanes |= {lane_key(key, name): None for name in changed_lanes(loaded)}
             # Only work that has been done sends an instance to the back of its queue.
             keeps_place = old and not old.delayed and (is_same or not loaded.is_claimed)
             place = old.ready if keeps_place and old and old.ready is not None else turn
@@ -249,15 +263,35 @@ class UnitOfWork:
                 self.queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
             elif row.due != (old and old.due):
                 self.moves_timers = True
+        if lanes:
+            self._write_lanes(list(lanes), turn)
         if unverified:
             self._verify(unverified)
         if removed:
             batch.entries = [it for it in batch.entries if (it.saga, it.id) not in removed]
         batch.durable = batch.durable or bool(batch.events or batch.entries or batch.kept)
-        if batch.worked or batch.durable or batch.changed or batch.removed or batch.routed:
+        if (
+            batch.worked
+            or batch.durable
+            or batch.changed
+            or batch.removed
+            or batch.routed
+            or batch.created
+        ):
             self.store.commit(batch)
         for loaded, row in zip(written, rows, strict=True):
             loaded.row = row
+
+    def _write_lanes(self, keys: list[Key], first_turn: int) -> None:
+        stored = {row.key: row for row in self.store.load(keys)}
+        for turn, key in enumerate(keys, first_turn):
+            old = stored.get(key)
+            if key in self.lane_claims and not (old and old.owner == self.batch.worker):
+                raise ConflictError("Another worker has taken a lane.")
+            loaded = self.loaded[instance_and_lane(key)[0]]
+            row = write_lane(self.batch, key, loaded, old, self.lane_claims, turn)
+            if row and row.ready is not None and row.owner is None:
+                self.queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
 
     def _verify(self, rows: list[Row]) -> None:
         """An answer from a cached copy must be as true as one that was written."""

@@ -22,6 +22,7 @@ from .executor import Control, Executor
 from .interrupts import CtrlC
 from .kept import KeptEvents
 from .observe import log
+from .permits import Limits
 from .pool import Pool
 from .repository import Repository
 from .routing import Router
@@ -63,8 +64,9 @@ class Worker:
         self._services = services
         self._repository = repository = services.repository
         self._scope = {name: saga.edition for name, saga in repository.registry.sagas.items()}
-        self._claims = Claims(repository, services.router, services.reconcile)
-        self._schedule = Schedule(repository.registry, services.reconcile)
+        limits = Limits(repository.registry)
+        self._claims = Claims(repository, services.router, limits, services.reconcile)
+        self._schedule = Schedule(repository.registry, limits, services.reconcile)
         self._kept = KeptEvents(repository, services.router)
         self._timers = Timers(repository)
         self._to_call: deque[Job] = deque()
@@ -170,7 +172,7 @@ class Worker:
         began = repository.inputs
         allowance = None
         if self._budget < inf:
-            allowance = inf
+            allowance = CHAIN + _PER_BACKLOG * self._budget
             self._poll(budget=0)  # So that due timers get their share of the budget.
         while not self._control.stopping and (self._budget > 0 or self._to_call or self._in_pool):
             if not self._turn():
@@ -192,6 +194,7 @@ class Worker:
             with suppress(StoreError):  # Tried again below, when the last call has ended.
                 self._store_outcomes()
         self._store_outcomes()
+        self._claims.return_permits()
         self._was_cut_short = False
 
     def _recover(self) -> None:
@@ -219,17 +222,24 @@ class Worker:
         if self._in_pool:
             self._hand_back(waited=5 * ROUND)
         busy = self._store_outcomes()
+        self._return_permits()
         if self._outlook.kept or self._kept.is_waiting:
             self._route_kept()
         self._fire_timers()
         if self._has_reason_to_poll():
             busy |= self._poll(self._budget)
+            busy |= self._return_permits()
         if self._to_call and self._pooled:
             self._submit()
         elif self._to_call:
             self._call_here()
             busy = True
         return busy or bool(self._ended) or self._has_work_now()
+
+    def _return_permits(self) -> bool:
+        if has_returned := self._claims.return_permits():
+            self._polled = -inf
+        return has_returned
 
     def _has_work_now(self) -> bool:
         if self._budget <= 0:
@@ -356,9 +366,13 @@ class Worker:
             is_allowed = not self._control.stopping and self._claims.holds(job)
             if is_allowed and (not call.needs_intent or self._claims.record_intent(job)):
                 ending = _INTERRUPTED
+                if job.permits:
+                    job.permits.began = self._repository.now()
                 job.outcome = self._services.executor.perform(call, self._control, faults)
                 job.seconds = monotonic() - began
         finally:
+            if job.permits:
+                job.permits.ended = self._repository.now()
             job.outcome = job.outcome or CallEnded(call, ending)
             self._ended.append(job)
         return began + job.seconds
@@ -375,6 +389,8 @@ class Worker:
 
     def _give_up(self, job: Job) -> None:
         assert job.call
+        if job.permits:
+            job.permits.ended = self._repository.now()
         job.outcome = CallEnded(job.call, Ending.NOT_STARTED)
         self._to_store.append(job)
         self._budget += 1

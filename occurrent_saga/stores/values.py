@@ -17,10 +17,18 @@ EARLY = "early"
 """Not an instance yet: the row only holds events that came before their start."""
 GONE = "gone"
 """Not an instance any more: the row only holds an audit trail."""
+LANE = "lane"
+"""Not an instance: the row stands in a queue for one lane of an instance."""
+PERMIT = "permit"
+"""Not an instance: whoever claims the row may make one limited call."""
 VISIBLE = (ACTIVE, PARKED, COMPLETED)
 
 RECONCILE = ":reconcile"
 """The name of the queue in which instances wait for their saga's reconciler."""
+IN_LANES = ":lanes"
+"""The name of a queue that nobody claims from. All the work of its rows is in named lanes."""
+LIMITS = ":limits"
+"""Stands for a saga's name, for permits."""
 ANY_SAGA = ""
 """Stands for a saga's name, for an event that was kept while the store knew of no saga."""
 

@@ -1,0 +1,98 @@
+"""An instance's lanes of unsent commands: adding to them, going on in them, and withdrawing.
+
+The first command of a lane may be in a worker's hands. So withdrawing only marks it, and whoever
+next has that lane drops it. Any later command is dropped at once.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from ..model.effects import Withdraw
+from ..model.errors import ReactionError
+from ..model.storage import stored_name
+from ..model.types import with_subclasses
+from .change import Change, append, lane_in, observe, set_lane, update_lane
+from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command
+from .journal import Outgoing, Withdrawn
+from .reading import all_unsent, command_of, first_unsent, kind_of, unsent
+from .registry import CompiledSaga
+
+MOST_LANES = 1000
+"""How many named lanes of one instance may have unsent commands."""
+
+
+def with_commands(progress: Progress, commands: Iterable[Outgoing]) -> Progress:
+    """With each command at the back of its lane."""
+    lanes: dict[str, Lane] = {"": progress, **progress.lanes}
+    for outgoing in commands:
+        lane = lanes.get(outgoing.effect.lane, NO_COMMANDS)
+        if lane.unsent:
+            lane = replace(lane, unsent=lane.unsent + 1)
+        else:
+            lane = at_command(lane, 1, outgoing.position, outgoing.number, outgoing.kind)
+        lanes[outgoing.effect.lane] = lane
+    default = lanes.pop("")
+    assert isinstance(default, Progress)
+    if len(lanes) > MOST_LANES:
+        raise ReactionError(
+            f"The instance would have unsent commands in {len(lanes):,} lanes, and the limit is "
+            f"{MOST_LANES:,}. Let commands share lanes."
+        )
+    return replace(default, lanes=lanes or EMPTY)
+
+
+def pop_command(change: Change, name: str) -> None:
+    """Go on to a lane's next command."""
+    lane = lane_in(change, name)
+    if lane.unsent == 1:
+        return set_lane(change, name, at_command(lane, 0, 0, 0, ""))
+    _, following = islice(unsent(change, name), 2)
+    kind = kind_of(change, following)
+    lane = at_command(lane, lane.unsent - 1, following.position, following.number, kind)
+    set_lane(change, name, lane)
+
+
+def to_withdraw(
+    change: Change, compiled: CompiledSaga, effect: Withdraw, issued: Sequence[Outgoing]
+) -> list[Outgoing]:
+    """The commands that it names. `issued` are those that came before it in its own transition."""
+    classes = effect.classes or (type(effect.what),)
+    for cls in classes:
+        if not compiled.may_issue(cls):
+            raise ReactionError(f"Withdraw names {cls.__name__}, which this saga never issues.")
+    kinds = {stored_name(cls) for cls in with_subclasses(classes)}
+    return [
+        outgoing
+        for outgoing in chain(all_unsent(change), issued)
+        if object in classes or kind_of(change, outgoing) in kinds
+        if effect.classes or command_of(change, outgoing) == effect.what
+    ]
+
+
+def withdraw(change: Change, commands: Iterable[Outgoing], issued_at: int) -> None:
+    """No worker can have those of journal position `issued_at`, which is not stored yet."""
+    by_lane: dict[str, dict[tuple[int, int], Outgoing]] = {}
+    for outgoing in commands:
+        by_lane.setdefault(outgoing.effect.lane, {})[outgoing.position, outgoing.number] = outgoing
+    dropped: list[Outgoing] = []
+    for name, named in by_lane.items():
+        lane = lane_in(change, name)
+        head = first_unsent(change, name, lane)
+        first = named.pop((head.position, head.number), None)
+        dropped += named.values()
+        update_lane(change, name, unsent=lane.unsent - len(named), dropped=(*lane.dropped, *named))
+        if first and first.position == issued_at:
+            dropped.append(first)
+            pop_command(change, name)
+        elif first:
+            update_lane(change, name, withdrawn=True, retry_at=None)
+    record_withdrawn(change, sorted(dropped, key=lambda it: (it.position, it.number)))
+
+
+def record_withdrawn(change: Change, commands: Sequence[Outgoing], uncertain: bool = False) -> None:
+    if commands:
+        append(change, Withdrawn(change.now, [it.effect for it in commands], uncertain))
+    for outgoing in commands:
+        observe(change, "withdrawn", kind_of(change, outgoing), outgoing.cause)
