@@ -1,8 +1,9 @@
 """What a handler's return value or exception comes to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, cast
 
 from msgspec.structs import replace
 from returns.io import IOResult
@@ -14,12 +15,13 @@ from ..model.handlers import DuplicateRequest, Reply, command_id_of, result_of, 
 from ..model.inputs import Envelope, FailedNoEffect, Metadata, Signal, Succeeded, Unresolved
 from ..model.moments import to_micros
 from ..model.storage import stored_name
+from ..model.types import COLLECTIONS
 from .faults import Fault, describe, printable
 from .inputs import Call, CallEnded, Ending
 from .messages import Message, Timing, encode
 
 DONE = Ending.DONE
-_COLLECTIONS = (list, tuple, set, frozenset)
+_NOT_EVENTS = COLLECTIONS | {Reply}
 
 
 def returned(
@@ -41,6 +43,10 @@ def returned(
                 raise TypeError(f"The reconciler returned {type(answer).__name__}, not a decision.")
             return CallEnded(call, DONE, started, decision=answer)
         if isinstance(answer, Reply):
+            for item in answer.events:
+                cls = type(item.event if type(item) is Envelope else item)
+                if cls in _NOT_EVENTS and not is_taken(cls):
+                    return _not_published(call, f"a Reply of a {cls.__name__}", started)
             timing = Timing(call.attempt, started, to_micros(now))
             replies = [
                 reply(call, number, item, events, now, timing)
@@ -51,12 +57,7 @@ def returned(
             fault = Fault(subject_of(call), "Failure", printable(str(answer.failure())), "")
             return CallEnded(call, Ending.REFUSED, started, fault=fault)
         if event := _unwrapped_event(answer, is_taken):
-            why = (
-                f"The handler returned {event}, which is not published unless it is given to "
-                "Reply. Return Reply(event), or None. The call has been made."
-            )
-            fault = Fault(subject_of(call), "UnwrappedEvent", why, "")
-            return CallEnded(call, Ending.UNWRAPPED_EVENT, started, fault=fault)
+            return _not_published(call, event, started)
     except Exception as error:
         return CallEnded(call, Ending.UNUSABLE, started, fault=describe(error, subject_of(call)))
     return CallEnded(call, DONE, started)
@@ -82,17 +83,32 @@ def _result(answer: object) -> object:
     return result_of(answer) if isinstance(answer, IOResult) else answer
 
 
+def _not_published(call: Call, what: str, started: int) -> CallEnded:
+    why = (
+        f"The handler returned {what}, but only events that are given to Reply are published. "
+        "Return Reply(event), Reply(*events) or None. The call has been made."
+    )
+    fault = Fault(subject_of(call), "UnwrappedEvent", why, "")
+    return CallEnded(call, Ending.UNWRAPPED_EVENT, started, fault=fault)
+
+
 def _unwrapped_event(answer: object, is_taken: Callable[[type], bool]) -> str | None:
     """The name of an event that the answer is or holds, and that would be lost."""
-    items = (
-        answer if isinstance(answer, _COLLECTIONS) and type(answer) in _COLLECTIONS else [answer]
-    )
-    for item in map(unwrapped, items):
-        if item is not None and (
-            isinstance(item, Envelope | Reply | Signal) or is_taken(type(item))
-        ):
-            name = type(item).__name__
-            return name if item is answer else f"a {type(answer).__name__} of {name}"
+    items = [answer]
+    opened = set()
+    while items:
+        item = unwrapped(items.pop())
+        cls = type(item)
+        if cls in COLLECTIONS and not is_taken(cls):
+            if id(item) not in opened:
+                opened.add(id(item))
+                items += item.values() if isinstance(item, dict) else cast(Any, item)
+        elif cls.__module__ in ("builtins", "itertools") and isinstance(item, Iterator):
+            return f"an unread {cls.__name__}"  # Not any iterator: a database's cursor is one.
+        elif item is not None and (isinstance(item, Envelope | Reply | Signal) or is_taken(cls)):
+            return (
+                cls.__name__ if item is answer else f"a {type(answer).__name__} of {cls.__name__}"
+            )
     return None
 
 

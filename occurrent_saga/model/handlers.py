@@ -7,6 +7,7 @@ from uuid import UUID
 
 from attrs import field, frozen
 from returns.io import IO, IOResult
+from returns.maybe import Some
 from returns.pipeline import is_successful
 from returns.result import Failure, Result, Success
 from returns.unsafe import unsafe_perform_io
@@ -115,12 +116,12 @@ class Reply:
 
 
 def unwrapped(answer: object) -> object:
-    """A handler's answer without the `Success` or `IO` around it. An `IOFailure` is a `Failure`."""
-    while isinstance(answer, Success | IO | IOResult):
+    """A handler's answer without its `Success`, `Some` or `IO`. An `IOFailure` is a `Failure`."""
+    while isinstance(answer, Success | Some | IO | IOResult):
         if isinstance(answer, IOResult):
             answer = result_of(answer)
         else:
-            answer = answer.unwrap() if isinstance(answer, Success) else unsafe_perform_io(answer)
+            answer = unsafe_perform_io(answer) if isinstance(answer, IO) else answer.unwrap()
     return answer
 
 

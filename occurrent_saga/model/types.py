@@ -1,10 +1,14 @@
 """Looking things up by class."""
 
+from collections import deque
 from collections.abc import Iterable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
 V = TypeVar("V")
+
+COLLECTIONS = frozenset({list, tuple, set, frozenset, dict, deque, type({}.values())})
+"""The classes that hold events and are none. A subclass, such as a `NamedTuple`, may be one."""
 
 
 def members(form: Any) -> tuple[Any, ...]:
@@ -32,6 +36,8 @@ def classes(form: Any) -> tuple[type, ...]:
 def event_classes(form: Any) -> tuple[type, ...]:
     """The same, where a form that no event can match is a mistake."""
     found = classes(form)
+    if NoneType in found and len(set(found)) > 1:
+        raise TypeError(f"None is never an event. Leave it out of {form!r}.")
     if all(cls is NoneType for cls in found):
         raise TypeError(f"{form!r} names no event. Give an event's class, or a union of classes.")
     return found

@@ -19,6 +19,7 @@ from ..model.ids import uuid7
 from ..model.inputs import Begun, Envelope, Metadata, Signal, Timeout
 from ..model.moments import to_micros
 from ..model.saga import Saga
+from ..model.types import COLLECTIONS
 from ..operations.views import Delivery, Receipt, Totals
 from ..stores.interface import LockedError, RefusedError, Store
 from .repository import Repository
@@ -57,7 +58,7 @@ class Publisher:
 
     def publish(self, given: object, within: object = None) -> Receipt:
         joined = self._joined(within)
-        message = self._encode(given)
+        message = self._encode(given, alone=True)
         done: list[Routes | None] = []
         self._commit_events([message], done, joined)
         return self._receipt(message, done[0])
@@ -71,7 +72,7 @@ class Publisher:
         encoded: list[Message | Exception] = []
         for item in given:
             try:
-                encoded.append(self._encode(item))
+                encoded.append(self._encode(item, alone=True))
             except Exception as error:
                 encoded.append(error)
         messages = [item for item in encoded if isinstance(item, Message)]
@@ -150,11 +151,17 @@ class Publisher:
             return store.within(within.transaction, within.loop)
         return store.within(within, None)
 
-    def _encode(self, given: object) -> Message:
+    def _encode(self, given: object, alone: bool = False) -> Message:
         event = given.event if type(given) is Envelope else given
         if isinstance(event, _NEVER_EVENTS):
             name = getattr(event, "__name__", type(event).__name__)
             raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
+        if (
+            type(event) in COLLECTIONS
+            and (alone or type(event) is not dict)  # An imported log may hold plain JSON data.
+            and not self._router.directory.is_taken(type(event))
+        ):
+            raise _not_one_event(event)
         repository = self._repository
         try:
             return encode(
@@ -162,6 +169,8 @@ class Publisher:
             )
         except Exception as error:
             reraise_if_interrupt(error)
+            if isinstance(event, Iterator):
+                raise _not_one_event(event) from None
             raise
 
     def _commit_events(
@@ -194,6 +203,13 @@ class Publisher:
         about = message.metadata
         made = tuple([Delivery(it.key[0], it.key[1] or None, it.disposition) for it in routes])
         return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
+
+
+def _not_one_event(given: object) -> EncodingError:
+    return EncodingError(
+        f"A {type(given).__name__} is not an event. Give an instance of an event class, "
+        "or give several to publish_all."
+    )
 
 
 def _in_batches(

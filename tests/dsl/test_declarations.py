@@ -117,6 +117,8 @@ def test_alternatives_may_share_a_test():
     ("mistake", "advice"),
     [
         (lambda: event(None), "None names no event"),
+        (lambda: event(A | None), "None is never an event"),
+        (lambda: on(A | None, then=END), "None is never an event"),
         (lambda: on(None, then=END), "None names no event"),
         (lambda: core().starts_on(None), "None names no event"),
         (lambda: core().react(None, print), "None names no event"),

@@ -1,17 +1,23 @@
 """A handler's answer is never dropped, and nothing leaks from one call to another."""
 
 import asyncio
+import sqlite3
+from collections import deque
+from contextlib import closing
 from contextvars import ContextVar
 from datetime import timedelta
+from typing import NamedTuple
 
 import pytest
 from returns.io import IO, IOFailure, IOSuccess
+from returns.maybe import Some
 from returns.result import Failure, Success
 
 from occurrent_saga import (
     Admin,
     AsyncRunner,
     CommandFailed,
+    EncodingError,
     Envelope,
     Handler,
     Issue,
@@ -24,7 +30,7 @@ from occurrent_saga import (
 from tests.runtime.support import DAY, Count, Do, Opened, Told, eventually, puppet
 
 
-@pytest.mark.parametrize("wrap", [Success, IOSuccess, IO, lambda x: IOSuccess(Success(x))])
+@pytest.mark.parametrize("wrap", [Success, Some, IOSuccess, IO, lambda x: IOSuccess(Success(x))])
 def test_a_success_means_what_is_in_it(runner, sent, wrap):
     sent.script["reply"] = lambda *_: wrap(Reply(Told("k", send=("refuse",))))
     sent.script["refuse"] = lambda *_: wrap(Failure("no"))
@@ -42,7 +48,22 @@ def test_an_io_failure_is_a_failure(runner, sent):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda e: e, Success, Envelope, lambda e: [e], lambda e: (Reply(e), Reply(e))]
+    "wrap",
+    [
+        lambda e: e,
+        Success,
+        Some,
+        Envelope,
+        lambda e: [e],
+        lambda e: (Reply(e), Reply(e)),
+        lambda e: {"events": deque([e])},
+        lambda e: {"k": e}.values(),
+        lambda e: map(Reply, [e]),
+        lambda e: Reply([e]),
+        lambda e: Reply((e,)),
+        lambda e: Reply(Envelope([e])),
+        lambda e: Reply(Reply(e)),
+    ],
 )
 def test_an_event_outside_a_reply_parks_even_a_saga_that_takes_failures(start, sent, wrap):
     sent.script["x"] = lambda *_: wrap(Told("k"))
@@ -74,6 +95,41 @@ def test_any_other_answer_counts_as_sent(runner, sent, answer):
     runner.run_pending()
     instance = runner.instance("puppet", "k")
     assert (instance.status, instance.unsent) == (Status.ACTIVE, 0)
+
+
+def test_a_cursor_or_a_list_that_holds_itself_counts_as_sent(runner, sent):
+    looped = []
+    looped.append(looped)
+    with closing(sqlite3.connect(":memory:")) as database:
+        sent.script["cursor"] = lambda *_: database.execute("SELECT 1")
+        sent.script["looped"] = lambda *_: looped
+        runner.publish(Opened("k", send=("cursor", "looped")))
+        runner.run_pending()
+    assert runner.instance("puppet", "k").unsent == 0
+
+
+@pytest.mark.parametrize("id", [None, "1"])
+@pytest.mark.parametrize("collect", [list, tuple, set, deque, iter, lambda all: (e for e in all)])
+def test_publish_refuses_several_events(runner, collect, id):
+    with pytest.raises(EncodingError, match="publish_all"):
+        runner.publish(collect([Opened("k")]), id=id)
+    assert list(runner.events()) == []
+
+
+class Point(NamedTuple):
+    x: int
+
+
+def test_a_named_tuple_is_one_event_and_so_is_a_dict_that_a_saga_takes(start, sent):
+    with pytest.raises(EncodingError, match="publish_all"):
+        start().publish({"k": Opened("k")})
+    saga = stateless("s").on(Point, lambda _: Do("k", "x")).on(dict, lambda _: Do("k", "y"))
+    sent.script["x"] = lambda *_: Reply({"n": 1})
+    runner = start(saga.build())
+    runner.publish(Point(1))
+    runner.publish({"n": 2})
+    runner.run_pending()
+    assert sorted(sent) == ["x", "y", "y"]
 
 
 def test_an_undos_reply_is_published(start):
