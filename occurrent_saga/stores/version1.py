@@ -15,6 +15,8 @@ _READY = f"CASE WHEN {_AT_ONCE} THEN ready + {2**59} ELSE ready END"
 _DELAYED = f"(ready IS NOT NULL AND NOT {_AT_ONCE})"
 _QUEUE = f"CASE WHEN review THEN '{RECONCILE}' ELSE '' END"
 _HELD = f"CASE WHEN status = '{EARLY}' THEN version ELSE 0 END"
+# Version 1 does not say on what terms a row was claimed, so its call may have begun unrecorded.
+_REPEATABLE = "(owner IS NOT NULL)"
 _EDITIONS = (
     "SELECT saga, number, doc, row_number() OVER (ORDER BY saga, number) AS generation,"
     " false AS retired FROM editions"
@@ -38,8 +40,8 @@ _TABLES = {
     "saga_instances": (
         "(SELECT saga, id, born, revision, version, status, step, shape AS requirements, changed,"
         f" due, state, {_HELD} AS held, {_READY} AS ready, {_QUEUE} AS queue,"
-        f" {_DELAYED} AS delayed, needs, ledger AS progress, owner, false AS repeatable"
-        " FROM instances)"
+        f" {_DELAYED} AS delayed, needs, ledger AS progress, owner,"
+        f" {_REPEATABLE} AS repeatable FROM instances)"
     ),
     "saga_editions": f"({_EDITIONS})",
     "saga_kept": (
@@ -70,7 +72,8 @@ def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]
         f"ALTER TABLE instances ADD COLUMN repeatable {flag} NOT NULL DEFAULT false",
         # To drop a column, SQLite rewrites every row. So `review` is used again, for `delayed`.
         f"UPDATE instances SET held = {_HELD}, ready = {_READY}, queue = {_QUEUE},"
-        f" review = {_DELAYED} WHERE ready IS NOT NULL OR review OR status = '{EARLY}'",
+        f" review = {_DELAYED}, repeatable = {_REPEATABLE}"
+        f" WHERE ready IS NOT NULL OR review OR status = '{EARLY}' OR {_REPEATABLE}",
         "ALTER TABLE instances RENAME COLUMN review TO delayed",
         "ALTER TABLE instances RENAME COLUMN shape TO requirements",
         "ALTER TABLE instances RENAME COLUMN ledger TO progress",

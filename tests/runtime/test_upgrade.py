@@ -20,6 +20,7 @@ from occurrent_saga import (
     SqliteStore,
     Status,
     check_release,
+    transaction,
 )
 from tests.runtime.support import HOUR, MINUTE, Count, Opened, Told, drain
 from tests.runtime.upgrade.shop import (
@@ -239,6 +240,19 @@ def test_an_old_early_event_that_is_in_doubt_parks_its_instance(runner, shop):
     Admin(runner, actor="ops").retry("puppet", "untimed").unwrap()
     runner.run_pending()
     assert called(shop, "untimed") == "start unsure"
+
+
+def test_a_step_that_a_kill_cut_short_is_in_doubt_once_it_is_not_idempotent(old, shop, clock):
+    checkout = (
+        transaction("checkout", entity=Basket)
+        .step("hold", shop.step("hold"), undo=shop.step("free"), undo_idempotent=True)
+        .step("charge", shop.step("charge"), undo=shop.step("refund"))
+        .step("deliver", shop.step("deliver"), idempotent=True)
+    )
+    with shop.runner(old.store(), clock, [checkout.reconcile(shop.ask).build()]) as runner:
+        runner.run_pending()
+        assert runner.instance("checkout", "step-killed").state.phase is Phase.UNKNOWN
+    assert called(shop, "step-killed") == ""
 
 
 def test_a_bulk_retry_repeats_no_call_that_may_have_happened(runner, shop, clock):

@@ -171,7 +171,8 @@ def test_each_row_gets_its_queue_and_each_edition_its_generation(old):
         "review": (7, RECONCILE, False, 0),
         "review later": (8, RECONCILE, True, 0),
     }
-    assert {(each.revision, each.repeatable) for each in rows} == {(1, False)}
+    assert {each.revision for each in rows} == {1}
+    assert [each.id for each in rows if each.repeatable] == ["claimed"]
     editions = store.editions()
     assert [each.generation for each in editions] == list(range(1, len(editions) + 1))
     assert len(editions) > 1 and editions == sorted(editions)
