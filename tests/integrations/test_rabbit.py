@@ -1,7 +1,7 @@
 """RabbitMQ's settings, and the messages that it lets through."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from unittest.mock import patch
 
@@ -104,6 +104,32 @@ async def test_a_queue_that_would_lose_events_is_refused_however_it_is_named(bus
             for given in (queue, queue.name, RabbitQueue(queue.name, declare=False)):
                 with pytest.raises(SagaError, match=cause):
                     await feed(shop, RabbitSource(bus.broker, given)).__aenter__()
+
+
+@on_both
+async def test_a_delivery_limit_of_0_is_found_among_the_arguments_of_a_named_queue(bus):
+    others = {"x-dead-letter-exchange": "7", "x-max-length": 999, "x-single-active-consumer": True}
+    async with Shop() as shop:
+        for suffix, arguments in [("plain", {}), ("busy", others), ("long" * 40, {})]:
+            for limit in (0, 1):
+                name = f"{bus.name}.{suffix}.{limit}"
+                declared = {**arguments, "x-delivery-limit": limit}
+                queue = RabbitQueue(name, queue_type=QueueType.QUORUM, arguments=declared)
+                await bus.broker.declare_queue(queue)
+                refused = pytest.raises(SagaError, match="x-delivery-limit of 0")
+                with nullcontext() if limit else refused:
+                    async with feed(shop, RabbitSource(bus.broker, name)):
+                        pass
+
+
+@on("rabbit")
+async def test_a_name_that_cannot_be_sent_is_refused(bus):
+    async with Shop() as shop:
+        for name, advice in [("q" * 244, "shorter name"), ("größe", "ASCII")]:
+            with pytest.raises(SagaError, match=advice):
+                await feed(shop, RabbitSource(bus.broker, name)).__aenter__()
+        async with feed(shop, RabbitSource(bus.broker, "q" * 243)):
+            pass
 
 
 @on_both

@@ -25,7 +25,7 @@ from ..cloudevents.reading import as_text
 from . import amqp
 from .feeding import BROKER_TIMEOUT, POLL_INTERVAL, Progress, Session
 from .messages import Incoming, Types, attributes_in, dead_letter_headers, fitting
-from .rabbit_queues import check_definition, check_existing, ensure, exists
+from .rabbit_queues import check_definition, check_existing, check_name, ensure, exists
 
 _STANDBY_PAUSE = 0.5
 _PERSISTENT = 2
@@ -54,6 +54,7 @@ class RabbitSource:
         return self.queue if isinstance(self.queue, str) else self.queue.name
 
     async def prepare(self) -> str:
+        check_name(_redelivered(self._name))  # The longest of the names that it uses.
         async with amqp.connected(self.broker) as connection:
             definition = await self._checked_definition(connection)
             queue = await self.broker.declare_queue(definition)
