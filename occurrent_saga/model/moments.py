@@ -4,6 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 MICROSECOND = timedelta(microseconds=1)
 FOREVER = 2**62
+CENTURY = timedelta(days=36_525)
+"""As good as for ever, and within what threads and servers can wait for."""
+LONGEST_LOCK_WAIT = timedelta(days=24)
+"""SQLite and PostgreSQL count a wait for a lock in milliseconds, in 31 bits."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 EARLIEST = (datetime(1, 1, 1, tzinfo=UTC) - _EPOCH) // MICROSECOND
 LATEST = (datetime(9999, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC) - _EPOCH) // MICROSECOND

@@ -71,10 +71,13 @@ class Reader:
     ) -> Iterator[Instance]:
         """Instances in order of saga and id, from the one that follows `after`, fetched as read.
 
+        `after` is the `(saga, id)` of the last instance seen.
         `stalled_for` keeps those unchanged for that long, and not completed unless that is asked.
         `overdue` and `backlog` keep those that `stats` counts as such, and `retrying` those with a
         command that has failed and will be tried again.
         """
+        if after is not None:
+            after = _checked_after(after)
         statuses: tuple[str, ...] = VISIBLE if status is None else (Status(status).value,)
         now = to_micros(self.clock.now())
         changed_by = None
@@ -268,6 +271,16 @@ class Reader:
             saga_version=instance.requirements.version,
             fingerprint=instance.requirements.fingerprint,
         )
+
+
+def _checked_after(after: object) -> Key:
+    match after:
+        case (str(saga), str(id)):
+            return saga, id
+    raise TypeError(
+        f"after= must be a saga's name and an id, not {after!r}. "
+        "Give (last.saga, last.id), of the last instance that you read."
+    )
 
 
 def _lenient(serializer: Serializer | None) -> Callable[[Any], Any]:

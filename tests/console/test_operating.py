@@ -41,6 +41,10 @@ def test_retry_needs_no_answer_sends_nothing_itself_and_is_audited(cli, reader):
     assert (audit.actor, audit.action) == ("night-shift", "retry")
 
 
+def test_retrying_all_says_what_it_left_in_doubt(cli):
+    assert "Still parked" in cli("retry checkout --all --yes").out
+
+
 def test_the_actor_is_the_login_unless_named(cli, reader, monkeypatch):
     monkeypatch.delenv("OCCURRENT_SAGA_ACTOR")
     monkeypatch.setenv("LOGNAME", "deploy")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 
 import pytest
 from faststream.nats import NatsBroker, TestNatsBroker
@@ -219,3 +220,10 @@ def test_an_account_that_demands_a_size_for_each_stream_has_dead_letters(tmp_pat
 
     with nats_server(tmp_path, settings) as url:
         asyncio.run(main(url))
+
+
+@on("nats")
+async def test_the_longest_ack_wait_works(bus):
+    await bus.put(paid(1))
+    async with Shop() as shop, feed(shop, bus.source(ack_wait=timedelta.max)):
+        await shop.logged(1)

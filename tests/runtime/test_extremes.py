@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from occurrent_saga import Admin, EncodingError, Retry, Status
-from tests.runtime.support import Opened, boom
+from occurrent_saga import Admin, EncodingError, Retry, Runner, Status
+from tests.runtime.support import Do, Opened, boom, puppet
 
 FOR_EVER = timedelta.max
 
@@ -30,3 +30,18 @@ def test_text_that_no_store_can_hold_matches_nothing(runner, text):
     assert "no saga" in Admin(runner, actor="ops").retire(text).failure()
     with pytest.raises(EncodingError, match="not text"):
         runner.instance("puppet", text)
+
+
+@pytest.mark.parametrize("after", ["o-1", "o1", ("puppet",), ("puppet", 1), 7])
+def test_a_listing_goes_on_only_after_a_saga_and_an_id(runner, after):
+    with pytest.raises(TypeError, match=r"Give \(last.saga, last.id\)"):
+        runner.instances("puppet", after=after)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_the_longest_lease_is_held(postgres):
+    store = postgres.store(lease=FOR_EVER, busy_timeout=FOR_EVER)
+    with Runner([puppet().build()], handlers={Do: lambda *_: None}, store=store) as runner:
+        runner.publish(Opened("k", send=("x",)))
+        runner.run_pending()
+        assert runner.instance("puppet", "k").unsent == 0

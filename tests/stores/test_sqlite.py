@@ -193,8 +193,12 @@ def test_a_read_only_store_creates_and_changes_nothing(path):
         runner.publish(Opened("k"))
 
 
-def test_a_busy_file_is_waited_out_or_else_named(path):
-    with start(path) as patient, start(path, busy_timeout=timedelta(0)) as hasty:
+@pytest.mark.parametrize("patience", [timedelta(minutes=1), timedelta(days=25), timedelta.max])
+def test_a_busy_file_is_waited_out_or_else_named(path, patience):
+    with (
+        start(path, busy_timeout=patience) as patient,
+        start(path, busy_timeout=timedelta(0)) as hasty,
+    ):
         other = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(StoreError, match="busy"):

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from typer import Argument, Option
 
-from ... import Admin, Reader, Runner
+from ... import Admin, Reader, Runner, Status
 from ...model.features import ActionName
 from ..actions import perform, unwrap_answer
 from ..formatting import RequestError, counted, span
@@ -37,7 +37,7 @@ def retry(
     saga: SagaName,
     id: Annotated[str | None, Argument(metavar="[ID]", help="The instance's id.")] = None,
     *,
-    all: Annotated[bool, Option("--all", help="Every parked instance of the saga.")] = False,
+    all: Annotated[bool, Option("--all", help="All that are parked and not in doubt.")] = False,
     at_version: AtVersion = None,
     store: StoreAt,
     app: App,
@@ -55,10 +55,17 @@ def retry(
     if id is not None:
         return _request("retry", saga, id, at_version, store, app, actor, yes=True)
     with open_runner(app, store) as runner:
-        confirm(f"Retry every parked instance of {saga}?", yes)
+        confirm(f"Retry every parked instance of {saga} that is not in doubt?", yes)
         with progress("Retrying"):
             count = unwrap_answer(Admin(runner, actor=actor).retry(saga))
+        tallies = [tally for tally in runner.stats().tallies if tally.saga == saga]
     print_line(f"Retried {counted(count, 'instance')}.")
+    if parked := sum(tally.count for tally in tallies if tally.status is Status.PARKED):
+        print_line(
+            f"Still parked: {counted(parked, 'instance')}. Each failed again, or is in doubt: "
+            "--all repeats no call that may have happened, and applies no early event. "
+            f"Look at each with `show {saga} ID`, and decide it by its id."
+        )
 
 
 def _confirmed_command(action: ActionName, help: str) -> Callable[..., None]:

@@ -24,6 +24,7 @@ from nats.js.api import (
 from nats.js.errors import APIError, NotFoundError
 
 from ...model.errors import SagaError, UnreadableError
+from ...model.moments import CENTURY
 from ..cloudevents.reading import REPLACED, decoded
 from .feeding import POLL_INTERVAL, Progress, Session
 from .jetstream import MAX_HEADER_BYTES, RESERVED_BYTES, JetStream, Puller, size_of
@@ -82,7 +83,7 @@ class NatsSource:
                 durable_name=self.durable,
                 filter_subject=self.subject,
                 ack_policy=AckPolicy.EXPLICIT,
-                ack_wait=self.ack_wait.total_seconds(),
+                ack_wait=min(self.ack_wait, CENTURY).total_seconds(),
             )
             consumer = await jetstream.context.add_consumer(stream, config)
         settings = await jetstream.settings_of(stream, self.durable)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from ...model.errors import StoreError
 from ...model.events import Key
-from ...model.moments import require_duration
+from ...model.moments import CENTURY, LONGEST_LOCK_WAIT, require_duration
 from ..sizes import too_large
 from ..sql import Run, SqlStore
 from ..values import FORMAT, Batch, Quota, Row, Scope, Work
@@ -55,16 +55,17 @@ class PostgresStore(SqlStore):
             raise ValueError("lease must be 100 ms or more.")
         if connections < 2:
             raise ValueError("connections must be 2 or more, as the heartbeat needs one.")
+        busy_timeout = min(require_duration(busy_timeout, "busy_timeout"), LONGEST_LOCK_WAIT)
         self._schema = Schema(schema)
         self._server = server = Server(
             dsn,
             self._schema,
             read_only=read_only,
-            busy_timeout=require_duration(busy_timeout, "busy_timeout").total_seconds(),
+            busy_timeout=busy_timeout.total_seconds(),
             connections=connections,
         )
         self._writer = Writer(server)
-        self._leases = Leases(server, lease)
+        self._leases = Leases(server, min(lease, CENTURY))
         self._listener = Listener(server)
         self._announcer = Announcer(server)
         self._joined: Joined | None = None

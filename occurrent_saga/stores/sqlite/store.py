@@ -15,6 +15,7 @@ from attrs import evolve
 
 from ...model.errors import StoreError
 from ...model.events import Key
+from ...model.moments import LONGEST_LOCK_WAIT, require_duration
 from ...model.text import to_json
 from ..sizes import take_rows
 from ..sql import Run, SqlStore
@@ -47,6 +48,7 @@ class SqliteStore(SqlStore):
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreError("SqliteStore needs a file. For a store in memory, use MemoryStore().")
+        busy_timeout = min(require_duration(busy_timeout, "busy_timeout"), LONGEST_LOCK_WAIT)
         self.path = Path(path).resolve()
         self._database = Database(
             self.path, read_only=read_only, busy_timeout=busy_timeout.total_seconds()
