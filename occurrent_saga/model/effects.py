@@ -7,10 +7,10 @@ from typing import Any, Generic, TypeAlias, get_origin
 from attrs import field, frozen
 from typing_extensions import TypeVar
 
-from .inputs import require_event
+from .inputs import checked_event
 from .moments import require_duration, require_zone
 from .outline import BranchOutline
-from .types import classes, members
+from .types import COLLECTIONS, classes, members
 
 C_co = TypeVar("C_co", covariant=True, default=Any)
 S_co = TypeVar("S_co", covariant=True, default=Any)
@@ -66,7 +66,8 @@ class Publish:
     event: Any
 
     def __attrs_post_init__(self) -> None:
-        require_event(self.event)
+        if type(event := checked_event(self.event)) in COLLECTIONS:
+            raise TypeError(f"Publish takes one event, not a {type(event).__name__} of them.")
 
 
 def _require_timer_name(name: object) -> None:

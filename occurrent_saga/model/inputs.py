@@ -61,12 +61,13 @@ class Signal:
 _NEVER_EVENTS = (Signal, Timeout, type, type(None))
 
 
-def require_event(given: object) -> None:
-    """For something to publish, bare or in an envelope."""
+def checked_event(given: object) -> object:
+    """The event in something to publish, bare or in an envelope."""
     event = given.event if type(given) is Envelope else given
     if isinstance(event, _NEVER_EVENTS):
         name = getattr(event, "__name__", type(event).__name__)
         raise EncodingError(f"{name} cannot be published. Give an instance of an event class.")
+    return event
 
 
 @stored("saga.Begun")

@@ -13,12 +13,13 @@ from attrs import evolve, frozen
 
 from ..engine.inputs import EventArrived
 from ..engine.messages import Message, checked_id, encode
-from ..model.errors import DefinitionError, StoreError, reraise_if_interrupt
+from ..model.errors import DefinitionError, EncodingError, StoreError, reraise_if_interrupt
 from ..model.features import SagaId
 from ..model.ids import uuid7
-from ..model.inputs import Begun, Envelope, Metadata, require_event
+from ..model.inputs import Begun, Envelope, Metadata, checked_event
 from ..model.moments import to_micros
 from ..model.saga import Saga
+from ..model.types import COLLECTIONS
 from ..operations.views import Delivery, Receipt, Totals
 from ..stores.interface import LockedError, RefusedError, Store
 from .repository import Repository
@@ -56,7 +57,7 @@ class Publisher:
 
     def publish(self, given: object, within: object = None) -> Receipt:
         joined = self._joined(within)
-        message = self._encode(given)
+        message = self._encode(given, alone=True)
         done: list[Routes | None] = []
         self._commit_events([message], done, joined)
         return self._receipt(message, done[0])
@@ -70,7 +71,7 @@ class Publisher:
         encoded: list[Message | Exception] = []
         for item in given:
             try:
-                encoded.append(self._encode(item))
+                encoded.append(self._encode(item, alone=True))
             except Exception as error:
                 encoded.append(error)
         messages = [item for item in encoded if isinstance(item, Message)]
@@ -149,8 +150,14 @@ class Publisher:
             return store.within(within.transaction, within.loop)
         return store.within(within, None)
 
-    def _encode(self, given: object) -> Message:
-        require_event(given)
+    def _encode(self, given: object, alone: bool = False) -> Message:
+        event = checked_event(given)
+        if (
+            type(event) in COLLECTIONS
+            and (alone or type(event) is not dict)  # An imported log may hold plain JSON data.
+            and not self._router.directory.is_taken(type(event))
+        ):
+            raise _not_one_event(event)
         repository = self._repository
         try:
             return encode(
@@ -158,6 +165,8 @@ class Publisher:
             )
         except Exception as error:
             reraise_if_interrupt(error)
+            if isinstance(event, Iterator):
+                raise _not_one_event(event) from None
             raise
 
     def _commit_events(
@@ -190,6 +199,13 @@ class Publisher:
         about = message.metadata
         made = tuple([Delivery(it.key[0], it.key[1] or None, it.disposition) for it in routes])
         return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
+
+
+def _not_one_event(given: object) -> EncodingError:
+    return EncodingError(
+        f"A {type(given).__name__} is not an event. Give an instance of an event class, "
+        "or give several to publish_all."
+    )
 
 
 def _in_batches(
