@@ -85,7 +85,7 @@ def subject_of(call: Call) -> str:
 
 
 def _is_retry_after(answer: object) -> bool:
-    return type(answer.unwrap() if type(answer) is Success else answer) is RetryAfter
+    return type(answer.unwrap() if type(answer) is Success else unwrapped(answer)) is RetryAfter
 
 
 def _result(answer: object) -> object:
