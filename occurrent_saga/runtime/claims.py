@@ -108,6 +108,8 @@ class Claims:
                 jobs.append(job := Job(key, *instance_and_lane(key), worker, claim))
                 self.held[key] = job
         self._known_at = rewinds if is_known else None
+        if self._permits.held and not jobs:  # Returned later, they would be cause to poll again.
+            self._permits.give_back(worker, only_spare=True)
         return jobs, work
 
     def _permitted(self, worker: str, quotas: list[Quota]) -> list[Quota]:
@@ -141,6 +143,7 @@ class Claims:
 
     def release_unknown(self) -> bool:
         """Give up every claim that is not `held`. False if some could not be reached."""
+        self.return_permits()
         if monotonic() < self._release_at:
             return False
         try:

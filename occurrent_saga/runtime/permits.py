@@ -2,7 +2,7 @@
 
 A permit is a row, which is claimed as any other is, and so is freed when its worker dies. A
 `concurrency` of n is n rows, each held for the length of a call. A `Rate` of n is n rows, each of
-which falls due again one period after its last call began.
+which has the time of its last call as its `ready`, and can be claimed one period after that.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,15 +15,19 @@ from msgspec.structs import replace
 from ..engine.registry import Registry
 from ..model.events import Key
 from ..model.handlers import Handler
-from ..model.moments import FOREVER, LATEST, MICROSECOND
+from ..model.moments import CENTURY, FOREVER, MICROSECOND
 from ..stores.interface import LockedError
 from ..stores.values import LIMITS, PERMIT, Queue, Quota
 from .repository import Repository
 from .rows import bare_row
 from .unit_of_work import UnitOfWork
 
-_TRANSIT = 25_000
-"""Microseconds in which a call that has not yet returned is taken to have reached its receiver."""
+_LONGEST_TRANSIT = 10**6
+_TRANSITS_PER_PERIOD = 12
+"""A call has reached its receiver when it returns. One that is slow to return is taken to have
+done so in a twelfth of the period, or in a second if that is less."""
+_RECREATE_AFTER = 60 * 10**6
+"""Microseconds after which to replace the rows that a release with a lower limit has removed."""
 
 
 @frozen(cache_hash=True)
@@ -37,6 +41,10 @@ class Limit:
     def key(self, number: int) -> Key:
         return LIMITS, f"{self.queue.name} {number}"
 
+    def last_used_by(self, now: int) -> int:
+        """The latest `ready` of a permit that may be used now."""
+        return now - self.period if self.period else FOREVER
+
     def has(self, key: Key) -> bool:
         """False for a row that a release with a higher limit has left behind."""
         return int(key[1].rpartition(" ")[2]) < self.size
@@ -46,7 +54,8 @@ def _limits_of(name: str, handler: Handler) -> Iterator[Limit]:
     if handler.concurrency:
         yield Limit(Queue(LIMITS, f"concurrency {name}", False), handler.concurrency, 0)
     if rate := handler.rate:
-        yield Limit(Queue(LIMITS, f"rate {name}", True), rate.calls, rate.per // MICROSECOND)
+        period = min(rate.per, CENTURY) // MICROSECOND
+        yield Limit(Queue(LIMITS, f"rate {name}", True), rate.calls, period)
 
 
 class Limits:
@@ -91,8 +100,10 @@ class _Permit:
         period = self.limit.period
         if use.began is None or not period:
             return use.ended
-        arrived = min(use.began + min(_TRANSIT, period // 40), use.ended or FOREVER)
-        return min(arrived + period, LATEST) if use.ended or arrived <= now else None
+        arrived = use.began + min(_LONGEST_TRANSIT, period // _TRANSITS_PER_PERIOD)
+        if use.ended is not None:
+            return min(arrived, use.ended)
+        return arrived if arrived <= now else None
 
 
 class Permits:
@@ -100,7 +111,7 @@ class Permits:
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._created: set[Limit] = set()
+        self._created_at = -FOREVER
         self.held: dict[Key, _Permit] = {}
 
     def claim(self, worker: str, wanted: Mapping[tuple[Limit, ...], int]) -> None:
@@ -108,7 +119,7 @@ class Permits:
         now = self._repository.now()
         counts = {limit: count for limits, count in wanted.items() for limit in limits}
         quotas = [
-            Quota(limit.queue, count, now if limit.period else FOREVER, False)
+            Quota(limit.queue, count, limit.last_used_by(now), False)
             for limit, count in counts.items()
         ]
         by_name = {limit.queue.name: limit for limit in counts}
@@ -127,13 +138,14 @@ class Permits:
             stored = {row.key for row in unit.store.load(keys)}
             for key in (key for key in keys if key not in stored):
                 row = bare_row(key, unit.now, PERMIT)
-                row = replace(row, ready=0, queue=limit.queue.name, delayed=limit.queue.delayed)
-                unit.batch.created.append(row)
+                _, name, delayed = limit.queue
+                unit.batch.created.append(replace(row, ready=-FOREVER, queue=name, delayed=delayed))
 
-        for limit in limits:
-            if limit not in self._created:
+        now = self._repository.now()
+        if now - self._created_at >= _RECREATE_AFTER:
+            for limit in limits:
                 self._repository.transact(partial(work, limit))
-                self._created.add(limit)
+            self._created_at = now
 
     def spare(self, limits: Sequence[Limit]) -> int:
         """For how many more calls this worker has permits."""
@@ -157,10 +169,14 @@ class Permits:
             if permit.use and permit.use.ended is None:
                 permit.use.ended = now
 
-    def give_back(self, worker: str) -> bool:
+    def give_back(self, worker: str, *, only_spare: bool = False) -> bool:
         """Those that no call needs any more. True if there were any."""
         now = self._repository.now()
-        times = {key: permit.next_ready(now) for key, permit in self.held.items()}
+        times = {
+            key: permit.next_ready(now)
+            for key, permit in self.held.items()
+            if not (only_spare and permit.use)
+        }
         free = {key: ready for key, ready in times.items() if ready is not None}
 
         def work(unit: UnitOfWork) -> None:
@@ -175,7 +191,8 @@ class Permits:
             with suppress(LockedError):
                 self._repository.transact(work, wait=False)
                 self.held = {key: it for key, it in self.held.items() if key not in free}
-        return bool(free)
+                return True
+        return False
 
     def _is_wanted(self, key: Key) -> bool:
         return self.held[key].limit.has(key)

@@ -9,7 +9,7 @@ from time import monotonic
 
 from ..engine.reconciling import reconciler_of
 from ..engine.registry import Registry
-from ..model.moments import FOREVER
+from ..model.moments import FOREVER, LATEST
 from ..stores.values import IN_LANES, LIMITS, RECONCILE, Queue, Quota, Work
 from .claims import Job
 from .permits import Limits
@@ -57,7 +57,7 @@ class Schedule:
             if limit.queue not in self._permits:
                 at = max(at, now + _HELD_FOR)
             elif limit.period:
-                at = max(at, self._permits[limit.queue])
+                at = max(at, min(self._permits[limit.queue] + limit.period, LATEST))
         return at
 
     def quotas(self, now: int, budget: float, room: Callable[[str], int]) -> list[Quota]:
