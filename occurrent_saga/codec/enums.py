@@ -46,6 +46,11 @@ def misreading(cls: type[Enum], recorded: Values) -> tuple[str, str] | None:
     return None
 
 
+def resembles(cls: type[Enum], recorded: Values) -> bool:
+    """Whether an enum has most of the members of a recorded one, and so may be it, renamed."""
+    return 2 * len(recorded.keys() & cls.__members__.keys()) > len(recorded)
+
+
 def is_numbered_by_position(cls: type[Enum]) -> bool:
     """Whether an enum's numbers may come from `auto()`.
 

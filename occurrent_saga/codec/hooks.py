@@ -56,7 +56,7 @@ class Hooks:
         self._budget = Budget()
         self.current = CurrentUnknownFields()
         self._part = cache(self._pair)
-        self.record: Callable[[type], Pair] = cache(self._record_pair)
+        self.record: Callable[[Any], Pair] = cache(self._record_pair)
 
     def pair(self, form: Any) -> Pair:
         """The pair for a top-level value. Each dump resets the count of collection items."""
@@ -97,7 +97,7 @@ class Hooks:
             keys, items = (*args, Any, Any)[:2]
             return mapping(cls, self._budget, self._part(keys), self._part(items))
         if is_typeddict(cls):
-            return self._typed_dict(cls)
+            return self._typed_dict(cls, self._hints(form))
         if isinstance(cls, type) and issubclass(cls, Enum) and cls.__members__:
             dump, load = self._part(Any)
             return exactly(cls, lambda member: dump(member.value), lambda data: cls(load(data)))
@@ -150,7 +150,7 @@ class Hooks:
             if cls not in forms and not issubclass(cls, bases):
                 raise ConversionError(f"it is a {tag}, not {wanted}")
             if is_record(cls) and cls not in self._conversions:
-                return self.record(cls)[1]
+                return self._record_loader(cls, forms.get(cls, cls))
             load = self._part(forms.get(cls, cls))[1]
             return (lambda data: load(data["$value"])) if cls in self._conversions else load
 
@@ -167,7 +167,8 @@ class Hooks:
                 record = is_record(cls) and cls not in self._conversions
                 if record or cls in _ANYTHING or self._names.is_named(cls):
                     try:
-                        found.append((self.record(cls) if record else self._part(form))[1](data))
+                        read = self._record_loader(cls, form) if record else self._part(form)[1]
+                        found.append(read(data))
                     except Exception as error:
                         errors.append(error)
             if len(found) > 1 and type(data) is not int:
@@ -186,10 +187,18 @@ class Hooks:
 
         return lambda value: dumper(value.__class__)(value), load
 
-    def _record_pair(self, cls: type) -> Pair:
+    def _record_loader(self, cls: type, form: Any) -> Hook:
+        """Stored data needs no type arguments from `form`, as such values carry their own tags."""
+        return self.record(cls)[1]
+
+    def _field_loaders(self, form: Any) -> dict[str, Hook]:
+        return {field.name: self._part(field.form)[1] for field in self._names.record(form).fields}
+
+    def _record_pair(self, form: Any) -> Pair:
+        cls = get_origin(form) or form
         record = self._names.record(cls)
         schema = schema_of(cls)
-        fields = [(field.name, self._part(field.form)[1]) for field in record.fields]
+        fields = list(self._field_loaders(form).items())
         required = {field.name for field in record.fields if field.required}
         names = dict.fromkeys(field.name for field in record.fields)
         aliases = {
@@ -248,9 +257,10 @@ class Hooks:
 
         return lambda value: through(0, value), lambda data: tuple(through(1, data))
 
-    def _typed_dict(self, cls: type) -> Pair:
-        forms = self._names.hints(cls)
+    def _hints(self, form: Any) -> dict[str, Any]:
+        return self._names.hints(get_origin(form) or form)
 
+    def _typed_dict(self, cls: type, forms: dict[str, Any]) -> Pair:
         def through(side: int, items: Any) -> dict[str, Any]:
             if type(items) is not dict:
                 raise failure(items, cls.__name__)

@@ -15,7 +15,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from ..model.errors import DefinitionError
 from ..model.storage import schema_of, stored_name
-from ..model.types import members, subclasses
+from ..model.types import members, parametrised, subclasses
 from .pairs import is_secret
 from .records import Field, Record, describe, is_record, untyped_fields
 from .scalars import SCALARS
@@ -35,6 +35,8 @@ class Names:
 
     def __init__(self, converted: Iterable[type]) -> None:
         self.classes: dict[str, type] = {}
+        self.parametrised: dict[type, list[Any]] = {}
+        """The forms, such as `Page[Item]`, in which each generic class was itself declared."""
         self._converted = set(converted)
         self._declared: set[type] = set()
         self._records: dict[type, Record] = {}
@@ -43,6 +45,8 @@ class Names:
     def declare(self, form: Any) -> None:
         """Make every class in a type annotation, and in those classes' fields, known."""
         self._declare(form, ())
+        for member in parametrised(form):
+            self.parametrised.setdefault(get_origin(member), []).append(member)
         # Classes defined in a function can name each other only once they are declared.
         for cls in list(self._unresolved):
             self._declare_fields(cls)
@@ -117,7 +121,7 @@ class Names:
             self._records[cls] = describe(cls, self.hints)
         return self._records[cls]
 
-    def hints(self, cls: type) -> dict[str, Any]:
+    def hints(self, cls: type, *, include_extras: bool = False) -> dict[str, Any]:
         """A class's annotations. Declared classes stand in for names that its module lacks."""
         own = {cls.__name__: cls} | {
             name: nested
@@ -126,7 +130,7 @@ class Names:
             if isinstance(nested, type) and nested.__qualname__ == f"{base.__qualname__}.{name}"
         }
         with suppress(NameError):
-            return get_type_hints(cls, localns=own)
+            return get_type_hints(cls, localns=own, include_extras=include_extras)
         known = _STANDARD_NAMES | {
             declared.__name__: declared for declared in (*self._declared, *self.classes.values())
         }
@@ -135,7 +139,7 @@ class Names:
                 k: found for k, found in known.items() if not hasattr(sys.modules.get(home), k)
             }
         try:
-            return get_type_hints(cls, localns=known | own)
+            return get_type_hints(cls, localns=known | own, include_extras=include_extras)
         except NameError as error:
             raise _Unresolved(
                 f"The annotations of {cls.__name__} cannot be resolved: {error}. "
@@ -205,14 +209,17 @@ class Names:
 
         A conversion may put that value anywhere in its data, so all of that data is masked.
         """
-        converted = self._converted.intersection(self._reachable(form, into_records=False))
+        converted = self._converted.intersection(self.reachable(form, into_records=False))
+        return any(map(self.holds_hidden, converted))
+
+    def holds_hidden(self, form: Any) -> bool:
+        """Whether a value of this annotation may hold a hidden one, at any depth."""
         return any(
             is_secret(cls) or any(field.hidden for field in self._fields(cls))
-            for outer in converted
-            for cls in self._reachable(outer, into_records=True)
+            for cls in self.reachable(form, into_records=True)
         )
 
-    def _reachable(self, form: Any, *, into_records: bool) -> list[type]:
+    def reachable(self, form: Any, *, into_records: bool) -> list[type]:
         """The classes in an annotation; with `into_records`, their subclasses and fields too."""
         found: list[type] = []
         forms = [form]
@@ -247,6 +254,35 @@ class Names:
             for name, cls in self.classes.items()
             if issubclass(cls, Enum) and cls not in self._converted
         }
+
+    def enum_places(self) -> dict[str, type[Enum]]:
+        """The same enums, by the places that hold them. There, a value does not name its enum.
+
+        A place includes its class's schema version, since an upcaster may translate the values.
+        """
+        enums = self.enums().values()
+        places: dict[str, type[Enum]] = {}
+
+        def visit(place: str, form: Any, within: tuple[Any, ...]) -> None:
+            options = () if form in within else members(form)
+            found: set[Any] = set()
+            for member in options:
+                if get_origin(member) is Literal:
+                    found.update(map(type, get_args(member)))
+                elif isinstance(member, type):
+                    found.add(member)
+                elif hasattr(member, "__supertype__"):
+                    visit(place, member.__supertype__, (*within, form))
+                else:
+                    for index, argument in enumerate(get_args(member)):
+                        visit(f"{place}[{index}]", argument, (*within, form))
+            if len(held := found.intersection(enums)) == 1:
+                places[place] = held.pop()
+
+        for name, cls in self.classes.items():
+            for field in () if cls in self._converted else self._fields(cls):
+                visit(f"{name}@{schema_of(cls).version}.{field.name}", field.form, ())
+        return places
 
     def is_named(self, cls: type) -> bool:
         return is_record(cls) or issubclass(cls, Enum) or cls in self._converted

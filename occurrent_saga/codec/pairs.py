@@ -56,6 +56,13 @@ def tag_of(cls: type) -> str:
     return "collections.Counter" if cls is Counter else stored_name(cls)
 
 
+def has_tags(data: Any) -> bool:
+    """Whether JSON data has a "$type" at any depth."""
+    if type(data) is dict:
+        return "$type" in data or any(map(has_tags, data.values()))
+    return type(data) is list and any(map(has_tags, data))
+
+
 def json_scalar(cls: type) -> Pair:
     def dump(value: Any) -> Any:
         if type(value) is int and (cls is int or cls is float):

@@ -78,6 +78,10 @@ def is_record(cls: object) -> bool:
     )
 
 
+def is_pydantic(cls: object) -> bool:
+    return isinstance(cls, type) and hasattr(cls, "__pydantic_fields__")
+
+
 def validate(value: Any, fields: dict[str, Any]) -> None:
     if attrs.has(type(value)):
         attrs.validate(value)
@@ -110,7 +114,7 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
             name=attribute.name,
             form=hints.get(attribute.name, attribute.type or Any),
             required=attribute.default is attrs.NOTHING,
-            hidden=not attribute.repr,
+            hidden=attribute.repr is not True,  # A function may be there to mask the value.
             wire_key=attribute.alias if attribute.init else None,
         )
         for attribute in declared

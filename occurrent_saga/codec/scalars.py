@@ -9,6 +9,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from msgspec import UNSET, UnsetType
+
 from ..model.moments import MICROSECOND
 
 
@@ -64,4 +66,5 @@ SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     time: (_dump_zoned, _load_time),
     timedelta: (_dump_timedelta, lambda data: int(Fraction(str(data)) * 10**6) * MICROSECOND),
     bytes: (lambda value: b64encode(value).decode(), lambda data: b64decode(data, validate=True)),
+    UnsetType: (lambda _: "$unset", {"$unset": UNSET}.__getitem__),
 }

@@ -14,7 +14,7 @@ from ..model.text import to_json
 from .hooks import Hooks
 from .names import Names
 from .pairs import MAX_DEPTH, ConversionError, Hook, Pair
-from .records import is_record, validate
+from .records import is_pydantic, is_record, validate
 from .round_trips import JSON_EXACT, RoundTripCache
 from .unknown_fields import UnknownFields
 from .wire import WireHooks
@@ -99,7 +99,12 @@ class Serializer:
         """A value as JSON data for another program, with the keys that its classes ask for."""
         checked = self.write(value, learn=True, copy=False)[1]
         dump, _ = self._wire
-        return json.decode(to_json(dump(checked)))
+        try:
+            return json.decode(to_json(dump(checked)))
+        except Exception as error:
+            failure = ConversionError.of(error)
+            message = f"{type(value).__name__}{failure.path} cannot be sent: {failure.why}."
+            raise EncodingError(message) from None
 
     def decode(self, data: Any) -> Any:
         """The validated value of JSON data from `encode`, or from another program."""
@@ -108,7 +113,7 @@ class Serializer:
             value = load(_with_plain_dicts(data))
         except Exception as error:
             raise _unreadable(data, error) from None
-        self._validate(value)
+        self._validate(value, pydantic=False)
         return value
 
     def decode_stored(self, data: Any) -> Any:
@@ -139,14 +144,18 @@ class Serializer:
         finally:
             self._current.writing = None
 
-    def _validate(self, value: Any) -> None:
-        """Run the classes' validators. `read` skips them, as it trusts the store."""
+    def _validate(self, value: Any, *, pydantic: bool = True) -> None:
+        """Run the classes' validators. `read` skips them, as it trusts the store.
+
+        Without `pydantic`, its classes are passed over, since it has built them itself.
+        """
         cls: Any = type(value)
         parts: Iterable[Any] = ()
         if is_record(cls) and cls not in self._codec.conversions:
             fields = {name: getattr(value, name) for name in self._fields(cls)}
             try:
-                validate(value, fields)
+                if pydantic or not is_pydantic(cls):
+                    validate(value, fields)
             except (TypeError, ValueError) as error:
                 # A validator's message may quote any field.
                 secret = "$hide" in self.names.header(cls)
@@ -156,7 +165,7 @@ class Serializer:
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             parts = value.values() if isinstance(value, dict) else value
         for part in parts:
-            self._validate(part)
+            self._validate(part, pydantic=pydantic)
 
     def _compare(self, value: Any, copy: Any, depth: int) -> None:
         cls: Any = value.__class__

@@ -1,139 +1,132 @@
 """The pairs for data that is exchanged with other programs.
 
 A store keys each field by its name in Python, so that changing an alias strands nothing. On the
-wire, a class's own naming rules hold instead, and a whole number may be written as 250.0.
+wire, a class's own rules hold instead, and a whole number may be written as 250.0.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from functools import cache
+from typing import Any, Union, get_args, get_origin
 
-from ..model.storage import Schema, schema_of
+from msgspec import Struct
+
+from ..model.storage import Codec, schema_of
 from ..model.types import members
-from .evolution import Data, cast
+from .evolution import Data
+from .generics import with_arguments
 from .hooks import Hooks
-from .pairs import ConversionError, Pair, failure
-from .records import Path, Record
+from .names import Names
+from .pairs import Hook, Pair, failure, has_tags
+from .records import is_pydantic, is_record
+from .wire_keys import Keys
+from .wire_msgspec import StructRules, constraint_check
+from .wire_pydantic import PydanticRules
 
-_ABSENT = object()
 _EXACT_FLOATS = 2**53
 """From here on, a float may be the rounding of another whole number."""
 _MAX_DIGITS = 4300
 
 
 class WireHooks(Hooks):
+    def __init__(self, codec: Codec, names: Names) -> None:
+        super().__init__(codec, names)
+        self._pydantic = PydanticRules(names, self._conversions, self._part)
+        self._struct: Callable[[Any], StructRules] = cache(StructRules)
+
     def _pair(self, form: Any) -> Pair:
         dump, load = super()._pair(form)
-        if members(form) == (int,) and int not in self._conversions:
+        options = members(form)
+        if options == (int,) and int not in self._conversions:
             return dump, lambda data: load(_as_int(data))
-        return dump, load
+        bare = {cls for option in options if self._is_bare(cls := get_origin(option) or option)}
+        if not bare or (len(options) == 2 and type(None) in options):
+            return dump, load
 
-    def _record_pair(self, cls: type) -> Pair:
-        dump_stored, load_stored = super()._record_pair(cls)
-        keys = _Keys(self._names.record(cls), schema_of(cls))
+        def dump_bare(value: Any) -> Any:
+            data = dump(value)
+            if type(value) not in bare:
+                return data
+            is_struct = isinstance(value, Struct)
+            content = self._struct(type(value)).to_array(data) if is_struct else data.get("root")
+            return content if len(options) == 1 else {"$type": data["$type"], "$value": content}
+
+        if len(options) > 1:
+            return dump_bare, load
+        (wrapper,) = bare
+
+        def load_bare(data: Any) -> Any:
+            # A tag may be that of the content.
+            tag = data.get("$type") if type(data) is dict else None
+            if issubclass(self._names.classes.get(str(tag), object), wrapper):
+                return load(data)
+            return self._record_loader(wrapper, options[0])(data)
+
+        return dump_bare, load_bare
+
+    def _is_bare(self, cls: Any) -> bool:
+        """Whether a field holds this class's content alone, with no object around it."""
+        if not is_record(cls) or cls in self._conversions or schema_of(cls).version != 1:
+            return False
+        if issubclass(cls, Struct):
+            return bool(cls.__struct_config__.array_like)
+        return getattr(cls, "__pydantic_root_model__", False)
+
+    def _record_loader(self, cls: type, form: Any) -> Hook:
+        declared = self._names.parametrised.get(cls)
+        if declared and not get_args(form):
+            # The data does not say whether it is a Page[Item] or a Page[User], so it may be either.
+            columns = zip(*map(get_args, declared), strict=False)
+            form = cls[tuple(Union[column] for column in columns)]  # type: ignore[index]  # noqa: UP007
+        return self.record(form)[1]
+
+    def _hints(self, form: Any) -> dict[str, Any]:
+        return with_arguments(form, super()._hints(form))
+
+    def _field_loaders(self, form: Any) -> dict[str, Hook]:
+        fields = self._names.record(get_origin(form) or form).fields
+        exact = with_arguments(form, {field.name: field.form for field in fields})
+        return {field.name: self._field_loader(field.form, exact[field.name]) for field in fields}
+
+    def _field_loader(self, written: Any, exact: Any) -> Hook:
+        load_written = self._part(written)[1]
+        if exact == written:
+            return load_written
 
         def load(data: Any) -> Any:
+            try:
+                return self._part(exact)[1](data)
+            except Exception:
+                # A value does not know its type arguments, so `encode` tags what they describe.
+                if not has_tags(data):
+                    raise
+                return load_written(data)
+
+        return load
+
+    def _record_pair(self, form: Any) -> Pair:
+        cls = get_origin(form) or form
+        if is_pydantic(cls):
+            return self._pydantic.pair(form)
+        dump_stored, load_stored = super()._record_pair(form)
+        keys = Keys(self._names.record(cls), schema_of(cls))
+        struct = self._struct(cls) if issubclass(cls, Struct) else None
+        check = constraint_check(with_arguments(form, self._names.hints(cls, include_extras=True)))
+
+        def dump(value: Any) -> Data:
+            data = dump_stored(value)
+            return keys.to_wire(struct.without_omitted(value, data) if struct else data)
+
+        def load(data: Any) -> Any:
+            if struct:
+                data = struct.as_object(data)
             if type(data) is not dict:
                 raise failure(data, cls.__name__)
-            return load_stored(keys.from_wire(data))
-
-        return lambda value: keys.to_wire(dump_stored(value)), load
-
-
-class _Keys:
-    """Renames the keys of one record's data."""
-
-    def __init__(self, record: Record, schema: Schema) -> None:
-        self._schema = schema
-        self._tag = record.tag
-        self._written = {field.name: field.wire_key or field.name for field in record.fields}
-        self._sources = {
-            field.name: list(field.sources or [(self._written[field.name],)])
-            for field in record.fields
-        }
-        self._read = {path[0] for paths in self._sources.values() for path in paths}
-        # Also accept a field under the key that we write and under its own name, unless another
-        # field reads that key.
-        taken = set(self._read)
-        for name, key in (*self._written.items(), *((name, name) for name in self._written)):
-            if key not in taken:
-                taken.add(key)
-                self._sources[name].append((key,))
-        self._aliases = taken - self._written.keys()
-
-    def to_wire(self, stored: Data) -> Data:
-        data = dict(stored)
-        if unset := data.pop("$unset", None):
-            # To the receiver of a patch, a null would mean "erase this".
-            data = {
-                key: value for key, value in data.items() if value is not None or key not in unset
-            }
-            if sent := [name for name in unset if name in data]:
-                data["$unset"] = sent
-        if "$hide" in data:
-            data["$hide"] = [self._written[name] for name in data["$hide"]]
-        data = {self._written.get(key, key): value for key, value in data.items()}
-        return data | dict([self._tag]) if self._tag else data
-
-    def from_wire(self, data: Data) -> Data:
-        """The data as it would be stored, at this code's schema version."""
-        if self._tag:
-            key, tag = self._tag
-            if data.get(key, tag) != tag:
-                raise ConversionError(f"it is not {tag!r}", f".{key}")
-        fields = self._fields(data)
-        unset = data.get("$unset", [])
-        if not (isinstance(unset, list) and all(isinstance(name, str) for name in unset)):
-            raise ConversionError("it is not a list of names", ".$unset")
-        if data.get("$v", 1) != self._schema.version:
-            before = fields
-            fields = self._cast(data, fields)
-            unset = [name for name in unset if before.get(name) == fields.get(name)]
-        return fields | {"$v": self._schema.version, "$unset": unset}
-
-    def _fields(self, data: Data) -> Data:
-        if self._is_keyed_by_name(data):
-            return {name: data[name] for name in self._written}
-        found = {name: _first(data, paths) for name, paths in self._sources.items()}
-        return {name: value for name, value in found.items() if value is not _ABSENT}
-
-    def _is_keyed_by_name(self, data: Data) -> bool:
-        """Whether the data has every field's own name and no alias, as in an unmarked export."""
-        names = self._written.keys()
-        return names <= data.keys() and not names <= self._read and self._aliases.isdisjoint(data)
-
-    def _cast(self, data: Data, fields: Data) -> Data:
-        """Cast wire data to this release's schema version.
-
-        A caster sees each field under its name as well as its alias, and may change either.
-        """
-        result = cast(data | fields, self._schema)
-        changed = {
-            name: result[name]
-            for name in self._written
-            if name in result and result[name] != fields.get(name, _ABSENT)
-        }
-        dropped = fields.keys() - result.keys()
-        kept = {name: value for name, value in self._fields(result).items() if name not in dropped}
-        return kept | changed
-
-
-def _first(data: Data, paths: Iterable[Path]) -> Any:
-    """The value at the first of these paths that leads to one."""
-    for path in paths:
-        value: Any = data
-        for key in path:
-            if isinstance(value, dict):
-                value = value.get(key, _ABSENT)
-            elif (
-                isinstance(value, list) and isinstance(key, int) and -len(value) <= key < len(value)
-            ):
-                value = value[key]
-            else:
-                value = _ABSENT
-        if value is not _ABSENT:
+            value = load_stored(keys.from_wire(data))
+            check(value)
             return value
-    return _ABSENT
+
+        return dump, load
 
 
 def _as_int(data: Any) -> Any:

@@ -14,7 +14,7 @@ from attrs import asdict
 from msgspec import json
 
 from ..codec import Serializer
-from ..codec.enums import is_numbered_by_position, misreading, values_of
+from ..codec.enums import Values, is_numbered_by_position, misreading, resembles, values_of
 from ..engine.early import DOUBT_WINDOW
 from ..engine.instance import read_requirements
 from ..engine.registry import CompiledSaga, Registry, SagaVersions, event_types
@@ -30,6 +30,8 @@ from ..stores.values import Edition
 
 _VERSION, _RANK = 2**30, 2**8
 """An edition's number is version * _VERSION + rank * _RANK, with room between for latecomers."""
+
+_PLACES = " places"
 
 _PIN = (
     "Write out the numbers that its members had, in place of auto(). Or first start a runner once "
@@ -127,11 +129,17 @@ def _describe(registry: Registry, saga: SagaVersions) -> dict[str, Any]:
 
 
 def _enums(saga: SagaVersions) -> dict[str, dict[str, type[Enum]]]:
-    """The enums of a saga's events, and those of each version, which reads only its own data."""
-    found: dict[str, dict[str, type[Enum]]] = {"events": {}}
+    """The enums of a saga's events, and those of each version, which reads only its own data.
+
+    Each scope has them by name. Its twin, such as "events places", has them by the fields that
+    hold them, which stay the same when an enum is renamed or replaced.
+    """
+    found: dict[str, dict[str, type[Enum]]] = {}
     for version, compiled in saga.versions.items():
-        found["events"] |= Serializer(event_types(compiled.saga), compiled.codec).names.enums()
-        found[str(version)] = Serializer(compiled.types, compiled.codec).names.enums()
+        for scope, types in ("events", event_types(compiled.saga)), (str(version), compiled.types):
+            names = Serializer(types, compiled.codec).names
+            found.setdefault(scope, {}).update(names.enums())
+            found.setdefault(f"{scope}{_PLACES}", {}).update(names.enum_places())
     return found
 
 
@@ -148,17 +156,32 @@ def enum_faults(registry: Registry, saga: SagaVersions, store: Store) -> Iterato
     """A cause and a remedy for each enum whose stored values could be misread."""
     editions = [json.decode(it.doc) for it in store.editions() if it.saga == saga.name]
     unverified = _unverified(registry, saga, store, editions)
+    faults: list[tuple[str, str] | None] = []
     for scope, enums in _enums(saga).items():
+        for edition in editions:
+            recorded = edition.get("enums", {}).get(scope, {})
+            faults += [misreading(cls, recorded.get(name, {})) for name, cls in enums.items()]
+            if not scope.endswith(_PLACES):
+                faults += [misreading(cls, values) for cls, values in _renamed(enums, recorded)]
         for name, cls in enums.items():
-            for edition in editions:
-                if fault := misreading(cls, edition.get("enums", {}).get(scope, {}).get(name, {})):
-                    yield fault
             if name in unverified and is_numbered_by_position(cls):
                 cause = (
                     f"{cls.__name__} is numbered by position, and was stored by a release "
                     "that did not record its numbers, so they may have shifted."
                 )
-                yield cause, _PIN
+                faults.append((cause, _PIN))
+    yield from dict.fromkeys(filter(None, faults))
+
+
+def _renamed(
+    enums: dict[str, type[Enum]], recorded: dict[str, Values]
+) -> Iterator[tuple[type[Enum], Values]]:
+    """Each new enum, with the values of any that has gone and that it resembles."""
+    known = {cls for name, cls in enums.items() if name in recorded}
+    for name, values in recorded.items():
+        for cls in () if name in enums else enums.values():
+            if cls not in known and resembles(cls, values):
+                yield cls, values
 
 
 def _unverified(
@@ -174,6 +197,9 @@ def _unverified(
         layouts = _layouts(saga)
         if all(edition["hash"] != digest(edition["outlines"], layouts) for edition in editions):
             names.update(name for edition in editions for name in edition["schemas"])
+            present = {name for layout in layouts for name in layout}
+            if any(edition["schemas"].keys() - present for edition in editions):
+                names |= present  # A class that has gone may be here under a new name.
     workers = [edition for edition in editions if edition["handled"]]
     if registry.handlers is not None and workers and not any("enums" in it for it in workers):
         layout = _layout(saga.latest, registry.handlers.registered)

@@ -123,3 +123,26 @@ def test_a_queued_command_that_only_a_handler_names_is_checked(recorded):
         runner.publish(started())
     assert check_release([built], store, handlers={old: print}).ok
     assert not check_release([built], store, handlers={new: print}).ok
+
+
+@pytest.mark.parametrize("members", ["FREE TRIAL PAID", "BASIC TRIAL PREMIUM"])
+def test_a_new_name_for_the_enum_does_not_hide_a_shift(members):
+    store = MemoryStore()
+    join(store, Enum("Plan", "FREE PAID"))
+    assert not check_release([program(Enum("Tier", members))[0]], store).ok
+    renamed = Enum("Tier", "FREE PAID TRIAL")
+    assert stored_plan(store, program(renamed)[0]) is renamed.PAID
+
+
+def test_nor_does_it_in_a_store_that_recorded_no_numbers(unrecorded):
+    assert not check_release([program(Enum("Tier", "FREE TRIAL PAID"))[0]], unrecorded).ok
+
+
+@pytest.mark.parametrize(("members", "ok"), [("FREE TRIAL PAID", False), ("LOW HIGH", True)])
+def test_an_enum_that_has_gone_is_compared_with_a_new_one_like_it(members, ok):
+    store = MemoryStore()
+    join(store, Enum("Plan", "FREE PAID"))
+    _, event = program(Enum("Tier", members))
+    stored(version=2, upcasters={1: lambda old: old})(event)
+    built = saga("plans", state=event).correlate_all(lambda _: "k").starts_on(event)
+    assert check_release([built.evolve(event, lambda _, e: e).build()], store).ok == ok

@@ -86,3 +86,13 @@ def test_a_secret_is_refused_with_a_remedy_that_works(cls):
         assert next(runner.events()).event == event
         assert runner.decode(cls.__name__, runner.encode(event)) == event
         assert "hush" not in inline(next(Reader(runner.store).events()).event)
+
+
+def test_a_field_with_a_repr_function_is_masked():
+    @frozen
+    class Login:
+        password: str = field(repr=lambda _: "***")
+
+    with Runner([stateless("s").on(Login, lambda _: None).build()]) as runner:
+        runner.publish(Login("hunter2"))
+        assert "hunter2" not in repr(list(Reader(runner.store).events()))

@@ -142,7 +142,7 @@ def _value(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> object:
     if value is None or isinstance(value, Signal | Timeout):
         raise UnreadableError("It holds no event that can be published.")
     # Check that it can be stored. A refusal in `publish_all` would stop the whole batch.
-    runner.encode(value)
+    serializer.write(value, learn=True, copy=False)
     return value
 
 

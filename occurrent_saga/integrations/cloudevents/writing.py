@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
@@ -110,14 +109,17 @@ def _with_fewest_tags(serializer: Serializer, command: object) -> Any:
     """A command's JSON data. A field keeps its "$type" tags only if it needs them to read back."""
 
     def read_back(data: Any) -> Any:
-        return serializer.encode(serializer.decode(data))
+        try:
+            return serializer.encode(serializer.decode(data))
+        except (UnreadableError, EncodingError):
+            # With a field masked or left out, a class may not read its own data, tagged or not.
+            return None
 
     data = _without_unset(serializer.encode(command))
     for name, tagged in list(data.items()) if type(data) is dict else ():
-        if (plain := _untagged(tagged)) != tagged:
-            with suppress(UnreadableError, EncodingError):
-                if read_back({**data, name: plain}) == read_back(data):
-                    data[name] = plain
+        plain = _untagged(tagged)
+        if plain != tagged and read_back({**data, name: plain}) == read_back(data):
+            data[name] = plain
     return data
 
 
