@@ -11,7 +11,7 @@ from typing_extensions import TypeForm, TypeVar, is_typeddict
 
 from ..model.errors import ReactionError
 from ..model.features import Entity, OwnHandlers, Reconciler, Supervision
-from ..model.handlers import Context, Handler, Reply, Retry, unwrapped
+from ..model.handlers import Context, Handler, InPlaceOf, Reply, Retry, unwrapped
 from ..model.ids import digest
 from ..model.inputs import (
     Begun,
@@ -246,8 +246,11 @@ def _undone(command: UndoStep, result: object) -> object:
     if isinstance(answer, Failure):
         return answer
     hints = dict(answer) if isinstance(answer, Mapping) else {}
-    events = answer.events if isinstance(answer, Reply) else ()
-    return Reply(StepUndone(command.step, hints), *events)
+    undone = StepUndone(command.step, hints)
+    if isinstance(answer, Reply):
+        return Reply(undone, *answer.events)
+    is_entity = type(answer) in (type(command.entity), type(command.output))
+    return InPlaceOf(Reply(undone), None if hints or is_entity else answer)
 
 
 def transaction(

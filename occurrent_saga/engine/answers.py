@@ -11,7 +11,7 @@ from returns.result import Failure, Success
 
 from ..codec import Serializer
 from ..model.errors import StoreError
-from ..model.handlers import DuplicateRequest, Reply, command_id_of, result_of, unwrapped
+from ..model.handlers import DuplicateRequest, InPlaceOf, Reply, command_id_of, result_of, unwrapped
 from ..model.inputs import Envelope, FailedNoEffect, Metadata, Signal, Succeeded, Unresolved
 from ..model.moments import to_micros
 from ..model.storage import stored_name
@@ -36,6 +36,10 @@ def returned(
     try:
         if interpret := call.handler.interpret:
             answer = interpret(call.command, answer if type(answer) is Success else _result(answer))
+            if type(answer) is InPlaceOf:
+                if event := _unwrapped_event(answer.answer, is_taken):
+                    return _not_published(call, event, started)
+                answer = answer.reply
         elif type(answer) is not Reply:
             answer = _result(unwrapped(answer))
         if call.reconciles:

@@ -32,6 +32,7 @@ from .transitions import decide, enact, prepare
 
 TIMERS_IN_A_ROW = 10_000
 _INPUTS_AT_ONCE = 1000
+_BYTES_AT_ONCE = 4 * 2**20
 
 
 def on_event(change: Change, input: EventArrived) -> None:
@@ -57,8 +58,7 @@ def on_rejected(change: Change, input: EventRejected) -> None:
 
 
 def on_timer(change: Change, input: TimerDue) -> None:
-    while resume(change):
-        pass
+    resume(change)
     due = change.instance.due
     if due is not None and due <= input.until and not change.instance.progress.waiting:
         _fire(change, input.in_a_row)
@@ -103,7 +103,11 @@ def resume(change: Change) -> bool:
     except UnreadableError as error:
         fail(change, "input", "a waiting input", error)
         return False
+    written = 0
     for stored in batch:
+        if written > _BYTES_AT_ONCE:
+            return True
+        count = len(change.entries)
         try:
             message = message_of(change, stored)
         except Exception as error:
@@ -116,6 +120,7 @@ def resume(change: Change) -> bool:
         disposition = _consume(change, message)
         if disposition is None:
             return False
+        written += sum(entry.size for entry in change.entries[count:])
         drop_input(change, stored)
         if disposition is STARTED and had_early:
             admit_early(change, message)

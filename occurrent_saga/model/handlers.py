@@ -131,6 +131,14 @@ def result_of(answer: IOResult[Any, Any]) -> Result[Any, Any]:
     return Failure(unsafe_perform_io(answer.failure()))
 
 
+@frozen
+class InPlaceOf:
+    """From an `interpret`: a reply that stands for an answer, which must hold no event."""
+
+    reply: Reply
+    answer: object
+
+
 class DuplicateRequest(Exception):
     """Return or raise this when the receiver already has the command. It counts as sent."""
 

@@ -1,6 +1,6 @@
 """What an operator can do. Each request is one commit, and leaves an audit record."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from datetime import timedelta
@@ -40,7 +40,7 @@ from ..runtime.observe import log
 from ..runtime.rows import read, scan
 from ..runtime.runner import Runner
 from ..runtime.unit_of_work import BATCH, RequestRefused, UnitOfWork
-from ..stores.interface import RefusedError
+from ..stores.interface import LockedError, RefusedError
 from ..stores.values import ACTIVE, PARKED, VISIBLE, Batch, Query
 from .reader import key_of
 from .views import Instance
@@ -87,7 +87,8 @@ class Admin:
         """Try again what parked an instance.
 
         With no id, it retries all of a saga's and gives their number. That leaves alone each call
-        that may have happened and must not be repeated, and each early event that is in doubt.
+        that may have happened and must not be repeated, each early event that is in doubt, and each
+        instance that an open transaction has locked.
         """
         if saga_id is not None:
             return self._request(key_of(saga_name, saga_id), at_version, RetryRequest(self.actor))
@@ -95,8 +96,17 @@ class Admin:
             return Failure(f"This runner has no saga {saga_name!r}.")
         request = RetryRequest(self.actor, only_safe=True)
         parked = scan(self._store, Query(statuses=(PARKED,), saga=saga_name))
-        answers = (self._request(row.key, None, request) for row in parked)
-        return Success(sum(isinstance(answer, Success) for answer in answers))
+        keys: Iterable[Key] = (row.key for row in parked)
+        retried = 0
+        for _ in range(2):  # A lock may only be a worker's, for a moment.
+            locked = []
+            for key in keys:
+                try:
+                    retried += isinstance(self._request(key, None, request, wait=False), Success)
+                except LockedError:
+                    locked.append(key)
+            keys = locked
+        return Success(retried)
 
     def skip(self, saga_name: str, saga_id: SagaId, *, at_version: int | None = None) -> Answer:
         """Drop the input, timer or command that parked an instance, and go on."""
@@ -268,7 +278,9 @@ class Admin:
             )
         return loaded
 
-    def _request(self, key: Key, at_version: int | None, request: Request) -> Answer:
+    def _request(
+        self, key: Key, at_version: int | None, request: Request, *, wait: bool = True
+    ) -> Answer:
         def grant(unit: UnitOfWork) -> bool:
             loaded = self._find(unit, key, at_version)
             if isinstance(request, RetryRequest) and "routing" in loaded.instance.progress.troubles:
@@ -284,7 +296,7 @@ class Admin:
             return after.work == ("inputs", None) and after.progress.waiting != waiting
 
         try:
-            has_more = self._repository.transact(grant)
+            has_more = self._repository.transact(grant, wait=wait)
         except (RequestRefused, UnreadableError, RefusedError) as refusal:
             return _failure(key, refusal)
         with suppress(RefusedError):  # A worker parks the instance for that.

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from datetime import datetime, timedelta
 from functools import partial, wraps
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from returns.result import Result
@@ -18,7 +18,7 @@ from ..operations import waits
 from ..operations.views import Instance, Receipt, Totals
 from ..stores.interface import LockedError
 from .clock import Clock
-from .event_loops import EventLoop
+from .event_loops import EventLoop, on_a_daemon_thread
 from .executor import Control
 from .publisher import OnLoop, enveloped
 from .runner import WAIT, Runner
@@ -63,13 +63,13 @@ class _Threaded(Runner):
 
 
 def _awaited(
-    method: Callable[Concatenate[Runner, P], T],
+    method: Callable[Concatenate[Runner, P], T], *, writes: bool = False
 ) -> Callable[Concatenate["AsyncRunner", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def awaited(self: "AsyncRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
         if (within := kwargs.get("within")) is not None:
             kwargs["within"] = OnLoop(within, asyncio.get_running_loop())
-        return await self._call(lambda: method(self.sync, *args, **kwargs), within)
+        return await self._call(lambda: method(self.sync, *args, **kwargs), within, writes)
 
     return awaited
 
@@ -100,6 +100,8 @@ class AsyncRunner:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._runner = _Threaded(*args, **kwargs)
         self._threads = ThreadPoolExecutor(8, "async-runner")
+        self._writers = ThreadPoolExecutor(BATCH, "async-runner")
+        """For calls that may wait for an open transaction, so that they hold up no others."""
         self._commits: dict[asyncio.AbstractEventLoop, _SharedCommits] = {}
         self._watchers: set[asyncio.Task[None]] = set()
 
@@ -128,11 +130,12 @@ class AsyncRunner:
         """As `Runner.encode`."""
         return self._runner.encode(value)
 
-    async def _call(self, fn: Callable[[], T], within: object = None) -> T:
+    async def _call(self, fn: Callable[[], T], within: object = None, writes: bool = False) -> T:
         self._runner.services.repository.check_open()
         loop = asyncio.get_running_loop()
         if within is None:
-            return await loop.run_in_executor(self._threads, copy_context().run, fn)
+            threads = self._writers if writes else self._threads
+            return await loop.run_in_executor(threads, copy_context().run, fn)
         # It may wait for another user's transaction, whose next call must not queue behind it.
         # And its own transaction must not be rolled back while it still uses the connection.
         return await _to_the_end(_on_its_own_thread(fn, "async-runner"))
@@ -165,7 +168,7 @@ class AsyncRunner:
             return await _on_its_own_thread(partial(self.sync.publish, given), "async-runner")
 
     _publish_alone = _awaited(Runner.publish)
-    _publish_all = _awaited(Runner.publish_all)
+    _publish_all = _awaited(Runner.publish_all, writes=True)
 
     async def _publish_each(self, given: list[object]) -> list[Receipt | Exception]:
         return await self._call(partial(self._runner.publish_each, given))
@@ -227,8 +230,8 @@ class AsyncRunner:
                 task.cancel(_NOT_A_SHUTDOWN)
             await asyncio.wait(ours)
 
-    begin = _awaited(Runner.begin)
-    begin_all = _awaited(Runner.begin_all)
+    begin = _awaited(Runner.begin, writes=True)
+    begin_all = _awaited(Runner.begin_all, writes=True)
     instance = _awaited(Runner.instance)
     history = _awaited(Runner.history)
     audits = _awaited(Runner.audits)
@@ -281,6 +284,7 @@ class AsyncRunner:
             await _on_its_own_thread(self._runner.close, "async-runner")
         finally:
             self._threads.shutdown(wait=False)
+            self._writers.shutdown(wait=False)
             await self._end_watchers()
 
     async def __aenter__(self) -> Self:
@@ -338,18 +342,7 @@ async def _note_shutdown(loop: EventLoop) -> None:
 
 
 def _on_its_own_thread(fn: Callable[[], T], name: str) -> asyncio.Future[T]:
-    """The thread does not keep the process alive."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(fn())
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=copy_context().run, args=[run], name=name, daemon=True).start()
-    return asyncio.wrap_future(future)
+    return asyncio.wrap_future(on_a_daemon_thread(partial(copy_context().run, fn), name))
 
 
 async def _to_the_end(work: asyncio.Future[T]) -> T:

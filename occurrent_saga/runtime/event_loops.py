@@ -1,13 +1,17 @@
 """Awaiting an async handler from a thread: on the user's event loop, or on one of our own."""
 
 import asyncio
-from collections.abc import Awaitable
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from inspect import iscoroutine
 from threading import Lock, Thread
 from time import monotonic
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _CHECK_INTERVAL = 0.1
 """Seconds between checks that the loop is still there."""
@@ -89,6 +93,30 @@ class Stoppable:
     """Nobody waits for its running calls any longer."""
 
 
+def on_a_daemon_thread(fn: Callable[[], T], name: str) -> Future[T]:
+    """For a call that may never return, and must not keep the process alive."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            answer = fn()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(answer)
+
+    Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A program's exit would wait for the threads of the usual pool."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return on_a_daemon_thread(partial(fn, *args, **kwargs), "saga-handler")
+
+
 class OwnLoop:
     """An event loop on a thread of its own, which is started when it is first needed."""
 
@@ -100,6 +128,7 @@ class OwnLoop:
         with self._lock:
             if self._started is None:
                 loop = asyncio.new_event_loop()
+                loop.set_default_executor(_DaemonThreads())
                 closing = asyncio.Event()
                 thread = Thread(target=_serve, args=[loop, closing], name="saga-loop", daemon=True)
                 thread.start()

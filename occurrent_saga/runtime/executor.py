@@ -4,9 +4,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextvars import Context
 from datetime import timedelta
+from functools import partial
 from inspect import isawaitable
 from math import inf
-from threading import TIMEOUT_MAX, Thread
+from threading import TIMEOUT_MAX
 from time import monotonic
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..engine.inputs import Call, CallEnded, Ending
 from ..model.events import Key
 from ..model.handlers import DuplicateRequest, Reply
 from ..model.moments import require_duration
-from .event_loops import EventLoop, NeverStarted, OwnLoop, Stoppable
+from .event_loops import EventLoop, NeverStarted, OwnLoop, Stoppable, on_a_daemon_thread
 from .observe import log
 from .repository import Repository
 
@@ -117,17 +118,8 @@ class Executor:
 
     def _on_a_thread(self, call: Call, variables: Context, deadline: float) -> Any:
         """It may never return, so it must neither use up the pool nor keep the process alive."""
-        future: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                answer = variables.run(call.handler.fn, call.command, call.context())
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(answer)
-
-        Thread(target=run, name="saga-handler", daemon=True).start()
+        run = partial(variables.run, call.handler.fn, call.command, call.context())
+        future = on_a_daemon_thread(run, "saga-handler")
         if not wait([future], min(max(deadline - monotonic(), 0), TIMEOUT_MAX)).done:
             self._timed_out[future] = call
             future.add_done_callback(self._on_late_end)

@@ -1,9 +1,12 @@
 """A worker's routing of the events that other processes kept for its sagas."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+
+from attrs import define, field
 
 from ..engine.correlation import route, unroutable
 from ..engine.faults import Fault, describe
@@ -24,21 +27,42 @@ _PAUSE = 0.25
 """Seconds between looks at events that could not be routed."""
 
 
+@define
+class _Locked:
+    """The kept events of one saga that wait for open transactions."""
+
+    keys: set[Key] = field(factory=set)
+    """Their instances."""
+    positions: set[int] = field(factory=set)
+    first: deque[tuple[Kept, Routes]] = field(factory=deque)
+    """Those that met a lock themselves. The rest wait behind them."""
+    retry_at: float = 0
+    freed: set[Key] = field(factory=set)
+    """Instances whose events had to wait, and may not all be routed yet."""
+
+    def add(self, kept: Kept, routes: Routes) -> None:
+        self.positions.add(kept.position)
+        self.keys.update(each.key for each in routes)
+
+
 class KeptEvents:
     def __init__(self, repository: Repository, router: Router) -> None:
         self._repository = repository
         self._router = router
         self._resume_at: dict[str, float] = {}
-        self._skipped: dict[str, int] = {}
+        self._locked: dict[str, _Locked] = {}
         self.blocked: set[str] = set()
         """The sagas whose next event needs a newer release."""
-        self.locked: dict[str, set[Key]] = {}
-        """By saga, the instances whose kept events wait for an open transaction."""
 
     @property
     def is_waiting(self) -> bool:
         """Whether some events could not be routed when they were last looked at."""
         return bool(self._resume_at)
+
+    @property
+    def passed_over(self) -> set[Key]:
+        """The instances whose events were passed over. Their timers must wait too."""
+        return {key for locked in self._locked.values() for key in locked.keys | locked.freed}
 
     def is_due(self, sagas: Sequence[str]) -> bool:
         """`sagas` are those that have kept events."""
@@ -46,42 +70,57 @@ class KeptEvents:
             for saga in self._resume_at.keys() - set(sagas):
                 del self._resume_at[saga]
                 self.blocked.discard(saga)
-                self.locked.pop(saga, None)
+                self._locked.pop(saga, None)
         return any(self._resume_at.get(saga, 0) <= monotonic() for saga in sagas)
 
     def route(self, sagas: Sequence[str]) -> int:
         """Route a batch for each saga. Gives the time up to which no kept event is left behind."""
-        self._router.refresh()
+        if sagas:
+            self._router.refresh()
         complete_until = FOREVER
         for saga in sagas:
-            if self._resume_at.get(saga, 0) <= monotonic():
+            if saga not in self.blocked or self._resume_at.get(saga, 0) <= monotonic():
                 complete_until = min(complete_until, self._route_batch(saga))
         return complete_until
 
     def _route_batch(self, saga: str) -> int:
         store = self._repository.store
-        page = store.kept(saga, BATCH + self._skipped.get(saga, 0))
+        locked = self._locked[saga] = self._still_locked(self._locked.get(saga) or _Locked())
+        page = store.kept(saga, BATCH, skip=locked.positions)
         items = []
         for kept in page:
             if (routes := self._routes(kept)) is None:
                 break
             items.append((kept, routes))
         self._note_blocked(saga, page[len(items)].event if len(items) < len(page) else None)
-        locked = self.locked[saga] = set()
-        done: list[Kept] = []
-        if items:
-            work = partial(self._work, locked, None)
-            on_failure = partial(self._on_failure, locked)
-            self._repository.transact_all(items, work, done, on_failure=on_failure, wait=False)
-        self._skipped[saga] = min(len(items) - len(done), 100 * BATCH) if locked else 0
-        is_stuck = not done and (bool(locked) or saga in self.blocked)
+        # Looked up first, so that an endless exchange of events keeps no timer waiting.
+        following = store.kept(saga, 1, page[-1].position, locked.positions) if page else []
+        self._commit(items, locked)
+        is_stuck = not items and (bool(locked.keys) or saga in self.blocked)
         self._resume_at[saga] = monotonic() + _PAUSE if is_stuck else 0
+        if not following:
+            locked.freed.clear()
         if saga in self.blocked or not page:
             return FOREVER
         if saga == ANY_SAGA:
             return page[0].event.arrived - 1  # They have only been passed on.
-        following = store.kept(saga, 1, after=page[-1].position)
         return following[0].event.arrived - 1 if following else FOREVER
+
+    def _still_locked(self, locked: _Locked) -> _Locked:
+        """Now and then, try one event again. If its lock is gone, all of them get another turn."""
+        if not locked.first or locked.retry_at > monotonic():
+            return locked
+        again = _Locked(freed=locked.keys | locked.freed)
+        self._commit([locked.first[0]], again)
+        locked.first.rotate(-1)
+        locked.retry_at = again.retry_at
+        return locked if again.first else again
+
+    def _commit(self, items: list[tuple[Kept, Routes]], locked: _Locked) -> None:
+        if items:
+            work = partial(self._work, locked, None)
+            on_failure = partial(self._on_failure, locked)
+            self._repository.transact_all(items, work, [], on_failure=on_failure, wait=False)
 
     def _routes(self, kept: Kept) -> Routes | None:
         """None if only a newer release can route it."""
@@ -104,7 +143,7 @@ class KeptEvents:
 
     def _work(
         self,
-        locked: set[Key],
+        locked: _Locked,
         refusal: Fault | None,
         unit: UnitOfWork,
         items: Sequence[tuple[Kept, Routes]],
@@ -113,7 +152,10 @@ class KeptEvents:
             self._router.refresh()
             positions = _still_kept(unit, items)
             items = [item for item in items if item[0].position in positions]
-        items = [item for item in items if locked.isdisjoint(it.key for it in item[1])]
+        for kept, routes in items if locked.keys else ():
+            if any(each.key in locked.keys for each in routes):
+                locked.add(kept, routes)
+        items = [item for item in items if item[0].position not in locked.positions]
         unit.load([each.key for _, routes in items for each in routes], fresh=True)
         passed_on: list[Kept] = []
         for kept, routes in items:
@@ -129,14 +171,16 @@ class KeptEvents:
         return routed
 
     def _on_failure(
-        self, locked: set[Key], item: tuple[Kept, Routes], error: StoreError
+        self, locked: _Locked, item: tuple[Kept, Routes], error: StoreError
     ) -> list[Kept]:
         kept, routes = item
         if isinstance(error, RefusedError):
             work = partial(self._work, locked, describe(error, type_name(kept.event)), items=[item])
             with suppress(LockedError, RefusedError):
                 return self._repository.transact(work, wait=False)
-        locked.update(each.key for each in routes)
+        locked.add(kept, routes)
+        locked.first.append(item)
+        locked.retry_at = monotonic() + _PAUSE
         return []
 
     def _sagas_for(self, event: Event) -> list[str]:

@@ -1,7 +1,8 @@
 """The threads that call handlers side by side, shared fairly among the kinds of call.
 
 Some threads are kept in reserve. A kind may use one of those only while it has fewer calls running
-than there are threads free. So when one receiver hangs, every other still has room.
+than there are threads free. So when one receiver hangs, every other still has room. If no size was
+asked for, a kind that has no call running always gets a thread, however many others hang.
 """
 
 from collections import Counter, deque
@@ -15,6 +16,7 @@ from ..engine.registry import Registry
 from ..model.types import subclasses
 
 _MOMENT = 0.002
+_USUAL_SIZE = 16
 
 
 class Job(Protocol):
@@ -30,8 +32,10 @@ _Item: TypeAlias = tuple[J, Callable[[J], None], float]
 class Pool(Generic[J]):
     """Its threads start when they are needed, and do not keep the process alive."""
 
-    def __init__(self, size: int, kinds: float) -> None:
+    def __init__(self, size: int | None, kinds: float) -> None:
         """`kinds` is how many kinds of call there can be."""
+        self._is_bounded = size is not None
+        size = _USUAL_SIZE if size is None else size
         if size < 1:
             raise ValueError("concurrency must be 1 or more.")
         self.size = size
@@ -47,7 +51,7 @@ class Pool(Generic[J]):
         """How many more jobs of a kind could start now, or wait with no more than `ahead`."""
         with self._changed:
             in_reserve = (self._free - self._running[kind] + 1) // 2
-            startable = max(self._free - self._reserve, in_reserve, 0)
+            startable = max(self._free - self._reserve, in_reserve, self._is_owed(kind))
             return max(startable, ahead) - len(self._waiting.get(kind, ()))
 
     def submit(self, jobs: Iterable[J], run: Callable[[J], None]) -> None:
@@ -78,10 +82,14 @@ class Pool(Generic[J]):
         """Of those that may start a job, the one that has the fewest running."""
         for kind in [kind for kind, waiting in self._waiting.items() if not waiting]:
             del self._waiting[kind]
-        if not (self._waiting and self._free):
+        if not self._waiting:
             return None
         kind = min(self._waiting, key=self._running.__getitem__)
-        return kind if self._free > self._reserve or self._running[kind] < self._free else None
+        has_room = self._free > self._reserve or self._running[kind] < self._free
+        return kind if has_room or self._is_owed(kind) else None
+
+    def _is_owed(self, kind: str) -> bool:
+        return not (self._is_bounded or self._running[kind])
 
     def _call_a_thread(self) -> None:
         if self._next_kind() is None:

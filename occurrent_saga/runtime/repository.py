@@ -131,11 +131,13 @@ class Repository:
         on_failure: Callable[[T, StoreError], list[R]] | None = None,
         wait: bool = True,
         within: Store | None = None,
+        whole: bool = True,
     ) -> None:
         """Commit items in order: all together if that works, or else in halves.
 
         What `work` gives is added to `into` after each commit. `on_failure` is given each single
-        item that the store refuses, or finds locked.
+        item that the store refuses, or finds locked. Unless `whole`, items that are too large
+        for one commit are cut down to the first that fit.
         """
         try:
             into += self.transact(
@@ -144,15 +146,19 @@ class Repository:
         except (ConflictError, LockedError, RefusedError) as error:
             if wait and isinstance(error, LockedError):
                 raise  # The store has waited for as long as it may.
-            if len(items) == 1 and on_failure:
+            if len(items) <= 1:
+                if not (items and on_failure):
+                    raise
                 into += on_failure(items[0], error)
-            elif len(items) <= 1:
-                raise
-            else:
-                for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                    self.transact_all(
-                        half, work, into, on_failure=on_failure, wait=wait, within=within
-                    )
+                return
+            is_cut = not whole and isinstance(error, RefusedError)
+        else:
+            return
+        # Outside the handler, whose traceback holds all that the failed attempt built.
+        for half in (items[: len(items) // 2], items[len(items) // 2 :])[: 1 if is_cut else 2]:
+            self.transact_all(
+                half, work, into, on_failure=on_failure, wait=wait, within=within, whole=whole
+            )
 
     def rewind(self) -> None:
         """The store may have lost its last commits."""

@@ -62,7 +62,7 @@ class Runner(Reader):
         clock: Clock | None = None,
         retry: Retry | None = None,
         time_limit: timedelta | None = None,
-        concurrency: int = 16,
+        concurrency: int | None = None,
         reconcile: bool = False,
         dispatch: bool = True,
         observer: Observer | None = None,

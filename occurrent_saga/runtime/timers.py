@@ -60,6 +60,8 @@ class Timers:
         self._wheel = TimerWheel[Key](repository.now())
         self._postponed: dict[Key, float] = {}
         self._stuck_until = 0.0
+        self._batch = BATCH
+        """How many timers are likely to fit in one commit."""
 
     def next_due(self, earliest: int | None) -> int | None:
         """When to call `fire`, given the earliest timer in the store."""
@@ -77,13 +79,19 @@ class Timers:
         first = wheel.earliest()
         if first is None or earliest < first:
             self._refill(scope, until + _NEAR, skip)
-        keys = [key for key in wheel.advance(until, limit) if key[0] in scope and key not in skip]
+        due = wheel.advance(until, min(limit, self._batch))
+        keys = [key for key in due if key[0] in scope and key not in skip]
+        done: list[Key] = []
         if keys:
             work = partial(self._work, until)
-            self._repository.transact_all(keys, work, [], on_failure=self._on_failure, wait=False)
+            self._repository.transact_all(
+                keys, work, done, on_failure=self._on_failure, wait=False, whole=False
+            )
+            grown = min(self._batch + self._batch // 8 + 1, BATCH)
+            self._batch = grown if len(done) == len(keys) else len(done)
         # If none could be fired, the earliest is one that must be passed over for now.
         self._stuck_until = 0 if keys else monotonic() + _PAUSE / 5
-        return len(keys)
+        return len(done)
 
     def _refill(self, scope: Scope, until: int, skip: Collection[Key]) -> None:
         now = monotonic()
@@ -93,7 +101,7 @@ class Timers:
             if (saga, id) not in self._postponed and (saga, id) not in skip:
                 self._wheel.arm((saga, id), due)
 
-    def _work(self, until: int, unit: UnitOfWork, keys: Sequence[Key]) -> list[None]:
+    def _work(self, until: int, unit: UnitOfWork, keys: Sequence[Key]) -> list[Key]:
         unit.load(keys, fresh=True)
         instances = [loaded for key in keys if (loaded := unit.loaded[key]).row]
         # Most reactions to a timer look at the event that began the instance.
@@ -107,16 +115,16 @@ class Timers:
         due = TimerDue(until)
         for loaded in instances:
             unit.apply(loaded, due, unit.now)
-        return []
+        return list(keys)
 
-    def _on_failure(self, key: Key, error: StoreError) -> list[None]:
-        def park(unit: UnitOfWork) -> list[None]:
+    def _on_failure(self, key: Key, error: StoreError) -> list[Key]:
+        def park(unit: UnitOfWork) -> list[Key]:
             unit.load([key], fresh=True)
             unit.apply(unit.loaded[key], Unstorable("timer", describe(error, "")), unit.now)
-            return []
+            return [key]
 
         if isinstance(error, RefusedError):
             with suppress(LockedError, RefusedError):
                 return self._repository.transact(park, wait=False)
         self._postponed[key] = monotonic() + _PAUSE
-        return []
+        return [key]

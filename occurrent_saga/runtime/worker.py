@@ -277,10 +277,12 @@ class Worker:
 
     def _route_kept(self) -> None:
         sagas = self._outlook.kept
-        complete_until = FOREVER
-        if self._kept.is_due(sagas):
-            complete_until = self._kept.route(sagas)
-            self._polled = -inf
+        # No timer fires without a look at the events that were kept before it fell due.
+        has_timer = self._complete_until < (self._next_due() or inf) <= self._polled_at
+        if not (self._kept.is_due(sagas) or has_timer or not sagas):
+            return
+        complete_until = self._kept.route(sagas)
+        self._polled = -inf if sagas else self._polled
         # A kept event may have happened long before it arrived, so no timer passes one.
         if complete_until == FOREVER:
             self._complete_until = self._polled_at
@@ -302,9 +304,8 @@ class Worker:
             return
         until = min(self._complete_until, self._services.holds.allowed_until())
         scope = {name: it for name, it in self._scope.items() if name not in self._kept.blocked}
-        locked = {key for keys in self._kept.locked.values() for key in keys}
         limit = int(min(BATCH, self._budget))
-        self._budget -= self._timers.fire(earliest, scope, until, limit, locked)
+        self._budget -= self._timers.fire(earliest, scope, until, limit, self._kept.passed_over)
         self._polled = -inf
 
     def _call_here(self) -> None:

@@ -59,8 +59,10 @@ class EventLog(Protocol):
         So an event may yet appear at a position below one that was given.
         """
 
-    def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
+    def kept(self, saga: str, limit: int, after: int = 0, skip: Collection[int] = ()) -> list[Kept]:
         """The first events that are kept for a saga after a position, in order.
+
+        Those at the positions in `skip` are left out, and do not count.
 
         It may give fewer than `limit` if they are large, but gives one if there is one.
         """

@@ -157,12 +157,13 @@ class SqlStore:
         )
         return [(row[0], Event(*row[1:])) for row in rows]
 
-    def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
+    def kept(self, saga: str, limit: int, after: int = 0, skip: Collection[int] = ()) -> list[Kept]:
         events = self._join("saga_events", "e", "e.source = k.source AND e.id = k.event_id")
         size = self._BYTES.format("e.body")
+        skipped = f" AND position NOT IN ({','.join(f'{it:d}' for it in skip)})" if skip else ""
         first = (
             "SELECT position, source, event_id FROM saga_kept k"
-            " WHERE saga = ? AND position > ? ORDER BY position LIMIT ?"
+            f" WHERE saga = ? AND position > ?{skipped} ORDER BY position LIMIT ?"
         )
         measured = (
             f"SELECT k.*, sum({size}) OVER (ORDER BY k.position) - {size} AS earlier"
@@ -172,7 +173,7 @@ class SqlStore:
             f"SELECT k.position, {_EVENT} FROM ({measured}) k {events}"
             f" WHERE k.earlier < {KEPT_BYTES}",
             [saga, after, limit],
-            often=True,
+            often=not skip,
         )
         return sorted([Kept(saga, Event(*row[1:]), row[0]) for row in rows], key=_POSITION)
 

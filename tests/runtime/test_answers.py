@@ -132,6 +132,19 @@ def test_a_named_tuple_is_one_event_and_so_is_a_dict_that_a_saga_takes(start, se
     assert sorted(sent) == ["x", "y", "y"]
 
 
+@pytest.mark.parametrize("answer", [Opened("k"), Success(Opened("k")), [Reply(Opened("k"))]])
+def test_an_undos_bare_event_parks(start, answer):
+    undone = (
+        transaction("t")
+        .step("a", lambda it, _: Success(it), undo=lambda *_: answer)
+        .step("b", lambda *_: Failure("no"))
+    )
+    runner = start(undone.build(), puppet().build())
+    runner.begin("t", 1, id="r")
+    runner.run_pending()
+    assert "Return Reply(event)" in runner.instance("t", "r").reason
+
+
 def test_an_undos_reply_is_published(start):
     undone = (
         transaction("t")

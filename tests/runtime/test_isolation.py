@@ -5,7 +5,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from attrs import frozen
+from attrs import field, frozen, make_class
 
 from occurrent_saga import (
     END,
@@ -78,6 +78,44 @@ def test_hung_receivers_leave_room_for_the_others(start, gate, hung_kinds):
     eventually(lambda: len(faxed) == 20)
     assert len(hanging) < 16
     gate.set()
+
+
+def test_any_number_of_hung_kinds_leave_room_for_another(start, gate):
+    kinds = [make_class(f"Hung{n}", {"number": field(type=int)}, frozen=True) for n in range(8)]
+    hanging, faxed = [], []
+    jobs = stateless("jobs").on(Mail, lambda it: kinds[it.number](0)).on(Fax, lambda it: it)
+    handlers = {kind: lambda job, _: hanging.append(job) or gate.wait() for kind in kinds}
+    runner = start(jobs.build(), handlers=handlers | {Fax: lambda job, _: faxed.append(job)})
+    runner.start()
+    for number in range(8):
+        runner.publish_all([Mail(number)] * 16)
+        eventually(lambda: kinds[number](0) in hanging)  # noqa: B023
+    runner.publish_all(map(Fax, range(20)))
+    eventually(lambda: len(faxed) == 20)
+    gate.set()
+
+
+def test_a_backlog_on_a_large_state_is_applied_in_bounded_commits(start, monkeypatch):
+    is_fixed, sizes = [], []
+    growing = (
+        saga("large", state=str, initial="")
+        .correlate_all(lambda _: "k")
+        .starts_on(Mail)
+        .evolve(Mail, lambda *_: "x" * 300_000)
+        .evolve(Fax, lambda text, _: is_fixed[0] and text + "y")
+    )
+    runner = start(growing.build())
+    runner.publish_all([Mail(0), *map(Fax, range(100))])
+    is_fixed.append(True)
+    commit = runner.store.commit
+
+    def measuring(batch):
+        sizes.append(sum(len(entry.doc) for entry in batch.entries))
+        commit(batch)
+
+    monkeypatch.setattr(runner.store, "commit", measuring)
+    assert Admin(runner, actor="test").retry("large", "k").unwrap().state.count("y") == 100
+    assert max(sizes) < 16 * 2**20
 
 
 def test_a_backlog_of_one_kind_does_not_go_ahead_of_another(start):

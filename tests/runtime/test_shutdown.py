@@ -51,10 +51,18 @@ with contextlib.suppress(TimeoutError):
         PLAIN % ("hang", "contextlib.nullcontext()"),
         PLAIN % ("hang", "runner"),
         PLAIN % ("hang_async", "runner"),
+        PLAIN % ("lambda *given: asyncio.to_thread(hang, *given)", "runner"),
         ASYNC % "hang",
         ASYNC % "hang_async",
     ],
-    ids=["left open", "closed", "closed, async handler", "asyncio", "asyncio, async handler"],
+    ids=[
+        "left open",
+        "closed",
+        "closed, async handler",
+        "to_thread",
+        "asyncio",
+        "asyncio, async handler",
+    ],
 )
 def test_a_program_exits_after_stop_has_given_up(program):
     command = [sys.executable, "-c", PRELUDE + program]

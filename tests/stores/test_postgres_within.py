@@ -7,6 +7,7 @@ from functools import partial
 
 import psycopg
 import pytest
+from attrs import frozen
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
@@ -14,17 +15,26 @@ from returns.result import Success
 
 from occurrent_saga import (
     STAY,
+    Admin,
     AsyncRunner,
     Disposition,
     Envelope,
+    ManualClock,
     Reply,
+    Retry,
     Runner,
+    Status,
     StoreError,
     flow,
     on,
     transaction,
 )
-from tests.runtime.support import HOUR, Count, Do, Opened, Told, eventually, puppet
+from tests.runtime.support import HOUR, Count, Do, Opened, Told, boom, eventually, puppet
+
+
+@frozen
+class Padded(Told):
+    padding: str = ""
 
 
 @pytest.fixture
@@ -322,3 +332,68 @@ def test_a_long_history_is_read_once_and_a_rollback_leaves_nothing_in_it(postgre
     assert all(span.first > 300 for span in spans)
     counts = [record.commands[0].what for record in runner.history("votes", "k")[300:]]
     assert counts == ["301", "302", "303", "304", "305"]
+
+
+@pytest.mark.parametrize("queued", [["x"] * 2500, ["x" * 3_000_000] * 4], ids=["many", "large"])
+def test_events_kept_behind_a_lock_hold_up_no_other_instance_or_its_order(postgres, queued):
+    clock, sent = ManualClock(), []
+    handlers = {Do: lambda command, _: sent.append(command.what)}
+    with (
+        Runner(
+            [puppet().build()], handlers=handlers, store=postgres.store(), clock=clock
+        ) as worker,
+        Runner([], store=postgres.store(), dispatch=False, clock=clock) as publisher,
+    ):
+        worker.publish_all([Opened("locked"), Opened("free", arm=(("A", HOUR),))])
+        connection = postgres.connect()
+        worker.publish(Told("locked"), within=connection)
+        publisher.publish_all(Padded("locked", padding=it) for it in queued)
+        worker.run_pending()
+        publisher.publish_all([Told("free", ("paid",), cancel=("A",)), Told("locked", ("last",))])
+        clock.advance(2 * HOUR)
+        worker.run_pending()
+        assert sent == ["paid"]
+        connection.commit()
+        eventually(lambda: worker.run_pending() is None)
+        assert sent == ["paid", "last"]
+        assert worker.instance("puppet", "locked").state == Count(len(queued) + 3)
+
+
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+def test_an_old_snapshot_overtakes_no_kept_event(postgres, runner, level):
+    runner.publish(Opened("k"))
+    connection = postgres.connect()
+    connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}")
+    connection.execute("SELECT 1")
+    with Runner([], store=postgres.store(), dispatch=False) as publisher:
+        publisher.publish(Told("k", send=("first",)))
+    with pytest.raises(StoreError, match="run it again"):
+        runner.publish(Told("k", send=("second",)), within=connection)
+
+
+def test_retrying_a_whole_saga_passes_over_a_locked_instance(postgres):
+    options = {"handlers": {Do: boom}, "retry": Retry(attempts=1)}
+    with Runner([puppet().build()], store=postgres.store(), **options) as runner:
+        runner.publish_all(Opened(key, send=("x",)) for key in "abc")
+        runner.run_pending()
+        runner.publish(Told("b"), within=postgres.connect())
+        assert Admin(runner, actor="test").retry("puppet") == Success(2)
+        assert [it.id for it in runner.instances(status=Status.PARKED)] == ["b"]
+
+
+def test_async_calls_that_wait_for_a_lock_hold_up_no_others(postgres, runner):
+    runner.publish(Opened("locked"))
+    connection = postgres.connect()
+    runner.publish(Told("locked"), within=connection)
+
+    async def main():
+        async with AsyncRunner([puppet().build()], store=postgres.store(), dispatch=False) as other:
+            waiting = [asyncio.create_task(other.publish_all([Told("locked")])) for _ in range(9)]
+            await asyncio.sleep(0.1)
+            await other.publish(Opened("free"))
+            assert not any(task.done() for task in waiting)
+            connection.commit()
+            await asyncio.gather(*waiting)
+
+    asyncio.run(main())
+    assert runner.instance("puppet", "locked").state == Count(11)

@@ -250,11 +250,12 @@ class MemoryStore:
                     page.append((position, self._events[key]))
             return page
 
-    def kept(self, saga: str, limit: int, after: int = 0) -> list[Kept]:
+    def kept(self, saga: str, limit: int, after: int = 0, skip: Collection[int] = ()) -> list[Kept]:
         with self._lock:
             self._finish()
             every = self._kept.get(saga, {}).values()
-            return list(islice(filter(lambda kept: kept.position > after, every), limit))
+            wanted = (it for it in every if it.position > after and it.position not in skip)
+            return list(islice(wanted, limit))
 
     def kept_for(self, id: Key) -> set[str]:
         with self._lock:

@@ -1,7 +1,7 @@
 """Reading and committing inside a transaction that the user has open, and will end."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -75,12 +75,17 @@ class Joined:
         except psycopg.Error as error:
             raise fault(self._server, error) from error
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: Batch, commit_outside: Callable[[Batch], None]) -> None:
+        """`commit_outside` uses another connection, which sees what an old snapshot does not."""
         commit = statement(batch)
         if commit is None:
             return
         self.run("SAVEPOINT occurrent_saga")
         try:
+            if self._isolation != "read committed":
+                commit_outside(
+                    Batch(generation=batch.generation, none_kept_for=batch.none_kept_for)
+                )
             self.run(*commit)
         except StoreError as error:
             with suppress(StoreError):  # The connection is lost, which the first error says.

@@ -135,8 +135,11 @@ class PostgresStore(SqlStore):
 
     def commit(self, batch: Batch) -> None:
         if self._joined:
-            self._joined.commit(batch)
-            return
+            self._joined.commit(batch, self._commit_alone)
+        else:
+            self._commit_alone(batch)
+
+    def _commit_alone(self, batch: Batch) -> None:
         self._migrate()
         if statement := commits.statement(batch, self._writer.uptime):
             sql, params = statement

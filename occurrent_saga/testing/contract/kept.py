@@ -34,6 +34,7 @@ class KeptEvents:
         assert {each.saga for each in kept} == {"s"}
         assert 0 < kept[0].position < kept[1].position < kept[2].position
         assert store.kept("s", 2) == kept[:2]
+        assert store.kept("s", 2, skip={kept[1].position}) == kept[::2]
         assert store.kept("s", 1, after=kept[0].position) == kept[1:2]
         assert store.kept("s", 9, after=kept[2].position) == store.kept("absent", 9) == []
         assert store.kept_for(rich.key) == {"s", "t"}
