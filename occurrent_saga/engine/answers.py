@@ -13,6 +13,7 @@ from ..codec import Serializer
 from ..model.errors import StoreError
 from ..model.handlers import (
     DuplicateRequest,
+    InPlaceOf,
     Reply,
     RetryAfter,
     command_id_of,
@@ -43,6 +44,10 @@ def returned(
     try:
         if (interpret := call.handler.interpret) and not _is_retry_after(answer):
             answer = interpret(call.command, answer if type(answer) is Success else _result(answer))
+            if type(answer) is InPlaceOf:
+                if event := _unwrapped_event(answer.answer, is_taken):
+                    return _not_published(call, event, started)
+                answer = answer.reply
         elif type(answer) is not Reply:
             answer = _result(unwrapped(answer))
         if call.reconciles:
