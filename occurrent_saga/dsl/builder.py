@@ -142,6 +142,8 @@ class Builder(Generic[E, S, C]):
 
     def _issue(self, item: object, input: object, step: str | None = None) -> Effect:
         """One command of a reaction, or any effect but a timer's, checked."""
+        if type(item) in self._commands:
+            return Issue(item)
         if type(item) is Publish:
             return item
         if type(item) is Withdraw:

@@ -30,9 +30,9 @@ from .change import (
 from .events import is_answered_late, receive, resume
 from .faults import Fault, printable
 from .inputs import Call, CallEnded, CallStarting, Ending, Proceed, WorkerDied
-from .instance import side_of
+from .instance import NO_COMMANDS, Lane
 from .journal import UNREAD, Failed, Outgoing, Postponed
-from .lanes import pop_command, record_withdrawn
+from .lanes import open_lane, pop_command, record_withdrawn
 from .messages import Message, Timing
 from .observations import Kind
 from .reading import command_of, compiled_for, first_unsent, kind_of, may_have_unknown_fields
@@ -72,10 +72,10 @@ def on_proceed(change: Change, input: Proceed) -> None:
 
 
 def _next_command(change: Change, name: str) -> Call | None:
-    while (lane := lane_in(change, name)).unsent and not _is_parked(change, name):
+    while (lane := open_lane(change, name)) is not None:
         if change.instance.needs and is_left(change):
             return None
-        if (lane.retry_at or change.now) > change.now:
+        if lane.retry_at is not None and lane.retry_at > change.now:
             return None
         try:
             outgoing = first_unsent(change, name, lane)
@@ -88,7 +88,7 @@ def _next_command(change: Change, name: str) -> Call | None:
                 if kind != lane.call:
                     update_lane(change, name, call=kind)
                 return None
-            call = call_for(change, outgoing)
+            call = call_for(change, outgoing, lane)
         except Exception as error:
             fail(change, "command", "a queued command", error, name)
             return None
@@ -106,11 +106,6 @@ def _next_command(change: Change, name: str) -> Call | None:
     return None
 
 
-def _is_parked(change: Change, lane: str) -> bool:
-    troubles = change.instance.progress.troubles
-    return bool(troubles) and side_of(lane) in troubles
-
-
 def _drop_withdrawn(change: Change, outgoing: Outgoing) -> None:
     """No call of it is under way. This needs no handler, so any worker can do it."""
     name = outgoing.effect.lane
@@ -121,7 +116,7 @@ def _drop_withdrawn(change: Change, outgoing: Outgoing) -> None:
         return park(change, "command", fault, name)
     signal = None
     if is_told:
-        call = call_for(change, outgoing, _NO_HANDLER)
+        call = call_for(change, outgoing, lane, _NO_HANDLER)
         signal = _failure(change, call, _WITHDRAWN, certain=False, timing=None)
     record_withdrawn(change, [outgoing], lane.may_have_happened)
     pop_command(change, name)
@@ -135,10 +130,11 @@ def _takes_failures(change: Change) -> bool:
     return CommandFailed in compiled_for(change.saga, change.instance).signals
 
 
-def call_for(change: Change, outgoing: Outgoing, handler: Handler | None = None) -> Call:
+def call_for(
+    change: Change, outgoing: Outgoing, lane: Lane = NO_COMMANDS, handler: Handler | None = None
+) -> Call:
     """Raises if this code cannot send the command."""
     instance = change.instance
-    lane = lane_in(change, outgoing.effect.lane)
     compiled = compiled_for(change.saga, instance)
     unknown = compiled.serializer.unknown_fields() if may_have_unknown_fields(change) else None
     command = outgoing.command
@@ -218,8 +214,8 @@ def _call_again(change: Change, name: str, at: int) -> None:
 def _is_current(change: Change, call: Call) -> bool:
     made = call.outgoing
     name = made.effect.lane
-    lane = lane_in(change, name)
-    if not lane.unsent or call.attempt != lane.attempts + 1 or _is_parked(change, name):
+    lane = open_lane(change, name)
+    if lane is None or call.attempt != lane.attempts + 1:
         return False
     if lane.outbox == made.position and lane.sent == made.number:
         return True

@@ -14,7 +14,7 @@ from ..model.errors import ReactionError
 from ..model.storage import stored_name
 from ..model.types import with_subclasses
 from .change import Change, append, lane_in, observe, set_lane, update_lane
-from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command
+from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command, side_of
 from .journal import Outgoing, Withdrawn
 from .reading import all_unsent, command_of, first_unsent, kind_of, unsent
 from .registry import CompiledSaga
@@ -43,8 +43,20 @@ def with_commands(progress: Progress, commands: Iterable[Outgoing]) -> Progress:
     return replace(default, lanes=lanes or EMPTY)
 
 
+def open_lane(change: Change, name: str) -> Lane | None:
+    """None if it has no command, or is parked on one."""
+    progress = change.instance.progress
+    lane = progress.lanes.get(name, NO_COMMANDS) if name else progress
+    is_parked = progress.troubles and side_of(name) in progress.troubles
+    return lane if lane.unsent and not is_parked else None
+
+
 def pop_command(change: Change, name: str) -> None:
     """Go on to a lane's next command."""
+    instance = change.instance
+    if not name and instance.progress.unsent == 1:  # The usual case, in the fewest steps.
+        change.instance = replace(instance, progress=at_command(instance.progress, 0, 0, 0, ""))
+        return None
     lane = lane_in(change, name)
     if lane.unsent == 1:
         return set_lane(change, name, at_command(lane, 0, 0, 0, ""))

@@ -83,7 +83,7 @@ def all_unsent(change: Change) -> Iterator[Outgoing]:
 
 
 def first_unsent(change: Change, name: str, lane: Lane) -> Outgoing:
-    commands = _entry_at(change, lane.outbox).commands
+    commands = (change.history.get(lane.outbox) or _entry_at(change, lane.outbox)).commands
     if commands and 0 <= (index := lane.sent - commands[0].number) < len(commands):
         return commands[index]
     return next(unsent(change, name))

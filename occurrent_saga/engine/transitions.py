@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from msgspec import Raw
 from msgspec.structs import replace
 
-from ..model.effects import CancelTimeout, Issue, Publish, Transition, Withdraw
+from ..model.effects import CancelTimeout, Issue, Publish, StartTimeout, StartTimeoutAt, Transition
 from ..model.features import Attention
 from ..model.ids import digest
 from ..model.inputs import Metadata
@@ -33,6 +33,7 @@ from .messages import Message, encode
 from .reading import state_of, value_of, with_events
 from .registry import CompiledSaga
 
+_TIMERS = (StartTimeout, StartTimeoutAt)
 _shared_requirements = lru_cache(maxsize=1024)(Requirements)
 
 
@@ -162,18 +163,18 @@ def _effects(
         elif isinstance(effect, CancelTimeout):
             stored = stored_cancel(effect.name)
             timers.pop(stored.cancel, None)
-        elif isinstance(effect, Publish):
-            published.append(_published(change, effect, cause.metadata, len(published)))
-            stored = StoredEffect(publish=Raw(published[-1].event.body))
-        elif isinstance(effect, Withdraw):
-            stored = stored_withdraw(effect, compiled.serializer)
-            withdrawn += to_withdraw(change, compiled, effect, commands)
-        else:
+        elif isinstance(effect, _TIMERS):
             stored = stored_timer(effect, change.now)
             event = cause.event
             timers[stored.arm] = Timer(
                 stored.due, event.source, event.id, event.correlation, event.headers
             )
+        elif isinstance(effect, Publish):
+            published.append(_published(change, effect, cause.metadata, len(published)))
+            stored = StoredEffect(publish=Raw(published[-1].event.body))
+        else:
+            stored = stored_withdraw(effect, compiled.serializer)
+            withdrawn += to_withdraw(change, compiled, effect, commands)
         effects.append(stored)
     ends = progress.ended or compiled.saga.is_terminal(transition.state)
     added = 0 if has_lanes else len(commands)

@@ -105,7 +105,8 @@ class Claims:
         for claim in work.claims:
             # A rewind may also have lost the claim of a call that is out. It gets no second one.
             if (key := (claim.saga, claim.id)) not in self.held:
-                jobs.append(job := Job(key, *instance_and_lane(key), worker, claim))
+                instance, lane = instance_and_lane(key)
+                jobs.append(job := Job(key, instance, lane, worker, claim))
                 self.held[key] = job
         self._known_at = rewinds if is_known else None
         if self._permits.held and not jobs:  # Returned later, they would be cause to poll again.
