@@ -37,8 +37,9 @@ def limited_rate(n: int = 1000, rate: int = 100) -> dict[str, str]:
         receiver = Receiver()
         seconds = _run(receiver, n, trouble, rate=rate)
         ideal = (len(receiver.arrivals) - 1) // rate
+        most = receiver.most_within(1)
         rows[f"Four PostgreSQL workers, {n:,} calls at `Rate({rate})`{suffix}"] = (
-            f"at most {receiver.most_within(1)} in a second, {seconds / ideal:.0%} of the ideal time"
+            f"at most {most} in a second, {seconds / ideal:.0%} of the ideal time"
         )
     return rows
 

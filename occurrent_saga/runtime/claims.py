@@ -83,6 +83,7 @@ class Claims:
         self.postponed: list[Job] = []
 
     def poll(self, scope: Scope, quotas: list[Quota]) -> tuple[list[Job], Work]:
+        """Cuts `quotas` down to the permits, so that a queue which gets none keeps its turn."""
         repository = self._repository
         if self._worker is None or not self._store.holds(self._worker):
             self.leave()
@@ -95,7 +96,7 @@ class Claims:
         self._known_at = None
         try:
             if self._limits.all:
-                quotas = self._permitted(worker, quotas)
+                quotas[:] = self._permitted(worker, quotas)
                 scope = {**scope, LIMITS: 0}
             work = self._store.poll(worker, scope, quotas)
         except RewoundError:

@@ -184,6 +184,16 @@ def test_one_handler_has_one_limit_for_a_union_and_for_two_sagas(start, clock, c
     assert calls == [0, 0, 0, 1, 1, 1, 2, 2]
 
 
+def test_queues_that_share_a_limit_take_turns(start, clock, sent):
+    sent.script["m0"] = lambda *_: RetryAfter(SECOND) if len(sent) == 1 else None
+    runner = start(notifier(), handlers={Mail | Text: Handler(sent, rate=Rate(1))})
+    runner.publish_all(Asked(str(key), f"m{key}") for key in range(10))
+    runner.run_pending()
+    runner.publish(Asked("text", "t1"))
+    drain(runner, clock)
+    assert {"m0", "t1"} <= set(sent[1:5])
+
+
 def test_two_handlers_have_a_limit_each(start, clock, calls):
     handlers = {Mail: Handler(calls, rate=Rate(1)), Text: Handler(calls, rate=Rate(1))}
     runner = start(notifier(), handlers=handlers)
