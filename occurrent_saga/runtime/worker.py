@@ -174,6 +174,8 @@ class Worker:
         if self._budget < inf:
             allowance = CHAIN + _PER_BACKLOG * self._budget
             self._poll(budget=0)  # So that due timers get their share of the budget.
+        elif (self._schedule.next_ready(now := repository.now()) or inf) <= now:
+            self._poll(budget=0)  # A due timer or a kept event may withdraw a retry that is due.
         while not self._control.stopping and (self._budget > 0 or self._to_call or self._in_pool):
             if not self._turn():
                 now = repository.now()
