@@ -30,7 +30,14 @@ def test_orders_are_shipped_cancelled_and_timed_out_across_a_restart(request):
         "CancelOrder(order_id='declined', reason='no funds')",
         "... the process restarts, 30 minutes later ...",
         "CancelOrder(order_id='forgotten', reason='payment timeout')",
+        "... and the gateway reports a payment after all ...",
+        "RefundPayment(order_id='forgotten', reason='paid too late')",
     ]
+
+
+def test_limited_calls_all_arrive_once_although_the_server_refuses_some(request):
+    last = output(request, "rate_limit.py").splitlines()[-1]
+    assert re.fullmatch(r"25 messages arrived, 0 of them twice\. 429 answers: [1-9]\d*\.", last)
 
 
 def test_a_full_lobby_starts_and_a_quiet_one_closes(capsys):

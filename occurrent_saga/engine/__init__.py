@@ -1,7 +1,15 @@
 """The rules by which sagas run, as one pure function: `step(saga, instance, input, now)`."""
 
 from ..model.events import Event
-from ..model.features import Attention, Entity, EventMemory, OwnHandlers, Routing, Supervision
+from ..model.features import (
+    Attention,
+    Entity,
+    EventMemory,
+    LateInputs,
+    OwnHandlers,
+    Routing,
+    Supervision,
+)
 from ..model.moments import to_micros
 from .answers import raised, returned
 from .change import Change, NeedHistory, Refusal
@@ -47,6 +55,7 @@ __all__ = [
     "Input",
     "InstanceState",
     "JournalEntry",
+    "LateInputs",
     "Message",
     "MigrateRequest",
     "NeedHistory",

@@ -193,6 +193,10 @@ def test_the_two_order_sagas_issue_the_same_commands(amount, inputs):
         return [step.commands for step in steps]
 
     by_core = commands(orders.by_core)
-    assert by_core == commands(orders.by_flow)
+    # A core saga's state cannot change after the end, so it also answers a repeated late payment.
+    refund = (orders.RefundPayment("o", "paid too late"),)
+    once = [() if it == refund and refund in by_core[:at] else it for at, it in enumerate(by_core)]
+    assert once == commands(orders.by_flow)
     assert by_core[0] == (orders.ReservePayment("o", amount),)
-    assert sum(map(len, by_core)) <= 2
+    assert sum(len(it) for it in by_core if it != refund) <= 2
+    assert not (refund in by_core and (orders.ShipOrder("o"),) in by_core)

@@ -12,6 +12,7 @@ from examples.orders import (
     CancelOrder,
     OrderPlaced,
     PaymentReserved,
+    RefundPayment,
     ReservePayment,
     ShipOrder,
     Waiting,
@@ -46,6 +47,7 @@ from tests.testing.planted import Order, never_called
 
 PLACED, PAID, RESERVE = OrderPlaced("o", 5), PaymentReserved("o"), ReservePayment("o", 5)
 EXPIRED = CancelOrder("o", "payment timeout")
+REFUND = RefundPayment("o", "paid too late")
 TICK = timedelta(microseconds=1)
 
 both = pytest.mark.parametrize("saga", [by_flow, by_core], ids=["flow", "core"])
@@ -113,7 +115,7 @@ def test_commands_that_are_equal_as_tuples_still_differ():
 @both
 def test_a_timer_fires_on_time_and_once(saga):
     waiting = scenario(saga).given(PLACED).after(PATIENCE - TICK).then()
-    waiting.after(TICK).then_commands(EXPIRED).after(PATIENCE).then().when(PAID).then()
+    waiting.after(TICK).then_commands(EXPIRED).after(PATIENCE).then().when(PAID).then(Issue(REFUND))
     waiting.when(PAID).then_commands(ShipOrder("o")).after(PATIENCE).then()
 
 
@@ -136,7 +138,9 @@ def test_deadlines_follow_the_given_start():
 def test_the_runners_rules_for_late_early_and_repeated_events_apply(saga):
     noon = datetime(2031, 5, 1, 12, tzinfo=UTC)
     placed = Envelope(PLACED, id="1", time=noon)
-    scenario(saga).given(placed).when(Envelope(PAID, time=noon + PATIENCE)).then_commands(EXPIRED)
+    scenario(saga).given(placed).when(Envelope(PAID, time=noon + PATIENCE)).then_commands(
+        EXPIRED, REFUND
+    )
     scenario(saga).given(placed).when(Envelope(PAID, id="1")).then()
     scenario(saga).given(PLACED).when(PaymentReserved("other")).then().then_completed(False)
     early = scenario(saga).when(Envelope(PAID, time=noon + TICK)).then()
