@@ -84,7 +84,7 @@ class _Replay:
                         target=effect.target,
                     )
                 )
-        if self.saga.is_terminal(applied.transition.state):
+        if self.saga.is_terminal(applied.transition.state) and not applied.is_late:
             input = applied.input
             name = f"timer {input.name}" if type(input) is Timeout else stored_name(type(input))
             self._outcomes[name] += 1
@@ -95,7 +95,7 @@ class _Replay:
         statuses = {
             Status.ACTIVE: len(unfinished.keys() - errors.keys()),
             Status.PARKED: len(errors),
-            Status.COMPLETED: self._outcomes.total(),
+            Status.COMPLETED: self._outcomes.total() - sum(map(self.simulation.has_ended, errors)),
         }
         return Backtest(
             events=events,
@@ -159,7 +159,7 @@ def backtest(
             if isinstance(envelope.event, replay.saga.events):
                 taken = True
                 try:
-                    replay.simulation.publish(envelope, f"e-{number}")
+                    replay.simulation.replay(envelope, f"e-{number}")
                 except EncodingError as error:
                     error.add_note(f"It is event {number:,} of the log.")
                     raise

@@ -18,7 +18,8 @@ from returns.result import Failure
 from ..model.effects import CancelTimeout, Transition
 from ..model.inputs import Metadata
 from ..model.saga import Saga
-from .script import Fault, Trace, Unsound
+from .script import Fault, Trace
+from .simulation import Unsound
 from .values import snapshot, source
 
 T = TypeVar("T")
@@ -47,14 +48,20 @@ def with_checks(saga: Saga) -> Saga:
     def on_start(input: object, metadata: Metadata, _: bool) -> Transition:
         return _check_decision(saga, partial(saga.on_start, input, metadata), saga.initial, input)
 
-    def on_input(state: object, input: object, metadata: Metadata, _: bool) -> Transition:
+    def checked(
+        react: Callable[..., Transition], state: object, input: object, metadata: Metadata, _: bool
+    ) -> Transition:
         # A first state may share parts with `initial`, so a mutation must hit a copy.
         state = detached(saga, state)
-        return _check_decision(saga, partial(saga.on_input, state, input, metadata), state, input)
+        return _check_decision(saga, partial(react, state, input, metadata), state, input)
 
     filters = tuple(partial(_call_pure, accepts) for accepts in saga.routing.filters)
     return evolve(
-        saga, on_start=on_start, on_input=on_input, routing=evolve(saga.routing, filters=filters)
+        saga,
+        on_start=on_start,
+        on_input=partial(checked, saga.on_input),
+        late=saga.late and evolve(saga.late, react=partial(checked, saga.late.react)),
+        routing=evolve(saga.routing, filters=filters),
     )
 
 

@@ -11,7 +11,7 @@ from attrs import frozen
 from returns.result import Result
 
 from ..model.effects import Effect, Transition
-from ..model.handlers import Reply
+from ..model.handlers import Reply, RetryAfter
 from ..model.inputs import (
     Begun,
     Envelope,
@@ -24,7 +24,7 @@ from ..model.inputs import (
 from ..model.moments import require_duration, require_zone
 from ..model.text import id_text
 from ..runtime.clock import ManualClock
-from .simulation import Applied, PreparedSaga, Simulation
+from .simulation import Applied, PreparedSaga, Simulation, Unsound
 from .values import source
 
 START = ManualClock().now()
@@ -60,10 +60,6 @@ class Fault(AssertionError):
     def __init__(self, kind: object, message: str) -> None:
         super().__init__(message)
         self.kind = kind
-
-
-class Unsound(Exception):
-    """A broken rule that a runner would not notice. It is raised in place of a transition."""
 
 
 class Playback:
@@ -131,7 +127,7 @@ class Playback:
             simulation.advance(simulation.now + require_duration(move, "The time that passes"))
         elif isinstance(move, Timeout):
             self._fire(Timeout(id_text(move.saga_id), move.name))
-        elif isinstance(move, Result | Reply | Exception):
+        elif isinstance(move, Result | Reply | RetryAfter | Exception):
             if simulation.awaited(self.saga_id) is None:
                 raise Impossible(f"No command is waiting for the outcome {source(move)}.")
             simulation.answer(self.saga_id, move)

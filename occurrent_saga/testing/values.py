@@ -96,6 +96,8 @@ def source(value: Any) -> str:
     if isinstance(value, Enum):
         named = value.name in cls.__members__
         return f"{cls.__name__}.{value.name}" if named else f"{cls.__name__}({value.value!r})"
+    if isinstance(value, type):
+        return value.__name__
     if is_record(cls):
         given = (f"{arg}={source(getattr(value, n))}" for n, arg in arguments(cls).items() if arg)
         return f"{cls.__name__}({', '.join(given)})"

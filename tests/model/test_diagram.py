@@ -13,6 +13,7 @@ from examples.lobby import GameCreated, GameFinished, lobby
 from examples.orders import by_core, by_flow
 from examples.transfer import transfer
 from occurrent_saga import END, STAY, Outline, diagram, flow, goto, on, transaction
+from tests.testing import shop
 
 ROOT = Path(__file__).parent.parent.parent
 games = flow("games").correlate_all(lambda e: e.game_id).starts_on(GameCreated)
@@ -75,3 +76,10 @@ def test_ordinary_names_are_left_readable():
 def test_a_builder_is_refused():
     with pytest.raises(TypeError, match=r"Call \.build\(\)"):
         diagram(games)
+
+
+def test_what_is_answered_after_the_end_is_drawn():
+    assert 'done -.->|"late Paid<br>late saga.CommandFailed"| done' in lines(shop.order)
+    assert 'i1(["late Paid"]) -.-> s0' in lines(shop.by_core)
+    stored = Outline.from_data(asdict(shop.order.outline))
+    assert lines(stored) == lines(shop.order)

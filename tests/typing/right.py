@@ -25,12 +25,16 @@ from occurrent_saga import (
     NEXT,
     STAY,
     CancelTimeout,
+    CommandFailed,
     Context,
     FailedNoEffect,
     FlowState,
     Issue,
     Metadata,
+    Publish,
+    Rate,
     Received,
+    RetryAfter,
     Runner,
     Saga,
     StartTimeout,
@@ -38,6 +42,7 @@ from occurrent_saga import (
     Succeeded,
     Timeout,
     UndoContext,
+    Withdraw,
     all_of,
     any_of,
     event,
@@ -197,6 +202,48 @@ checkout = (
     .step("bill", bill, output=Invoice, undo=lambda order, context: (order.amount, context.hints))
     .step("send", lambda it, _: Success(it), when=lambda it: assert_type(it.number, str) != "")
     .reconcile(lambda doubt: Succeeded(doubt.input) if doubt.version else FailedNoEffect())
+    .build()
+)
+
+
+withdrawing = (
+    flow("withdrawing", events=OrderEvent, commands=OrderCommand)
+    .starts_on(OrderPlaced, lambda e: [Issue(ShipOrder(""), lane=e.order_id), Publish(e)])
+    .step(
+        "open",
+        on(PaymentFailed, lambda e, _: [Withdraw(ShipOrder(e.order_id))], then=END),
+        timeout(
+            lambda _: [Withdraw(ReservePayment | ShipOrder), CancelOrder("", ""), Publish(Done())],
+            after=WAIT,
+            then=END,
+        ),
+    )
+    .on_late(PaymentReserved, lambda e, r: [ShipOrder(assert_type(e, PaymentReserved).order_id)])
+    .on_late(PaymentFailed, lambda e, r: [Publish(assert_type(r, Received).first(OrderPlaced))])
+    .on_late(CommandFailed, lambda e, _: [CancelOrder("", assert_type(e.reason, str))])
+    .build()
+)
+assert_type(withdrawing, Saga[OrderEvent, FlowState, OrderCommand])
+
+saga("late", state=int, initial=0, commands=OrderCommand).react(
+    OrderPlaced, lambda state, e: [Withdraw(ShipOrder), Publish(e), Issue(ShipOrder(""))]
+).on_late(PaymentFailed, lambda state, e: [CancelOrder(str(assert_type(state, int)), e.reason)])
+stateless("relay", commands=OrderCommand).on(OrderPlaced, lambda e: [Publish(e), ShipOrder("")])
+
+
+def bill_politely(order: Order, context: Context) -> Result[Invoice, str] | RetryAfter:
+    return RetryAfter(WAIT)
+
+
+async def send_politely(invoice: Invoice, context: Context) -> Result[Invoice, str] | RetryAfter:
+    return RetryAfter(WAIT)
+
+
+limited = (
+    transaction("limited", entity=Order)
+    .step("bill", bill_politely, output=Invoice, rate=Rate(10, per=WAIT), concurrency=2)
+    .query("send", send_politely, when=lambda it: assert_type(it, Invoice).number != "")
+    .step("file", lambda it, _: Success(assert_type(it, Invoice)) if it else RetryAfter(WAIT))
     .build()
 )
 

@@ -20,6 +20,7 @@ from occurrent_saga import (
     Context,
     Issue,
     Received,
+    RetryAfter,
     StartTimeout,
     event,
     flow,
@@ -51,6 +52,11 @@ steps.step("s", when(event(OrderPlaced), lambda _: [FOREIGN], then=END))  # wron
 steps.step("s", when(OrderPlaced, then=END))  # wrong
 steps.step("s", timeout(lambda _: [FOREIGN], after=WAIT, then=END))  # wrong
 steps.step("s", timeout(after=30, then=END))  # wrong
+steps.on_late(PaymentReserved, lambda e, _: [ShipOrder(e.reason)])  # wrong
+steps.on_late(PaymentReserved, lambda e, _: [FOREIGN])  # wrong
+steps.on_late(PaymentReserved, lambda e, _: [StartTimeout("t", WAIT)])  # wrong
+steps.on_late(PaymentReserved, lambda e: [SHIP])  # wrong
+steps.starts_on(OrderPlaced, lambda e: [Issue(SHIP, lane=e.amount)])  # wrong
 steps.anytime(timeout(after=WAIT, then=END))  # wrong
 flow("f").step("s", on(PaymentReserved, lambda e, _: [e.reason], then=END))  # wrong
 flow("f").step("s", on(PaymentReserved, lambda e, _: SHIP, then=END))  # wrong
@@ -67,6 +73,8 @@ core.react_on_timeout("t", lambda state, t: StartTimeout("t", WAIT))  # wrong
 saga("c", state=int, initial=0).react(OrderPlaced, lambda state, e: [SHIP])  # wrong
 core.evolve_on_timeout("t", lambda state, t: Waiting(t.order_id))  # wrong
 core.evolve(OrderPlaced, lambda state, e, m: Waiting(m.tenant), with_metadata=True)  # wrong
+core.on_late(OrderPlaced, lambda state, e: [ShipOrder(state.order_id)])  # wrong
+core.on_late(OrderPlaced, lambda state, e: [FOREIGN])  # wrong
 by_core.start(FOREIGN)  # wrong
 by_core.handle("waiting", PaymentReserved("o-1"))  # wrong
 
@@ -85,6 +93,8 @@ run.step("a", lambda waiting, _: waiting)  # wrong
 run.step("a", finish, when=lambda waiting: waiting.amount > 0)  # wrong
 run.step("a", finish, undo=lambda waiting, context: context.nothing)  # wrong
 run.step("a", finish, output=Done).step("b", finish)  # wrong
+run.step("a", lambda waiting, _: RetryAfter(30))  # wrong
+run.step("a", finish, rate=10)  # wrong
 run.reconcile(lambda doubt: True)  # wrong
 
 

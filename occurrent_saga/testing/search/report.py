@@ -6,7 +6,8 @@ from inspect import currentframe
 from traceback import walk_stack
 
 from ...model.saga import Saga
-from ..script import Fault, Unsound
+from ..script import Fault
+from ..simulation import Unsound
 from ..values import source
 
 

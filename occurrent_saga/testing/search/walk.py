@@ -39,11 +39,14 @@ Option: TypeAlias = Callable[[ChoiceSource], Any]
 
 _MAX_COUNT = 30
 _TRIES_PER_AIM = 100
+_LONGEST_EXCHANGE = 100
+"""Lower than a scenario's, as each check of a flow reads all the events that it has received."""
 
 
 class Walk(Playback):
     def __init__(self, model: InputModel, prepared: PreparedSaga) -> None:
         super().__init__(prepared)
+        self.simulation.longest_exchange = _LONGEST_EXCHANGE
         self._model = model
         self._seen = SeenValues()
         self._unanswered: list[Any] = []
@@ -149,7 +152,7 @@ class Walk(Playback):
         if saga.routing.per_event:
             return [self._event(*each) for each in possible], []
         if self.completed:
-            return [], []
+            return [], self._late_options(possible)
         if self._is_overdue():
             return [], _just(timedelta(0))
         cancel = _just(CancelRequested()) * (CancelRequested in saga.events)
@@ -175,6 +178,16 @@ class Walk(Playback):
         if self._unanswered and CommandFailed in saga.events:
             others += [self._failure] * 2
         return onward, others
+
+    def _late_options(self, possible: list[tuple[type, Any]]) -> list[Option]:
+        """Generators of the moves that the saga answers after its end."""
+        late = self.saga.late.types if self.saga.late else ()
+        options = [self._event(cls, command) for cls, command in possible if issubclass(cls, late)]
+        if repeats := [move for move in self._events if isinstance(event_of(move), late)]:
+            options.append(lambda choices: choices.among(repeats))
+        if self._unanswered and issubclass(CommandFailed, late):
+            options.append(self._failure)
+        return options
 
     def _event(self, cls: type, command: object) -> Option:
         return lambda choices: self._model.event(cls, choices, self._seen, command)
