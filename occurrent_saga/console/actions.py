@@ -57,7 +57,8 @@ def needing_attention(
 ) -> Iterator[Instance]:
     """Parked instances, then those with a failing command. `among` limits each of the two."""
     yield from reader.instances(saga, status=Status.PARKED, limit=among, **filters)
-    yield from reader.instances(saga, retrying=True, limit=among, **filters)
+    delayed = reader.instances(saga, retrying=True, limit=among, **filters)
+    yield from (instance for instance in delayed if instance.attempts)
 
 
 def perform(

@@ -12,22 +12,25 @@ from .. import (
     Effect,
     Instance,
     Issue,
+    Publish,
     Reader,
     Record,
     StartTimeout,
     StartTimeoutAt,
     Timeout,
+    Withdraw,
 )
-from .formatting import counted, span, stamp
+from .formatting import counted, span, stamp, visible
 from .values import Change, compare, inline, name_of, type_of
 
 Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
 
 RUN = "saga.Run"
+_FLOW = "saga.Flow"
 _LOOK_BACK = 100
 _BOOKKEEPING = {
     RUN: ("id", "step", "key", "finished", "repeatable", "doubt", "undo_in_doubt"),
-    "saga.Flow": ("step", "entered"),
+    _FLOW: ("step", "entered"),
 }
 
 
@@ -46,7 +49,10 @@ class Entry:
 
     @property
     def effects(self) -> list[tuple[str, str]]:
-        return list(map(_effect, self.record.effects))
+        effects = list(map(_effect, self.record.effects))
+        if self.record.kind == "withdrawn":
+            return [("drop", what) for _, what in effects]
+        return effects
 
     @property
     def attempt(self) -> str | None:
@@ -108,7 +114,9 @@ def describe(record: Record) -> Entry:
     name = input_name(record.input)
     match record.kind:
         case "applied":
-            return Entry(record, *_applied(record.input, record.step_before or "the step"))
+            title, tone = _applied(record.input, record.step_before or "the step")
+            is_late = type_of(record.before) == _FLOW and record.step_before is None
+            return Entry(record, f"{title}, after the end" if is_late else title, tone)
         case "waiting":
             return Entry(record, f"{name} had to wait", "quiet")
         case "early":
@@ -117,6 +125,17 @@ def describe(record: Record) -> Entry:
             return Entry(record, f"{name} belongs before the start, and was not applied", "warn")
         case "ignored":
             return Entry(record, f"{name} was ignored", "quiet")
+        case "late":
+            return Entry(record, f"{name} came after the end, and was not applied", "warn")
+        case "withdrawn":
+            title = f"Withdrew {counted(len(record.effects), 'command')}"
+            if record.uncertain:
+                return Entry(record, f"{title}, which may have had its effect", "warn")
+            return Entry(record, title, "plain")
+        case "postponed":
+            assert record.subject and record.until
+            call = record.subject.removeprefix("saga.")
+            return Entry(record, f"{call} was postponed until {stamp(record.until)} UTC", "quiet")
         case "failed":
             return Entry(record, f"Error in {subject}", "warn")
         case "parked":
@@ -171,9 +190,15 @@ def _effect(effect: Effect) -> tuple[str, str]:
             notes = {
                 "to": effect.target,
                 "key": effect.request_id,
+                "lane": effect.lane,
                 "hints": verb == "undo" and command["hints"] and inline(command["hints"]),
             }
             return verb, " · ".join([what, *(f"{k} {it}" for k, it in notes.items() if it)])
+        case Withdraw(what):
+            # The journal gives the names of classes as one str.
+            return "withdraw", f"every {what}" if isinstance(what, str) else inline(what)
+        case Publish():
+            return "publish", inline(effect.event)
         case StartTimeout():
             return "arm", f"{effect.name} for {span(effect.after)}"
         case StartTimeoutAt():
@@ -194,7 +219,21 @@ def status_label(instance: Instance) -> str:
     is_notable = phase in ("unknown", "compensating", "failed") and not instance.troubles
     if is_notable:
         return str(phase)
-    return "retrying" if instance.retry_at and not instance.reason else instance.status.value
+    if instance.retry_at and not instance.reason:
+        return "retrying" if instance.attempts else "postponed"
+    return instance.status.value
+
+
+def lane_notes(instance: Instance) -> list[tuple[str, str]]:
+    """Each named lane that has unsent commands, with how it stands."""
+    parked = {trouble.lane for trouble in instance.troubles}
+    return [
+        (
+            visible(name),
+            f"{counted(unsent, 'command')} to send{', parked' if name in parked else ''}",
+        )
+        for name, unsent in sorted(instance.lanes.items())
+    ]
 
 
 def status_note(instance: Instance) -> str:

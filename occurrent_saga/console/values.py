@@ -35,7 +35,8 @@ def masked(data: Any) -> Any:
         case None | str() | int() | float():
             return data
         case Mapping():
-            hidden = data.get("$hide", ())
+            # A lane or a timer may have this name too.
+            hidden = names if isinstance(names := data.get("$hide"), list | tuple) else ()
             return {k: MASK if k in hidden else masked(value) for k, value in data.items()}
         case datetime():
             return data.isoformat()

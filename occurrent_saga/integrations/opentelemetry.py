@@ -32,8 +32,8 @@ __all__ = ["Telemetry", "trace_headers"]
 log = logging.getLogger("occurrent_saga")
 
 _SCOPE = "occurrent_saga"
-_CALLS = ("dispatched", "failed", "refused")
-_INPUTS = ("started", "applied", "timer_fired", "held", "unapplied", "waiting", "ignored")
+_CALLS = ("dispatched", "failed", "refused", "postponed")
+_INPUTS = ("started", "applied", "timer_fired", "held", "unapplied", "waiting", "ignored", "late")
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
 _GAUGES = {
     "saga.instances": ("{instance}", "Instances that are active, or parked for an operator."),
@@ -41,7 +41,7 @@ _GAUGES = {
     "saga.overdue": ("{instance}", "Instances with a timer past its time."),
     "saga.waiting": ("{event}", "Events kept for a worker that has the saga."),
     "saga.held": ("{event}", "Events that wait for their instance's start."),
-    "saga.unapplied": ("{event}", "Early events that were never applied."),
+    "saga.unapplied": ("{event}", "Early or late events that were never applied."),
 }
 """The unit and description of each gauge."""
 
@@ -77,7 +77,9 @@ class Telemetry:
         self._events = count("saga.events", "{event}", "Events published, or seen again.")
         self._inputs = count("saga.inputs", "{input}", "Events and timers given to instances.")
         self._calls = count("saga.calls", "{call}", "Calls of handlers.")
-        self._changes = count("saga.changes", "{change}", "Completions, parkings and audits.")
+        self._changes = count(
+            "saga.changes", "{change}", "Completions, withdrawals, parkings and audits."
+        )
         time = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_SECONDS)
         self._lateness = time("saga.timer.lateness", "s", "From a timer's due time to its firing.")
         self._duration = time("saga.call.duration", "s", "From a call to storing its outcome.")

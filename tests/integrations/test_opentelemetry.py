@@ -26,11 +26,13 @@ from occurrent_saga import (
     MemoryStore,
     Reader,
     Reply,
+    RetryAfter,
     Runner,
     StoreError,
     stateless,
 )
 from occurrent_saga.integrations.opentelemetry import Telemetry, trace_headers
+from tests.testing import shop
 
 
 class Backend:
@@ -166,6 +168,7 @@ def test_metrics_count_throughput_and_time_late_timers(backend, clock):
     runner = backend.runner(clock=clock)
     for _ in range(3):
         runner.publish(OrderPlaced("o", 1), id="same")
+    runner.run_pending()
     clock.advance(PATIENCE + timedelta(seconds=7))
     runner.run_pending()
     assert backend.points("saga.events", "saga.kind") == {"published": 1, "duplicate": 2}
@@ -245,3 +248,25 @@ def test_events_that_are_not_applied_are_counted(backend, clock):
     assert backend.points("saga.held", "saga.name") == {"order-fulfillment": 0}
     assert backend.points("saga.unapplied", "saga.name") == {"order-fulfillment": 1}
     assert backend.points("saga.inputs", "saga.kind")["unapplied"] == 1
+
+
+def test_postponed_calls_withdrawals_and_late_events_are_counted_as_such(backend, clock):
+    handlers = {shop.Charge | shop.Refund | shop.Notify: lambda *_: RetryAfter(2 * shop.HOUR)}
+    observer = backend.telemetry()
+    with Runner([shop.order], handlers=handlers, clock=clock, observer=observer) as runner:
+        runner.publish(shop.Placed("a"))
+        runner.run_pending()
+        clock.advance(shop.HOUR)
+        runner.run_pending()
+        runner.publish(shop.Paid("a"))
+    assert backend.points("saga.calls", "saga.kind") == {"postponed": 1}
+    assert backend.points("saga.inputs", "saga.kind") == {"started": 1, "timer_fired": 1, "late": 1}
+    assert backend.points("saga.changes", "saga.kind") == {"completed": 1, "withdrawn": 1}
+    assert {span.status.status_code for span in backend.spans} == {StatusCode.UNSET}
+
+
+def test_a_late_event_that_nothing_answers_is_counted_once(backend, clock):
+    plain = shop.unpaid().build()
+    with Runner([plain], dispatch=False, clock=clock, observer=backend.telemetry()) as runner:
+        runner.publish_all([shop.Placed("a"), shop.Paid("a"), shop.Paid("a")])
+    assert backend.points("saga.inputs", "saga.kind") == {"started": 1, "applied": 1, "late": 1}

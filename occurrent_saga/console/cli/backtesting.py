@@ -1,9 +1,8 @@
 """The command that runs a saga over a recorded log."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,10 +11,10 @@ import typer
 from attrs import evolve
 from typer import Argument, Option
 
-from ... import Envelope, Reader, Runner, UnreadableError
+from ... import Envelope, Reader, Runner, SqliteStore, UnreadableError
 from ..formatting import RequestError, counted, stamp
 from ..values import inline, name_of
-from .options import STORE, Definitions, Json, Which, load_app, newest, open_reader, open_runner
+from .options import STORE, Definitions, Json, Which, load_app, newest, open_reader
 from .terminal import print_json, print_line, print_note, progress, table
 
 if TYPE_CHECKING:
@@ -128,16 +127,22 @@ def _require_same_classes(ours: dict[str, type], theirs: dict[str, type] | None 
 def _import(app: str, file: Path, store: str) -> int:
     """Import a log file into a scratch store, and give the number of bad lines.
 
-    That way a backtest reads the file, and drops duplicates, exactly as `import` does.
+    That way a backtest reads the file, and drops duplicates, exactly as `import` does. No saga
+    reacts there, as what it published would join the log.
     """
     from ...integrations.cloudevents import import_log
 
-    logging.disable()  # What is parked in that store is of no concern.
-    try:
-        with open_runner(app, store, create=True) as runner, progress("Reading"):
-            bad_lines = import_log(runner, file).bad_lines
-    finally:
-        logging.disable(logging.NOTSET)
+    given = load_app(app)
+    sagas = [
+        evolve(saga, routing=evolve(saga.routing, filters=(lambda *_: False,)))
+        for saga in given["sagas"]
+    ]
+    with (
+        closing(SqliteStore(store)) as scratch,
+        Runner(sagas, store=scratch, dispatch=False, codec=given.get("codec")) as runner,
+        progress("Reading"),
+    ):
+        bad_lines = import_log(runner, file).bad_lines
     for bad in bad_lines:
         print_note(f"Line {bad.number}: {bad.reason}")
     return len(bad_lines)

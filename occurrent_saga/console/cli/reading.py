@@ -16,6 +16,7 @@ from ..formatting import RequestError, clipped, counted, relative, stamp
 from ..timeline import (
     Entry,
     describe,
+    lane_notes,
     read_records,
     run_of,
     status_label,
@@ -169,6 +170,8 @@ def _facts(instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
         yield "state", inline(instance.state)
     for name, due in instance.timers.items():
         yield "timer", f"{name}, due {relative(due, now)} ({stamp(due)}Z)"
+    for name, note in lane_notes(instance):
+        yield "lane", f"{name}: {note}"
     if instance.retry_at:
         yield "retry", f"due {relative(instance.retry_at, now)}"
     if instance.waiting:
@@ -180,7 +183,7 @@ def stats(store: StoreAt, json: Json = False) -> None:
 
     "overdue" counts instances with a timer past its time, and "backlog" those with work to send.
     Events are "waiting" for a worker that has the saga, "held" until their instance starts, or
-    "unapplied" because they belong before its start.
+    "unapplied" because they belong before its start, or came after its end and found no on_late.
 
     \b
     occurrent-saga stats --json | jq 'select(.parked > 0)'

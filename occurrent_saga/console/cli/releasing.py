@@ -51,9 +51,8 @@ def check(app: Definitions, store: StoreAt, json: Json = False) -> None:
     """
     given = load_app(app)
     with open_reader(store) as reader, progress("Checking"):
-        handlers = given.get("handlers")
-        codec = given.get("codec")
-        report = check_release(given["sagas"], reader.store, handlers=handlers, codec=codec)
+        options = {name: given.get(name) for name in ("handlers", "codec", "serves")}
+        report = check_release(given["sagas"], reader.store, **options)
     if json:
         print_json({"ok": report.ok, **asdict(report, recurse=False)})
     else:

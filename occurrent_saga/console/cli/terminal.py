@@ -23,7 +23,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     **{name: {"fg": "yellow"} for name in ("warn", "failed", "retrying", "compensating")},
     **{name: {"fg": "green"} for name in ("good", "completed")},
     **{name: {"bold": True} for name in ("plain", "heading")},
-    "active": {"fg": "blue"},
+    **{name: {"fg": "blue"} for name in ("active", "postponed")},
     "operator": {"fg": "magenta"},
     "quiet": {"dim": True},
 }

@@ -11,7 +11,7 @@ from ...operations.editions import outlines
 from ..actions import command_line, needing_attention, uncertain_call
 from ..counts import INSTANCE_COUNTS, count_sagas
 from ..formatting import RequestError, duration
-from ..timeline import describe, read_records, run_of, timeline_length
+from ..timeline import describe, lane_notes, read_records, run_of, timeline_length
 from .picture import draw
 from .route import route
 
@@ -113,6 +113,7 @@ def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
             "command_line": command_line,
             "uncertain": uncertain_call(found),
             "run": run_of(found),
+            "lanes": lane_notes(found),
             "failure": next(failures, None) if found.attempts else None,
         }
     return context
