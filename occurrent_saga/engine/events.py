@@ -87,7 +87,7 @@ def receive(change: Change, message: Message) -> Disposition:
         disposition = _consume(change, message)
     if disposition is None:
         return _wait(change, message, PARKED if change.instance.progress.troubles else WAITING)
-    if disposition is IGNORED:
+    if disposition is IGNORED and not _keeps_late_inputs(change):
         observe(change, "ignored", message.name, message.metadata)
     elif disposition is STARTED and progress.has_early:
         admit_early(change, message)
@@ -192,8 +192,12 @@ def _unanswered(change: Change, message: Message) -> Disposition | None:
     return _record_late(change, message)
 
 
+def _keeps_late_inputs(change: Change) -> bool:
+    return change.instance.progress.ended and change.instance.started and not change.saga.per_event
+
+
 def _record_late(change: Change, message: Message) -> Disposition:
-    if change.instance.started and not change.saga.per_event:
+    if _keeps_late_inputs(change):
         append(change, Late(change.now, call=message.call), message.event, message.logged)
         change.instance = replace(change.instance, held=change.instance.held + 1)
         observe(change, "late", message.name, message.metadata)

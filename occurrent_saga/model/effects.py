@@ -66,7 +66,10 @@ class Publish:
     event: Any
 
     def __attrs_post_init__(self) -> None:
-        if type(event := checked_event(self.event)) in COLLECTIONS:
+        event = checked_event(self.event)
+        # A reader that lacks an event's class gives its stored data.
+        is_stored = isinstance(event, dict) and "$type" in event
+        if type(event) in COLLECTIONS and not is_stored:
             raise TypeError(f"Publish takes one event, not a {type(event).__name__} of them.")
 
 

@@ -74,7 +74,7 @@ class Reader:
         `after` is the `(saga, id)` of the last instance seen.
         `stalled_for` keeps those unchanged for that long, and not completed unless that is asked.
         `overdue` and `backlog` keep those that `stats` counts as such, and `retrying` those with a
-        command that has failed and will be tried again.
+        command that has failed or was postponed, and will be tried again.
         """
         if after is not None:
             after = _checked_after(after)

@@ -48,9 +48,9 @@ class Instance:
     waiting: int
     """How many inputs wait their turn."""
     unsent: int
+    """How many commands are yet to leave. The first of some lane has failed `attempts` times."""
     lanes: Mapping[str, int] = field(factory=dict, hash=False, repr=False)
     """How many of those are in each named lane."""
-    """How many commands are yet to leave. The first has failed `attempts` times."""
     attempts: int = field(repr=False)
     retry_at: datetime | None = field(repr=False)
     started: datetime = field(repr=False)
@@ -148,7 +148,7 @@ class Stats:
     held: Mapping[str, int] = field(factory=dict, hash=False)
     """Events that wait for their instance's start."""
     unapplied: Mapping[str, int] = field(factory=dict, hash=False)
-    """Events that came before their instance's start, and were never applied."""
+    """Events that came before their instance's start or after its end, and were never applied."""
 
 
 @frozen
