@@ -118,6 +118,7 @@ def _drop_withdrawn(change: Change, outgoing: Outgoing) -> None:
     is_told = lane.may_have_happened and _takes_failures(change)
     if lane.calling and not is_told:
         fault = Fault(kind_of(change, outgoing), "Interrupted", _CUT_SHORT, traceback="")
+        update_lane(change, name, errors=(*lane.errors, fault.kind))  # So that the doubt lasts.
         return park(change, "command", fault, name)
     signal = None
     if is_told:

@@ -194,7 +194,7 @@ def _effects(
 
 def _published(change: Change, effect: Publish, cause: Metadata, number: int) -> Message:
     """Its id follows from its cause, so it is the same however often that is decided."""
-    id = digest(change.saga.name, change.instance.id, cause.source, cause.id, number)
+    id = digest(change.saga.name, change.instance.id, cause.source, cause.id, "publish", number)
     usual = Metadata("", "saga", None, cause.headers, cause.correlation_id, cause.id)
     return encode(change.saga.events, effect.event, id, to_moment(change.now), usual)
 

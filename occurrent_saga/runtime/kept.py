@@ -82,7 +82,11 @@ class KeptEvents:
             return FOREVER
         if saga == ANY_SAGA:
             return page[0].event.arrived - 1  # They have only been passed on.
-        return following[0].event.arrived - 1 if following else FOREVER
+        if not following:
+            return FOREVER
+        event = following[0].event
+        # Even on a clock that stands still, timers wait for no event that sagas publish meanwhile.
+        return event.arrived if event.source == "saga" else event.arrived - 1
 
     def _routes(self, kept: Kept) -> Routes | None:
         """None if only a newer release can route it."""

@@ -28,6 +28,8 @@ _ATTEMPTS_BEFORE_SPLITTING = 2
 _PAUSE_WHEN_DISPLACED = 0.005
 _CONTENDED_FOR = 5.0
 _MOST_CONTENDED = 100
+_EVENTS_PER_COMMIT = 100
+"""How many events cost about as much as a commit does."""
 _LONG_HISTORY = 100
 
 
@@ -41,6 +43,8 @@ class Repository:
         self.now = microsecond_clock(clock)
         self.observer = observer
         self.closed = False
+        self.exchanged = 0
+        """The work of commits in which kept events published more that had to be kept."""
         self.inputs = 0
         """How many journal entries have been committed here, which is about one for each input."""
         self.rewinds = 0
@@ -119,6 +123,8 @@ class Repository:
         if within is None:
             cache.keep(unit.loaded)
             self.inputs += len(unit.batch.entries)
+            if unit.batch.routed and unit.batch.kept and unit.batch.events:
+                self.exchanged += max(len(unit.batch.events), _EVENTS_PER_COMMIT)
             self._spread_news(unit)
         else:
             self._keep_committed_histories(unit, cache, read)

@@ -89,6 +89,9 @@ def row_of(
             owner=owner,
             repeatable=repeatable,
         )
+    changed = now
+    if old and old.status == COMPLETED and instance.held > old.held and progress == old.progress:
+        changed = old.changed  # Late events that are only recorded must not put off its pruning.
     return Row(
         saga.name,
         instance.id,
@@ -98,7 +101,7 @@ def row_of(
         status_of(saga, instance),
         instance.step,
         write_requirements(instance.requirements),
-        now,
+        changed,
         instance.due if instance.progress.timers else None,
         instance.text,
         instance.held,

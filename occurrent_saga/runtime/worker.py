@@ -170,6 +170,7 @@ class Worker:
             self._recover()
         self._was_cut_short = True
         began = repository.inputs
+        exchanged = repository.exchanged
         allowance = None
         if self._budget < inf:
             allowance = CHAIN + _PER_BACKLOG * self._budget
@@ -185,6 +186,8 @@ class Worker:
             if allowance is None and repository.inputs > began:
                 allowance = CHAIN + _PER_BACKLOG * (repository.inputs - began + self._backlog())
             if allowance and repository.inputs - began >= allowance:
+                break
+            if repository.exchanged - exchanged >= CHAIN:  # Their own backlog earns them no more.
                 break
         return False
 

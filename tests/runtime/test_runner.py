@@ -68,9 +68,11 @@ def test_a_completed_instance_ignores_even_a_start(runner, sent):
     assert (instance.status, instance.timers, instance.version, sent) == (
         Status.COMPLETED,
         {},
-        2,
+        3,
         [],
     )
+    assert [it.kind for it in runner.timeline("puppet", "k")] == ["applied", "applied", "late"]
+    assert instance.state == Count(2, ended=True)
 
 
 def test_history_gives_each_input_with_its_effects_and_state(runner, clock):

@@ -2,6 +2,7 @@
 
 Its faults are crashes and errors before and after any call to its store, interrupts, events from a
 publisher without definitions, and instances that take new events during each of their calls.
+A second model has lanes, `Withdraw`, `Publish`, `RetryAfter` and late inputs.
 """
 
 from collections import Counter, defaultdict
@@ -22,45 +23,27 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from occurrent_saga import Admin, Disposition, ManualClock, Retry, Runner, Status, StoreError
+from occurrent_saga import (
+    Admin,
+    Disposition,
+    Issue,
+    ManualClock,
+    Publish,
+    Retry,
+    RetryAfter,
+    Runner,
+    Status,
+    StoreError,
+    Withdraw,
+    stateless,
+)
+from occurrent_saga.stores import Query
 from tests.runtime.alarm import INTERRUPTS, Alarm
+from tests.runtime.faulty import Crash, Faulty
+from tests.runtime.scripted import Command, Cue, Script, withdrawn
 from tests.runtime.support import MINUTE, SECOND, Count, Do, Opened, Told, puppet
 
 RETRY = Retry(attempts=10**6, first=0 * MINUTE)
-
-
-class Crash(BaseException):
-    pass
-
-
-class Faulty:
-    """A store that fails at its `fuse`th edge of a call. After a crash, it stays down."""
-
-    def __init__(self, store):
-        self.store, self.fuse, self.error, self.workers = store, -1, Crash, []
-
-    def edge(self):
-        if self.fuse == 0:
-            self.fuse = 0 if self.error is Crash else -1
-            raise self.error()
-        self.fuse -= 1
-
-    def __getattr__(self, name):
-        def call(*args, **options):
-            if name == "holds":
-                return self.store.holds(*args)
-            self.edge()
-            result = getattr(self.store, name)(*args, **options)
-            self.workers += [result] if name == "join" else []
-            self.edge()
-            return result
-
-        return call
-
-    def die(self):
-        for worker in self.workers:
-            self.store.leave(worker)
-        self.store.close()
 
 
 @frozen
@@ -92,6 +75,7 @@ class Model:
     def receive(self, arrival, now):
         event = arrival.event
         if self.ended:
+            self.unapplied += 1
             return
         if self.waiting or arrival.in_doubt:
             return self.waiting.append(arrival)
@@ -159,45 +143,29 @@ events = st.builds(
 )
 
 
-class RunnerAndModel(RuleBasedStateMachine):
+class Processes(RuleBasedStateMachine):
     """`rival` and `stranger` stand for other processes. The second has no definitions."""
+
+    retry = RETRY
 
     def __init__(self, open_store, alarm, seen):
         super().__init__()
         self.open_store, self.clock = open_store, ManualClock(datetime(2030, 1, 1, tzinfo=UTC))
         self.alarm, self.seen = alarm, seen
-        self.models, self.calls = {}, defaultdict(list)
-        self.ids, self.failures, self.succeeded = set(), [], set()
-        self.kept, self.heat, self.new_ids = [], [], count(100)
         self.stores = []
-
-    @initialize(doubts=st.booleans())
-    def define(self, doubts):
-        builder = puppet(poison={"poison"})
-        self.sagas = [(builder if doubts else builder.hold_early(0 * MINUTE)).build()]
-        self.models = defaultdict(lambda: Model(doubts))
-        self.start()
 
     def start(self):
         self.stores = [Faulty(self.open_store()) for _ in range(2)]
         own, other = self.stores
         self.runner = Runner(
-            self.sagas, handlers={Do: self.handle}, store=own, clock=self.clock, retry=RETRY
+            self.sagas,
+            handlers={Command: self.handle},
+            store=own,
+            clock=self.clock,
+            retry=self.retry,
         )
         self.rival = Runner(self.sagas, store=other, clock=self.clock, dispatch=False)
         self.stranger = Runner([], store=other, clock=self.clock, dispatch=False)
-
-    def handle(self, command, context):
-        self.calls[command.key].append((command.what, context.idempotency_key))
-        with self.alarm.elsewhere():
-            if self.heat:
-                event, now = Told(command.key, send=("hot",)), self.clock.now()
-                getattr(self, self.heat.pop()).publish(event, id=next(self.new_ids))
-                self.kept.append(Arrival(event, None, now))
-                self.seen["hot"] += 1
-        if self.failures and self.failures.pop():
-            raise ConnectionError
-        self.succeeded.add(context.idempotency_key)
 
     def attempt(self, name, action, fault):
         """Do it with the fault, if any. False if that cut it short."""
@@ -219,6 +187,37 @@ class RunnerAndModel(RuleBasedStateMachine):
     def restart(self):
         self.teardown()
         self.start()
+
+    def teardown(self):
+        for store in self.stores:
+            store.die()
+
+
+class RunnerAndModel(Processes):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.models, self.calls = {}, defaultdict(list)
+        self.ids, self.failures, self.succeeded = set(), [], set()
+        self.kept, self.heat, self.new_ids = [], [], count(100)
+
+    @initialize(doubts=st.booleans())
+    def define(self, doubts):
+        builder = puppet(poison={"poison"})
+        self.sagas = [(builder if doubts else builder.hold_early(0 * MINUTE)).build()]
+        self.models = defaultdict(lambda: Model(doubts))
+        self.start()
+
+    def handle(self, command, context):
+        self.calls[command.key].append((command.what, context.idempotency_key))
+        with self.alarm.elsewhere():
+            if self.heat:
+                event, now = Told(command.key, send=("hot",)), self.clock.now()
+                getattr(self, self.heat.pop()).publish(event, id=next(self.new_ids))
+                self.kept.append(Arrival(event, None, now))
+                self.seen["hot"] += 1
+        if self.failures and self.failures.pop():
+            raise ConnectionError
+        self.succeeded.add(context.idempotency_key)
 
     @rule(
         event=events,
@@ -318,10 +317,6 @@ class RunnerAndModel(RuleBasedStateMachine):
             assert found.state == Count(model.inputs, model.ended)
             assert (found.timers, found.waiting) == (model.timers, len(model.waiting))
 
-    def teardown(self):
-        for store in self.stores:
-            store.die()
-
 
 @pytest.mark.timeout(300, method="thread")
 def test_the_runner_agrees_with_the_model(new_store):
@@ -331,3 +326,138 @@ def test_the_runner_agrees_with_the_model(new_store):
     with Alarm() as alarm:
         run_state_machine_as_test(lambda: RunnerAndModel(new_store(), alarm, seen), settings=quick)
     assert set(+seen) == {"hot", "kept", "interrupted", "skip in doubt", "retry in doubt"}
+
+
+@frozen
+class Relayed:
+    what: str
+
+
+RELAY = stateless("relay").on(Relayed, lambda event: Do("relay", event.what)).build()
+LANES = [None, "a", "b"]
+lanes = st.sampled_from(LANES)
+steps = st.one_of(
+    st.tuples(st.just("issue"), lanes),
+    st.tuples(st.just("issue"), lanes),
+    st.tuples(st.just("withdraw"), st.none() | st.integers(0, 5)),
+    st.tuples(st.just("publish"), st.none()),
+)
+
+
+class CommandsAndModel(Processes):
+    """One instance, whose model is the commands that each lane has yet to send."""
+
+    retry = Retry(attempts=10**6, first=SECOND)
+
+    @initialize(answers_late=st.booleans())
+    def define(self, answers_late):
+        self.script, self.answers_late = Script(), answers_late
+        builder = self.script.builder()
+        builder = builder.on_late(Cue, self.script.answer) if answers_late else builder
+        self.sagas = [builder.build(), RELAY]
+        self.unsent = {lane: [] for lane in LANES}
+        self.lane_of, self.outages, self.keys = {}, {}, {}
+        self.sent, self.expected = defaultdict(list), defaultdict(list)
+        self.withdrawn, self.raised, self.published = [], set(), []
+        self.ended = self.had_fault = False
+        self.unanswered = 0
+        self.start()
+
+    def handle(self, command, context):
+        what = command.what
+        with self.alarm.elsewhere():
+            self.keys.setdefault(what, set()).add(context.idempotency_key)
+            lane = self.lane_of.get(what, what)
+            outage = self.outages.get(lane)
+            if outage is None:
+                self.sent[lane].append(what)
+            elif outage == "raises":
+                self.raised.add(what)
+            self.seen[outage or "sent"] += 1
+        if outage == "raises":
+            raise ConnectionError
+        return RetryAfter(MINUTE) if outage else None
+
+    def effect(self, kind, argument, name):
+        """Apply one effect to the model, and give it."""
+        if kind == "issue":
+            self.lane_of[name] = argument
+            self.unsent[argument].append(name)
+            return Issue(Do("k", name), lane=argument)
+        if kind == "publish":
+            self.published.append(name)
+            self.expected[name].append(name)
+            return Publish(Relayed(name))
+        named = [what for queue in self.unsent.values() for what in queue]
+        if argument is not None:
+            named = named[argument : argument + 1]
+        self.withdrawn += named
+        for what in named:
+            self.unsent[self.lane_of[what]].remove(what)
+        return Withdraw(Do if argument is None else Do("k", named[0] if named else "none"))
+
+    @rule(
+        steps=st.lists(steps, min_size=1, max_size=5),
+        end=st.sampled_from([False] * 5 + [True]),
+        publisher=st.sampled_from(["runner", "rival"]),
+        fault=faults,
+    )
+    def publish(self, steps, end, publisher, fault):
+        id = len(self.script.effects)
+        if self.ended:
+            self.seen["late" if self.answers_late else "unanswered"] += 1
+        if self.ended and not self.answers_late:
+            self.unanswered += 1
+            effects = [Issue(Do("k", "never"))]
+        else:
+            effects = [self.effect(*step, f"{id}.{n}") for n, step in enumerate(steps)]
+        self.ended |= end
+        cue = self.script.cue(*effects, end=end)
+
+        def publish():
+            getattr(self, publisher).publish(cue, id=id)
+
+        if not self.attempt(publisher, publish, fault):
+            publish()
+
+    @precondition(lambda self: self.script.effects)
+    @rule(outages=st.dictionaries(lanes, st.sampled_from(["raises", "busy"])), fault=faults)
+    def run(self, outages, fault):
+        self.outages = outages
+        self.had_fault |= fault is not None
+        self.clock.advance(10**4 * MINUTE)
+        if not self.attempt("run", self.runner.run_pending, fault):
+            self.runner.run_pending()
+        for lane, queue in self.unsent.items():
+            if queue and lane not in outages:
+                self.expected[lane] += queue
+                queue.clear()
+        sent = {lane: [what for what, _ in groupby(calls)] for lane, calls in self.sent.items()}
+        assert sent == self.expected
+        assert all(len(keys) == 1 for keys in self.keys.values())
+        assert [
+            it.event.what for it in self.runner.events() if it.source == "saga"
+        ] == self.published
+
+        recorded = withdrawn(self.runner)
+        assert sorted(what for what, _ in recorded) == sorted(self.withdrawn)
+        for what, uncertain in recorded:
+            assert uncertain == (what in self.raised) or (uncertain and self.had_fault)
+            self.seen["uncertain" if uncertain else "withdrawn"] += 1
+        instance = self.runner.instance("s", "k")
+        assert instance.status is (Status.COMPLETED if self.ended else Status.ACTIVE)
+        assert instance.unsent == sum(map(len, self.unsent.values()))
+        assert instance.lanes == {name: len(it) for name, it in self.unsent.items() if name and it}
+        assert self.runner.store.count(Query(statuses=("lane",))) == len(instance.lanes)
+        assert self.runner.stats().unapplied.get("s", 0) == self.unanswered
+
+
+@pytest.mark.timeout(300, method="thread")
+def test_commands_agree_with_the_model(new_store):
+    quick = settings(max_examples=15, stateful_step_count=25, phases=[Phase.generate])
+    seen = Counter()
+    with Alarm() as alarm:
+        run_state_machine_as_test(
+            lambda: CommandsAndModel(new_store(), alarm, seen), settings=quick
+        )
+    assert set(+seen) >= {"sent", "raises", "busy", "withdrawn", "uncertain", "late", "unanswered"}

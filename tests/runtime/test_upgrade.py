@@ -229,6 +229,8 @@ def test_what_was_published_or_begun_is_still_a_duplicate(runner, shop):
     assert runner.publish(Opened("pruned", send=("again",)))["puppet"] is Disposition.IGNORED
     for id in ("pruned-run", "between-steps"):
         runner.begin("transfer", Basket("again"), id=id)
+    assert [it.kind for it in runner.timeline("puppet", "pruned")] == ["late"]
+    before["puppet", "pruned"] += 1
     assert {(it.saga, it.id): it.version for it in runner.instances()} == before
     runner.run_pending()
     assert not {"pruned", "again"} & shop.calls.keys()
