@@ -18,8 +18,8 @@ from occurrent_saga import (
     Succeeded,
     transaction,
 )
+from tests.runtime.faulty import Crash, Faulty
 from tests.runtime.support import drain
-from tests.runtime.test_state_machine import Crash, Faulty
 
 FORWARD, UNDO = Direction.FORWARD, Direction.UNDO
 OUTCOMES = ["succeed", "refuse", "raise before", "raise after", "crash before", "crash after"]

@@ -21,17 +21,17 @@ class Answer:
 
 
 @frozen
-class Undo(Do):
-    pass
-
-
-@frozen
 class Mail:
     key: str
     what: str
 
 
-Command = Do | Undo | Mail
+@frozen
+class Reminder(Mail):
+    pass
+
+
+Command = Do | Mail
 
 
 def do(what, lane=None):

@@ -70,10 +70,12 @@ def test_an_events_time_decides_its_race_with_a_timer(start, clock, paid_after, 
     sent, placed = [], clock.now()
     runner = start(orders.by_flow, handlers={orders.OrderCommand: lambda it, _: sent.append(it)})
     runner.publish(orders.OrderPlaced("o", 1))
+    runner.run_pending()
     clock.advance(HOUR)
     runner.publish(orders.PaymentReserved("o"), time=paid_after and placed + paid_after * MINUTE)
     runner.run_pending()
-    assert [type(command).__name__ for command in sent] == ["ReservePayment", last]
+    refund = ["RefundPayment"] if last == "CancelOrder" else []
+    assert [type(command).__name__ for command in sent] == ["ReservePayment", last, *refund]
 
 
 def test_an_event_dated_in_the_future_fires_no_timer_early(runner, sent, clock):

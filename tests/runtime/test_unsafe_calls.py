@@ -18,8 +18,8 @@ from occurrent_saga import (
     transaction,
 )
 from occurrent_saga.stores import Span
+from tests.runtime.faulty import Crash, Faulty
 from tests.runtime.support import MINUTE, SECOND, Do, Opened, boom, drain, eventually, puppet
-from tests.runtime.test_state_machine import Crash, Faulty
 
 
 @pytest.mark.parametrize("knows_handlers", [True, False])

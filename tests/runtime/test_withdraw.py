@@ -16,18 +16,24 @@ from occurrent_saga import (
     Status,
     Withdraw,
 )
-from tests.runtime.scripted import Answer, Mail, Undo, do, mail, withdrawn
+from tests.runtime.scripted import Answer, Mail, Reminder, do, mail, withdrawn
 from tests.runtime.support import HOUR, Do, boom, drain
 
 
 @pytest.mark.parametrize(
     ("what", "left"),
-    [(Do, "m"), (Undo, "amb"), (Undo | Mail, "ab"), (Do("k", "b"), "amu"), (Do("k", "z"), "ambu")],
+    [
+        (Mail, "ab"),
+        (Reminder, "amb"),
+        (Reminder | Do, "m"),
+        (Do("k", "b"), "amu"),
+        (Do("k", "z"), "ambu"),
+    ],
     ids=["class", "subclass", "union", "value", "no match"],
 )
 def test_it_names_earlier_commands(play, script, sent, what, left):
     runner = play()
-    runner.publish(script.cue(do("a"), mail("m"), do("b"), Issue(Undo("k", "u"))))
+    runner.publish(script.cue(do("a"), mail("m"), do("b"), Issue(Reminder("k", "u"))))
     runner.publish(script.cue(Withdraw(what), do("later")))
     runner.run_pending()
     assert sent == [*left, "later"]
