@@ -1,9 +1,11 @@
 """Order fulfillment: cancel the order unless it is paid within 30 minutes. Written both ways.
 
 Every order ends paid and shipped, or cancelled with no money kept, even if the gateway is down or
-answers late. That rests on the receivers: the gateway charges once for each idempotency key, and
-cancelling or refunding the same order twice does no harm. What the saga cannot safely repeat goes
-to the help desk, so run that saga too.
+answers late. That rests on the receivers: the gateway charges once for each idempotency key,
+and cancelling or refunding the same order twice does no harm. A slow charge can land after its
+refund, so the gateway must also refuse to charge a refunded order, or report every charge as a
+`PaymentReserved`. What the saga cannot safely repeat goes to the help desk, so run that saga too. A
+charge that fails for good before the deadline parks its order for an operator.
 """
 
 from datetime import UTC, datetime, timedelta

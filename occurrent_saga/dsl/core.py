@@ -167,7 +167,10 @@ class CoreBuilder(CorrelatingBuilder[E, S, C]):
             remedy = 'and not a list. Return a list of effects; [] means "nothing".'
             raise self._bad_reaction(input, None, effects, remedy)
         for effect in effects:
-            if type(effect) in (Issue, Withdraw, Publish):
+            cls = type(effect)
+            if cls in TIMER_EFFECTS or (cls is Issue and type(effect.command) in self._commands):
+                continue
+            if cls in (Issue, Withdraw, Publish):
                 self._issue(effect, input)
             elif not isinstance(effect, TIMER_EFFECTS):
                 remedy = "as an effect. Wrap a command in Issue(...)."

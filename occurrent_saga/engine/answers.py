@@ -10,6 +10,7 @@ from returns.io import IOResult
 from returns.result import Failure, Success
 
 from ..codec import Serializer
+from ..model.effects import Publish
 from ..model.errors import StoreError
 from ..model.handlers import (
     DuplicateRequest,
@@ -29,6 +30,7 @@ from .inputs import Call, CallEnded, Ending
 from .messages import Message, Timing, encode
 
 DONE = Ending.DONE
+_NEVER_DROPPED = (Envelope, Reply, Signal, RetryAfter, Publish)
 _NOT_EVENTS = COLLECTIONS | {Reply}
 
 
@@ -57,7 +59,7 @@ def returned(
         if isinstance(answer, Reply):
             for item in answer.events:
                 cls = type(item.event if type(item) is Envelope else item)
-                if cls in _NOT_EVENTS and not is_taken(cls):
+                if (cls in _NOT_EVENTS and not is_taken(cls)) or cls in (RetryAfter, Publish):
                     return _not_published(call, f"a Reply of a {cls.__name__}", started)
             timing = Timing(call.attempt, started, to_micros(now))
             replies = [
@@ -105,7 +107,8 @@ def _result(answer: object) -> object:
 def _not_published(call: Call, what: str, started: int) -> CallEnded:
     why = (
         f"The handler returned {what}, but only events that are given to Reply are published. "
-        "Return Reply(event), Reply(*events) or None. The call has been made."
+        "Return Reply(event), Reply(*events), RetryAfter(delay) or None. "
+        "The call has been made."
     )
     fault = Fault(subject_of(call), "UnwrappedEvent", why, "")
     return CallEnded(call, Ending.UNWRAPPED_EVENT, started, fault=fault)
@@ -124,7 +127,9 @@ def _unwrapped_event(answer: object, is_taken: Callable[[type], bool]) -> str | 
                 items += item.values() if isinstance(item, dict) else cast(Any, item)
         elif cls.__module__ in ("builtins", "itertools") and isinstance(item, Iterator):
             return f"an unread {cls.__name__}"  # Not any iterator: a database's cursor is one.
-        elif item is not None and (isinstance(item, Envelope | Reply | Signal) or is_taken(cls)):
+        elif item is RetryAfter:
+            return "the class RetryAfter"
+        elif item is not None and (isinstance(item, _NEVER_DROPPED) or is_taken(cls)):
             return (
                 cls.__name__ if item is answer else f"a {type(answer).__name__} of {cls.__name__}"
             )

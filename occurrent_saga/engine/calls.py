@@ -35,7 +35,14 @@ from .journal import UNREAD, Failed, Outgoing, Postponed
 from .lanes import open_lane, pop_command, record_withdrawn
 from .messages import Message, Timing
 from .observations import Kind
-from .reading import command_of, compiled_for, first_unsent, kind_of, may_have_unknown_fields
+from .reading import (
+    command_from,
+    command_of,
+    compiled_for,
+    first_unsent,
+    kind_of,
+    may_have_unknown_fields,
+)
 from .reconciling import on_reconciled, reconciling_call
 
 _DEATHS_BEFORE_WATCHING = 3
@@ -78,7 +85,7 @@ def _next_command(change: Change, name: str) -> Call | None:
         if lane.retry_at is not None and lane.retry_at > change.now:
             return None
         try:
-            outgoing = first_unsent(change, name, lane)
+            outgoing = command_from(change, name, lane.outbox, lane.sent, lane.dropped)
             if lane.withdrawn:
                 _drop_withdrawn(change, outgoing)
                 continue

@@ -5,7 +5,7 @@ next has that lane drops it. Any later command is dropped at once.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -16,15 +16,17 @@ from ..model.types import with_subclasses
 from .change import Change, append, lane_in, observe, set_lane, update_lane
 from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command, side_of
 from .journal import Outgoing, Withdrawn
-from .reading import all_unsent, command_of, first_unsent, kind_of, unsent
+from .reading import all_unsent, command_from, command_of, first_unsent, kind_of
 from .registry import CompiledSaga
 
 MOST_LANES = 1000
 """How many named lanes of one instance may have unsent commands."""
 
 
-def with_commands(progress: Progress, commands: Iterable[Outgoing]) -> Progress:
-    """With each command at the back of its lane."""
+def with_commands(
+    progress: Progress, commands: Iterable[Outgoing], withdrawn: Iterable[Outgoing]
+) -> Progress:
+    """With each command at the back of its lane. Lanes that are being emptied make room."""
     lanes: dict[str, Lane] = {"": progress, **progress.lanes}
     for outgoing in commands:
         lane = lanes.get(outgoing.effect.lane, NO_COMMANDS)
@@ -35,7 +37,8 @@ def with_commands(progress: Progress, commands: Iterable[Outgoing]) -> Progress:
         lanes[outgoing.effect.lane] = lane
     default = lanes.pop("")
     assert isinstance(default, Progress)
-    if len(lanes) > MOST_LANES:
+    leaving = {outgoing.effect.lane for outgoing in withdrawn} - {""}
+    if len(lanes) > MOST_LANES + min(len(leaving), MOST_LANES):
         raise ReactionError(
             f"The instance would have unsent commands in {len(lanes):,} lanes, and the limit is "
             f"{MOST_LANES:,}. Let commands share lanes."
@@ -60,8 +63,9 @@ def pop_command(change: Change, name: str) -> None:
     lane = lane_in(change, name)
     if lane.unsent == 1:
         return set_lane(change, name, at_command(lane, 0, 0, 0, ""))
-    _, following = islice(unsent(change, name), 2)
-    kind = kind_of(change, following)
+    first = first_unsent(change, name, lane)
+    following = command_from(change, name, first.position, first.number + 1, lane.dropped)
+    kind = following.kind or kind_of(change, following)
     lane = at_command(lane, lane.unsent - 1, following.position, following.number, kind)
     set_lane(change, name, lane)
 

@@ -146,7 +146,13 @@ def metadata_of(event: Event) -> Metadata:
 
 def checked_id(id: object, what: str) -> str:
     """An id as every store can index it. An int or a UUID stands for its text."""
-    if type(id) is str and 0 < len(id) <= MAX_ID_BYTES and id.isascii() and id.isprintable():
+    if (
+        type(id) is str
+        and 0 < len(id) <= MAX_ID_BYTES
+        and id.isascii()
+        and "\0" not in id
+        and "\x1f" not in id
+    ):
         return id
     if isinstance(id, bool) or not isinstance(id, str | int | UUID):
         raise EncodingError(f"{what} must be a str, int or UUID, not {type(id).__name__}.")

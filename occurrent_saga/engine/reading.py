@@ -1,6 +1,6 @@
 """Reading an instance's state, inputs and commands from its text and its journal."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -62,19 +62,30 @@ def inbox(change: Change, limit: int | None = None) -> Iterator[StoredEntry]:
 def unsent(change: Change, name: str) -> Iterator[Outgoing]:
     """The commands of one lane, in order."""
     lane = lane_in(change, name)
-    left = lane.unsent
     dropped = set(lane.dropped)
-    for stored in entries(change, lane.outbox) if left else ():
-        commands = stored.commands
-        first = 0
-        if commands and stored.position == lane.outbox:
-            first = max(lane.sent - commands[0].number, 0)
-        for index in range(first, len(commands)):
+    position, number = lane.outbox, lane.sent
+    for _ in range(lane.unsent):
+        outgoing = command_from(change, name, position, number, dropped)
+        position, number = outgoing.position, outgoing.number + 1
+        yield outgoing
+
+
+def command_from(
+    change: Change, lane: str, position: int, number: int, dropped: Container[tuple[int, int]]
+) -> Outgoing:
+    """A lane's first command that has this position and number, or comes later. There is one."""
+    while position <= change.instance.version:
+        commands = (change.history.get(position) or _entry_at(change, position)).commands
+        index = number - commands[0].number if commands and number > commands[0].number else 0
+        while index < len(commands):
             outgoing = commands[index]
-            if outgoing.effect.lane == name and (outgoing.position, outgoing.number) not in dropped:
-                yield outgoing
-                if not (left := left - 1):
-                    return
+            if outgoing.effect.lane == lane and not (
+                dropped and (position, outgoing.number) in dropped
+            ):
+                return outgoing
+            index += 1
+        position, number = position + 1, 0
+    raise UnreadableError("This instance's history lacks a command that it has not sent.")
 
 
 def all_unsent(change: Change) -> Iterator[Outgoing]:
@@ -83,10 +94,7 @@ def all_unsent(change: Change) -> Iterator[Outgoing]:
 
 
 def first_unsent(change: Change, name: str, lane: Lane) -> Outgoing:
-    commands = (change.history.get(lane.outbox) or _entry_at(change, lane.outbox)).commands
-    if commands and 0 <= (index := lane.sent - commands[0].number) < len(commands):
-        return commands[index]
-    return next(unsent(change, name))
+    return command_from(change, name, lane.outbox, lane.sent, lane.dropped)
 
 
 def kind_of(change: Change, outgoing: Outgoing) -> str:

@@ -134,7 +134,11 @@ class SagaVersions:
 
     def serves(self, kind: str) -> bool:
         """A kind that is not known is any runner's to look into."""
-        return not kind or any(compiled.serves(kind) for compiled in self.versions.values())
+        return (
+            self.serves_all
+            or not kind
+            or any(compiled.serves(kind) for compiled in self.versions.values())
+        )
 
     def takes(self, cls: type) -> bool:
         return any(issubclass(cls, compiled.saga.events) for compiled in self.versions.values())
@@ -207,6 +211,10 @@ def _problems(
 ) -> Iterator[str]:
     for cls in {cls for cls in handled if handled.count(cls) > 1}:
         yield f"{cls.__name__} has two handlers. Keep one."
+    built = [saga for saga in sagas if isinstance(saga, Saga) and not saga.own_handlers]
+    for cls in served or ():
+        if not any(not saga.commands or related(cls, saga.commands) for saga in built):
+            yield f"serves= names {cls.__name__}, which none of these sagas issues."
     seen = set()
     for saga in sagas:
         if not isinstance(saga, Saga):

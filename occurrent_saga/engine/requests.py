@@ -38,6 +38,7 @@ def _actions(outline: Outline, instance: InstanceState) -> Iterator[Action]:
             f"{'event' if side == 'routing' else side.split()[0]} {progress.troubles[side].subject}"
         )
         lane = NO_COMMANDS if (name := lane_of(side)) is None else instance.lanes[name]
+        what += f" in lane {name!r}" if name else ""
         if lane.withdrawn:
             retry = f"Drops {what}, which is withdrawn. Check first whether it had its effect."
         elif lane.calling:

@@ -119,7 +119,7 @@ def prepare(
         unknown,
     )
     stored = stored_entry(position, entry, cause.event, cause.logged, commands)
-    return Prepared(after, stored, transition, cause, attention, published or (), withdrawn or ())
+    return Prepared(after, stored, transition, cause, attention, published, withdrawn)
 
 
 def _effects(
@@ -157,7 +157,7 @@ def _effects(
             if types is not None and name not in types:
                 types += (name,)
             stored = stored_issue(effect, body)
-            has_lanes |= effect.lane is not None
+            has_lanes = has_lanes or effect.lane is not None
             kept = command if command is effect.command and not unknown else UNREAD
             commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept, call))
         elif isinstance(effect, CancelTimeout):
@@ -189,7 +189,7 @@ def _effects(
         call=commands[0].kind if is_first else progress.call,
     )
     if has_lanes:
-        progress = with_commands(progress, commands)
+        progress = with_commands(progress, commands, withdrawn)
     return tuple(effects), tuple(commands), progress, types
 
 

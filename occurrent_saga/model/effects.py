@@ -67,6 +67,8 @@ class Publish:
 
     def __attrs_post_init__(self) -> None:
         event = checked_event(self.event)
+        if isinstance(event, Issue | Withdraw | Publish):
+            raise TypeError(f"Publish takes an event, not the effect {type(event).__name__}.")
         # A reader that lacks an event's class gives its stored data.
         is_stored = isinstance(event, dict) and "$type" in event
         if type(event) in COLLECTIONS and not is_stored:

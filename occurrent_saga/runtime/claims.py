@@ -16,6 +16,7 @@ from msgspec import Struct
 from ..engine.answers import subject_of
 from ..engine.faults import describe
 from ..engine.inputs import Call, CallEnded, CallStarting, Ending, Proceed, Unstorable, WorkerDied
+from ..engine.messages import RESERVED_PREFIX
 from ..model.errors import StoreError
 from ..model.events import Key
 from ..stores.interface import LockedError, RefusedError, RewoundError
@@ -106,7 +107,9 @@ class Claims:
         for claim in work.claims:
             # A rewind may also have lost the claim of a call that is out. It gets no second one.
             if (key := (claim.saga, claim.id)) not in self.held:
-                instance, lane = instance_and_lane(key)
+                instance, lane = (
+                    instance_and_lane(key) if RESERVED_PREFIX in claim.id else (key, "")
+                )
                 jobs.append(job := Job(key, instance, lane, worker, claim))
                 self.held[key] = job
         self._known_at = rewinds if is_known else None

@@ -52,6 +52,7 @@ class Publisher:
     def __init__(self, repository: Repository, router: Router) -> None:
         self._repository = repository
         self._router = router
+        self._event_classes: set[type] = set()
         # Ids that sort by time keep the writes to their index close together.
         self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-%09x".__mod__, count())
 
@@ -151,13 +152,9 @@ class Publisher:
         return store.within(within, None)
 
     def _encode(self, given: object, alone: bool = False) -> Message:
-        event = checked_event(given)
-        if (
-            type(event) in COLLECTIONS
-            and (alone or type(event) is not dict)  # An imported log may hold plain JSON data.
-            and not self._router.directory.is_taken(type(event))
-        ):
-            raise _not_one_event(event)
+        event = given.event if type(given) is Envelope else given
+        if type(event) not in self._event_classes:
+            self._check_class(event, alone)
         repository = self._repository
         try:
             return encode(
@@ -168,6 +165,14 @@ class Publisher:
             if isinstance(event, Iterator):
                 raise _not_one_event(event) from None
             raise
+
+    def _check_class(self, event: object, alone: bool) -> None:
+        cls = type(checked_event(event))
+        if cls not in COLLECTIONS:
+            self._event_classes.add(cls)
+        # An imported log may hold plain JSON data.
+        elif (alone or cls is not dict) and not self._router.directory.is_taken(cls):
+            raise _not_one_event(event)
 
     def _commit_events(
         self, messages: list[Message], done: list[Routes | None], joined: Store | None

@@ -23,6 +23,8 @@ from .unit_of_work import BATCH, UnitOfWork
 
 _ROUNDS = 10
 """How long a chain of events that publish events may grow in one commit. The rest is kept."""
+_EVENTS_PER_EVENT = 3
+"""With `BATCH`, how far such chains may branch."""
 
 Routes: TypeAlias = tuple[Route, ...]
 """What became of an event. One that is kept for a saga has no instance yet, and "" as its id."""
@@ -94,10 +96,12 @@ class Router:
     def publish_following(self, unit: UnitOfWork, *, keep: bool = False) -> None:
         """Publish `unit.published`, and what follows from that."""
         rounds = 0
+        allowance = BATCH + _EVENTS_PER_EVENT * len(unit.published)
         while messages := [_arriving(it, unit.now) for it in unit.published]:
             unit.published = []
             rounds += 1
-            is_enough = rounds > _ROUNDS or len(unit.batch.events) > _ROUNDS * BATCH
+            allowance -= len(messages)
+            is_enough = rounds > _ROUNDS or allowance < 0
             self.publish(unit, messages, keep=keep or is_enough)
 
     def _deliver(self, unit: UnitOfWork, routes: list[Route], are_starts: bool) -> None:

@@ -52,6 +52,8 @@ class Schedule:
 
     def _permitted_at(self, queue: Queue, now: int) -> int:
         """When a call can next have its permits. If all are held, that is when to look again."""
+        if not self._limits.all:
+            return now
         at = now
         for limit in self._limits.of(queue.saga, queue.name):
             if limit.queue not in self._permits:

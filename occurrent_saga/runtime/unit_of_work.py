@@ -11,7 +11,7 @@ from ..engine.registry import Registry
 from ..engine.step import step
 from ..model.errors import ConflictError, SagaError
 from ..model.events import Key
-from ..stores.interface import RefusedError, Store
+from ..stores.interface import LockedError, RefusedError, Store
 from ..stores.values import Batch, Claim, Entry, Row, Span
 from .cache import BYTES_PER_ENTRY, HISTORY_BYTES, Cache, Loaded
 from .lane_rows import changed_lanes, instance_and_lane, lane_key, write_lane
@@ -161,7 +161,11 @@ class UnitOfWork:
                     changed.append(row.key)
         self.contended = {*self.contended, *changed}
         if again := [key for key in changed if key in previous.contended]:
-            return [row for row in rows if row.key not in again] + self.store.reserve(again)
+            try:
+                return [row for row in rows if row.key not in again] + self.store.reserve(again)
+            except LockedError:
+                if not self.batch.wait:  # Otherwise the commit waits for the lock.
+                    raise
         return rows
 
     def apply(self, loaded: Loaded, input: Input, now: int) -> Change:

@@ -21,13 +21,15 @@ from occurrent_saga import (
     Envelope,
     Handler,
     Issue,
+    Publish,
     Reply,
+    RetryAfter,
     Runner,
     Status,
     stateless,
     transaction,
 )
-from tests.runtime.support import DAY, Count, Do, Opened, Told, eventually, puppet
+from tests.runtime.support import DAY, MINUTE, Count, Do, Opened, Told, eventually, puppet
 
 
 @pytest.mark.parametrize("wrap", [Success, Some, IOSuccess, IO, lambda x: IOSuccess(Success(x))])
@@ -226,3 +228,13 @@ def test_each_call_has_its_own_copy_of_the_callers_context(drive, is_async, limi
     drive(options, [Opened(key, send=("x",)) for key in "abc"], seen)
     assert (seen, TENANT.get()) == (["caller"] * 3, "caller")
     TENANT.reset(token)
+
+
+@pytest.mark.parametrize(
+    "answer", [Reply(RetryAfter(MINUTE)), [RetryAfter(MINUTE)], RetryAfter, Publish(Told("k"))]
+)
+def test_a_misplaced_retry_or_publish_parks(runner, sent, answer):
+    sent.script["x"] = lambda *_: answer
+    runner.publish(Opened("k", send=("x",)))
+    runner.run_pending()
+    assert "RetryAfter(delay) or None" in runner.instance("puppet", "k").reason

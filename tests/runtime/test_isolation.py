@@ -25,7 +25,7 @@ from occurrent_saga import (
     saga,
     stateless,
 )
-from occurrent_saga.stores import RefusedError
+from occurrent_saga.stores import LockedError, RefusedError
 from tests.runtime.support import (
     HOUR,
     MINUTE,
@@ -174,6 +174,25 @@ def test_a_worker_gets_its_turn_on_an_instance_that_changes_during_each_commit(
     monkeypatch.setattr(worker.store, "reserve", lambda keys: reserved.append(1) or reserve(keys))
     worker.run_pending()
     assert sent == ["x"] * 5 and worker.instance("puppet", "hot").state.inputs > 5
+
+
+def test_a_publish_that_keeps_losing_races_waits_for_a_lock(start, monkeypatch):
+    web, rival = start(), start()
+    web.publish(Opened("hot"))
+    rivals, commit = [Told("hot")] * 4, web.store.commit
+
+    def commit_after_a_rival(batch):
+        if rivals:
+            rival.publish(rivals.pop())
+        commit(batch)
+
+    def reserve(_):
+        raise LockedError("An open transaction has the row.")
+
+    monkeypatch.setattr(web.store, "commit", commit_after_a_rival)
+    monkeypatch.setattr(web.store, "reserve", reserve)
+    web.publish(Told("hot"))
+    assert web.instance("puppet", "hot").state == Count(6)
 
 
 def test_threads_that_share_a_mutable_state_lose_no_change(start):

@@ -186,3 +186,11 @@ def test_a_bad_name_parks_the_input(play, script, lane):
     runner = play()
     runner.publish(script.cue(Issue(Do("k", "x"), lane=lane)))
     assert "lane" in runner.instance("s", "k").reason
+
+
+def test_withdrawing_makes_room_for_new_lanes_in_the_same_reaction(play, script, sent):
+    runner = play()
+    runner.publish(script.cue(*(do("old", str(number)) for number in range(1000))))
+    runner.publish(script.cue(Withdraw(Do), mail("new", "another")))
+    runner.run_pending()
+    assert sent == ["new"]

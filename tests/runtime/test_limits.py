@@ -498,6 +498,8 @@ def test_a_runner_needs_handlers_only_for_what_it_serves(start, sent):
     start(notifier(), handlers={Mail: sent}, serves=Mail)
     with pytest.raises(DefinitionError, match="Text, which has no handler"):
         start(notifier(), handlers={Mail: sent}, serves=Mail | Text)
+    with pytest.raises(DefinitionError, match="none of these sagas issues"):
+        start(notifier(), handlers={Asked: sent}, serves=Asked)
 
 
 @pytest.mark.parametrize("lane", ["", "@a"])

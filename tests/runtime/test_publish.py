@@ -141,6 +141,12 @@ def test_an_endless_exchange_wedges_and_starves_nothing(play, script, sent, cloc
     assert sorted(sent) == ["other", "timer"]
 
 
+def test_an_exchange_that_branches_is_cut_short_in_its_first_commit(play):
+    runner = play(RALLY)
+    runner.publish(Ball(4))
+    assert 1000 < len(list(runner.events())) < 2000
+
+
 def test_a_long_chain_comes_to_its_end(play, sent):
     def count_down(ball):
         return Publish(Ball(ball.copies - 1)) if ball.copies else Mail("k", "zero")
@@ -150,7 +156,9 @@ def test_a_long_chain_comes_to_its_end(play, sent):
     assert (runner.run_pending(), sent) == (None, ["zero"])
 
 
-@pytest.mark.parametrize("event", [None, News, [News("a")]])
+@pytest.mark.parametrize("event", [None, News, [News("a")], Publish(News("a"))])
 def test_what_is_no_event_is_refused_at_once(event):
-    with pytest.raises((EncodingError, TypeError), match=r"cannot be published|takes one event"):
+    with pytest.raises(
+        (EncodingError, TypeError), match=r"cannot be published|takes (one|an) event"
+    ):
         Publish(event)
