@@ -145,7 +145,7 @@ class Cache:
                 loaded.history_bytes = 0
             if row is None:
                 continue
-            size = 2 * len(row.state or "") + 2 * len(row.progress) + _BYTES_PER_INSTANCE
+            size = 2 * (len(row.state or "") + len(row.progress)) + _BYTES_PER_INSTANCE
             size += loaded.history_bytes + loaded.event_bytes
             loaded.weight = size = size if size < heaviest else heaviest
             loaded.stored = loaded.instance

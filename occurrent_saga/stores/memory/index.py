@@ -1,6 +1,6 @@
 """Keys in order of a time: what an index on `ready` or `due` is to a database."""
 
-from collections.abc import Hashable, KeysView
+from collections.abc import Hashable, Iterable, KeysView
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Generic, TypeAlias, TypeVar
@@ -43,14 +43,15 @@ class TimeIndex(Generic[G]):
             return
         serial = next(self._serials)
         item = (time, serial, key, needs, group)
-        heappush(self._heaps.setdefault(group, []), item)
+        heappush(self._heaps.get(group) or self._heaps.setdefault(group, []), item)
         self._items[key] = item
         if serial > self._rebuild_at:
             self._rebuild()
             self._rebuild_at = serial + 2 * len(self._items) + _STALE_ITEMS
 
-    def discard(self, key: Key) -> None:
-        self._items.pop(key, None)
+    def discard(self, keys: Iterable[Key]) -> None:
+        for key in self._items.keys() & keys:
+            del self._items[key]
 
     def first(self, group: G, edition: int, limit: int, until: float) -> dict[Key, int]:
         """The earliest keys that need no higher edition, with their times."""

@@ -179,24 +179,27 @@ class MemoryStore:
 
     def _put(self, rows: dict[Key, Row]) -> None:
         self._rows |= rows
+        without_timer, without_work, claimed = [], [], []
         for key, row in rows.items():
             if row.due is None:
-                self._timers.discard(key)
+                without_timer.append(key)
             else:
                 self._timers.put(key, row.saga, row.due, row.needs)
             if row.ready is None or row.owner in self._workers:
-                self._queues.discard(key)
+                without_work.append(key)
             else:
                 self._queues.put(key, (row.saga, row.queue, row.delayed), row.ready, row.needs)
             if row.owner:
-                self._claimed.add(key)
-            else:
-                self._claimed.discard(key)
+                claimed.append(key)
+        self._timers.discard(without_timer)
+        self._queues.discard(without_work)
+        self._claimed.difference_update(rows)
+        self._claimed.update(claimed)
 
     def _remove(self, key: Key) -> None:
         self._sorted = []
-        self._timers.discard(key)
-        self._queues.discard(key)
+        self._timers.discard([key])
+        self._queues.discard([key])
         self._claimed.discard(key)
         self._journals.pop(key, None)
         self._rows.pop(key, None)
@@ -327,8 +330,7 @@ class MemoryStore:
     def _put_claimed(self, rows: dict[Key, Row]) -> None:
         self._rows |= rows
         self._claimed.update(rows)
-        for key in rows:
-            self._queues.discard(key)
+        self._queues.discard(rows)
 
     def release(self, worker: str, keep: Collection[Key]) -> None:
         with self._lock:
