@@ -19,6 +19,8 @@ from ..model.text import id_text, to_json
 
 MAX_ID_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
+FROM_A_SAGA = "saga"
+"""The source of the events that sagas publish."""
 RESERVED_PREFIX = "\x1flane "
 """No id begins with it, so a runner can use it for rows of its own."""
 

@@ -29,7 +29,7 @@ from .journal import (
     stored_withdraw,
 )
 from .lanes import to_withdraw, with_commands, withdraw
-from .messages import Message, encode
+from .messages import FROM_A_SAGA, Message, encode
 from .reading import state_of, value_of, with_events
 from .registry import CompiledSaga
 
@@ -196,7 +196,7 @@ def _effects(
 def _published(change: Change, effect: Publish, cause: Metadata, number: int) -> Message:
     """Its id follows from its cause, so it is the same however often that is decided."""
     id = digest(change.saga.name, change.instance.id, cause.source, cause.id, "publish", number)
-    usual = Metadata("", "saga", None, cause.headers, cause.correlation_id, cause.id)
+    usual = Metadata("", FROM_A_SAGA, None, cause.headers, cause.correlation_id, cause.id)
     return encode(change.saga.events, effect.event, id, to_moment(change.now), usual)
 
 

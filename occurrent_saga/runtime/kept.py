@@ -11,7 +11,7 @@ from attrs import define, field
 from ..engine.correlation import route, unroutable
 from ..engine.faults import Fault, describe
 from ..engine.inputs import EventRejected
-from ..engine.messages import decode, type_name
+from ..engine.messages import FROM_A_SAGA, decode, type_name
 from ..model.errors import StoreError, UnreadableError
 from ..model.events import Event, Key
 from ..model.moments import FOREVER
@@ -108,7 +108,7 @@ class KeptEvents:
             return FOREVER
         event = following[0].event
         # Even on a clock that stands still, timers wait for no event that sagas publish meanwhile.
-        return event.arrived if event.source == "saga" else event.arrived - 1
+        return event.arrived if event.source == FROM_A_SAGA else event.arrived - 1
 
     def _still_locked(self, locked: _Locked) -> _Locked:
         """Now and then, try one event again. If its lock is gone, all of them get another turn."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..engine.correlation import Route, first_arrivals, route
 from ..engine.inputs import EventArrived
-from ..engine.messages import DUPLICATE, WAITING, Disposition, Message, metadata_of
+from ..engine.messages import DUPLICATE, FROM_A_SAGA, WAITING, Disposition, Message, metadata_of
 from ..engine.observations import Kind, Observation
 from ..engine.registry import Registry
 from ..model.moments import to_moment
@@ -147,7 +147,7 @@ class Router:
 
 def _arriving(message: Message, now: int) -> Message:
     """A kept event is applied as of its own arrival, but what it publishes arrives only now."""
-    if message.event.source != "saga" or message.event.arrived == now:
+    if message.event.source != FROM_A_SAGA or message.event.arrived == now:
         return message
     event = replace(message.event, arrived=now)
     return replace(message, event=event, metadata=metadata_of(event))
