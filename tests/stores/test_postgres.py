@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import traceback
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
@@ -268,7 +267,9 @@ def test_an_event_racing_a_timer_has_one_winner(postgres, clock):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(race, range(4)))
     runners[0].run_pending()
-    assert Counter(it.order_id for it in sent[60:]) == dict.fromkeys(ids, 1)
+    for id in ids:
+        kinds = [type(it).__name__ for it in sent[60:] if it.order_id == id]
+        assert kinds in (["ShipOrder"], ["CancelOrder", "RefundPayment"])
 
 
 def test_a_lease_is_renewed_while_a_handler_outlasts_it(postgres):
