@@ -9,7 +9,7 @@ import typer
 
 from ... import SagaError
 from ..actions import PROGRAM
-from . import backtesting, operating, reading, releasing, serving
+from . import backtesting, operating, reading, releasing, serving, showing
 from .terminal import print_error
 
 app = typer.Typer(
@@ -22,7 +22,7 @@ _SHARED = {"--store": 2, "--app": 2, "--actor": 2, "--json": 1, "--yes": 1, "-y"
 """The options that may come before the command, and how many words each takes up."""
 
 for command in (
-    *(reading.list_, reading.show, reading.stats, reading.erasures, reading.export, serving.ui),
+    *(reading.list_, showing.show, reading.stats, reading.erasures, reading.export, serving.ui),
     *(operating.retry, operating.skip, operating.cancel, operating.resolve),
     *(operating.reconcile, operating.prune, operating.erase, operating.retire),
     *(releasing.diagram, releasing.check, releasing.migrate, backtesting.backtest),

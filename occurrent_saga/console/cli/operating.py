@@ -24,7 +24,7 @@ from .options import (
     open_reader,
     open_runner,
 )
-from .reading import summary
+from .showing import summary
 from .terminal import confirm, print_line, progress
 
 AtVersion: TypeAlias = Annotated[

@@ -20,7 +20,7 @@ from ... import AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
 from ...model.features import ActionName
 from .. import formatting, timeline, values
 from ..actions import perform
-from . import pages
+from . import instance_page, pages
 
 _HERE = Path(__file__).parent
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -71,7 +71,7 @@ def trace_window(
         return render(request, "instances", **pages.instances(reader, request.query_params))
 
     def instance(request: Request, code: int = 200, refusal: str | None = None) -> Response:
-        context = pages.instance(reader, request.query_params)
+        context = instance_page.instance(reader, request.query_params)
         return render(request, "instance", code, refusal=refusal, **context)
 
     def operate(request: Request, action: str, version: str, entity: str, item: str) -> Response:
@@ -81,7 +81,7 @@ def trace_window(
         if action not in get_args(ActionName):
             raise HTTPException(400, f"There is no action {action!r}.")
         runner = actions if isinstance(actions, Runner) else actions.sync
-        (saga, id) = pages.key(request.query_params)
+        (saga, id) = instance_page.key(request.query_params)
         shown = pages.number(version, "version")
         try:
             perform(runner, name, cast(ActionName, action), saga, id, shown, entity, item or None)
