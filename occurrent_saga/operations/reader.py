@@ -239,6 +239,10 @@ class Reader:
             unapplied=dict(unapplied),
         )
 
+    def live_workers(self) -> int:
+        """How many workers are alive. On PostgreSQL, a dead one counts until its lease ends."""
+        return self.store.count_workers()
+
     def _read_event(self, data: Any) -> Any:
         return _lenient(self._registry.events if self._registry else None)(data)
 

@@ -90,7 +90,7 @@ class Claims(Protocol):
         """Whether the worker's claims are sure to hold still. Asked before every call."""
 
     def count_workers(self) -> int:
-        """How many have joined and not left. Some may have died."""
+        """How many have joined, and have neither left nor died. It writes nothing."""
 
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         """Claim rows that no live worker has, for each quota. No revision changes.

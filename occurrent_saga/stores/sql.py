@@ -212,9 +212,6 @@ class SqlStore:
 
     # Claims
 
-    def count_workers(self) -> int:
-        return int(self._read("SELECT count(*) FROM saga_workers w")[0][0])
-
     def _claims_except(self, worker: str, keep: Collection[Key]) -> tuple[str, list[Any]]:
         """A condition on rows, with its parameters."""
         table, params = self._table(list(keep), saga=str, id=str)

@@ -37,6 +37,7 @@ _CREATED = (
 _TABLES = {
     "saga_events": "events",
     "saga_journal": "journal",
+    "saga_workers": "workers",
     "saga_instances": (
         "(SELECT saga, id, born, revision, version, status, step, shape AS requirements, changed,"
         f" due, state, {_HELD} AS held, {_READY} AS ready, {_QUEUE} AS queue,"

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from examples import showcase
 from occurrent_saga import Reader, SqliteStore
 from occurrent_saga.console.cli import run
+from tests.console.sites import PATIENCE, SITES, Site
 
 
 class Outcome(NamedTuple):
@@ -84,3 +86,44 @@ def spawn(db):
         process.kill()
         with process:
             pass
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The browser, and the event loop that Playwright runs it on.
+
+    Playwright marks that loop as this thread's running one, which would break `asyncio.run` in
+    every later test. So it is only marked while a test has a page.
+    """
+    from playwright.sync_api import expect, sync_playwright
+
+    if (program := shutil.which("chromium")) is None:
+        pytest.skip("Chromium is not installed.")
+    expect.set_options(timeout=PATIENCE)
+    options = {"executable_path": program, "args": ["--disable-background-networking"]}
+    with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
+        loop = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)
+        yield browser, loop
+        asyncio._set_running_loop(loop)
+
+
+@pytest.fixture
+def page(chromium):
+    """A tab with cookies and a history of its own."""
+    browser, loop = chromium
+    asyncio._set_running_loop(loop)
+    try:
+        with browser.new_context() as context:
+            context.set_default_timeout(PATIENCE)
+            yield context.new_page()
+    finally:
+        asyncio._set_running_loop(None)
+
+
+@pytest.fixture(params=SITES)
+def site(request, tmp_path):
+    """An empty store and a window to serve on it: SQLite, PostgreSQL, and behind a login."""
+    dsn = request.getfixturevalue("postgres_dsn") if request.param == "postgres" else None
+    with Site(tmp_path, dsn, behind_login=request.param == "mounted") as site:
+        yield site

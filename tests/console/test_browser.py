@@ -1,27 +1,12 @@
 """The window as `occurrent-saga ui` serves it, in real Chromium."""
 
 import re
-import shutil
 import socket
 
 import httpx
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-PATIENCE = 60_000
-
-
-@pytest.fixture
-def page():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("Chromium is not installed.")
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        options = {"executable_path": chromium, "args": ["--disable-background-networking"]}
-        with playwright.chromium.launch(**options) as browser:
-            page = browser.new_page()
-            page.set_default_timeout(PATIENCE)
-            yield page
+from tests.console.sites import PATIENCE
 
 
 def test_someone_on_call_finds_an_unknown_checkout_and_sees_it_through(page, spawn):

@@ -194,6 +194,9 @@ class PostgresStore(SqlStore):
     def holds(self, worker: str) -> bool:
         return not self._server.is_inherited() and self._leases.holds(worker)
 
+    def count_workers(self) -> int:
+        return int(self._read("SELECT count(*) FROM saga_workers w WHERE expires > now()")[0][0])
+
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         self._migrate()
         look = polls.look_params(scope, self._writer.uptime)

@@ -141,6 +141,10 @@ class SqliteStore(SqlStore):
     def holds(self, worker: str) -> bool:
         return self._locks.holds(worker)
 
+    def count_workers(self) -> int:
+        joined = self._read("SELECT id FROM saga_workers w")
+        return sum(self._locks.is_alive(worker) for (worker,) in joined)
+
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         poll = partial(polls.poll, self._locks, worker, scope, quotas)
         if quotas:

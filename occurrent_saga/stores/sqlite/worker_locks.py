@@ -45,9 +45,10 @@ class WorkerLocks:
         if worker in self._locks:
             return True
         try:
-            probe = self._connect(worker, "rw")
+            # Reading needs no right to write, and two probes do not take each other for a worker.
+            probe = self._connect(worker, "ro")
             try:
-                _lock(probe)
+                probe.execute("PRAGMA schema_version")
             finally:
                 probe.close()
         except sqlite3.OperationalError as error:
