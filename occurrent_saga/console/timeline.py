@@ -13,12 +13,14 @@ from .. import (
     Effect,
     Instance,
     Issue,
+    Outcome,
     Publish,
     Reader,
     Record,
     Spawn,
     StartTimeout,
     StartTimeoutAt,
+    Status,
     Subscribe,
     Timeout,
     Unsubscribe,
@@ -325,10 +327,13 @@ def _effect(effect: Effect) -> tuple[str, str]:
 
 def status_label(instance: Instance) -> str:
     """The instance's status, or a more specific word such as "retrying" or "unknown"."""
+    if instance.outcome in (Outcome.FAILED, Outcome.CANCELLED):
+        return str(instance.outcome.value)
     phase = run_of(instance).get("phase")
-    is_notable = phase in ("unknown", "compensating", "failed") and not instance.troubles
-    if is_notable:
+    if phase in ("unknown", "compensating", "failed") and not instance.troubles:
         return str(phase)
+    if instance.cancelled and instance.status is Status.ACTIVE:
+        return "cancelling"
     if instance.retry_at and not instance.reason:
         return "retrying" if instance.attempts else "postponed"
     return instance.status.value

@@ -207,6 +207,7 @@ def _restarted(instance: InstanceState) -> InstanceState:
         parent=None if progress.reported else progress.parent,
         reported=False,
         cancelled=False,
+        failed=False,
     )
     needed = replace(instance.requirements, version=0)
     return replace(instance.without_state(), progress=progress, requirements=needed, earlier=None)

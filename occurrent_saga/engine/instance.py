@@ -136,6 +136,8 @@ class Progress(Lane, frozen=True):
     reported: bool = False
     """Whether its parent has been told of its end."""
     cancelled: bool = False
+    failed: bool = False
+    """Whether it has ended with a `Failure` as its result."""
     children: int = 0
     """How many live children it would cancel. They were spawned from journal position `spawned`."""
     spawned: int = 0

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 
 from msgspec import Raw
 from msgspec.structs import replace
+from returns.result import Failure
 
 from ..model.effects import (
     Transition,
@@ -92,10 +93,14 @@ def prepare(
         spawns = [effect.spawn for effect in effects if effect.spawn]
         progress, messages = with_spawns(change, progress, spawns, cause.metadata)
         published += messages
-    if (progress.parent or progress.children) and progress.ended and not before.progress.ended:
-        result = result_of(change, compiled, state) if progress.parent else CANCELLED
-        progress, messages = at_the_end(change, progress, result, cause.metadata)
-        published += messages
+    has_result = saga.result or progress.parent or progress.children
+    if has_result and progress.ended and not before.progress.ended:
+        result = result_of(change, compiled, state)
+        if isinstance(result, Failure):
+            progress = replace(progress, failed=True)
+        if progress.parent or progress.children:
+            progress, messages = at_the_end(change, progress, result, cause.metadata)
+            published += messages
     if saga.summaries:
         snapshot = progress.snapshot if summary else position
         progress = replace(progress, snapshot=snapshot, summarised=summary is not None)

@@ -23,7 +23,7 @@ from ..runtime.delivery import is_broadcast
 from ..runtime.rows import all_kept, bare_row, instance_of
 from ..runtime.unit_of_work import RequestRefused, UnitOfWork
 from ..stores.interface import Store
-from ..stores.values import ANY_SAGA, COMPLETED, EARLY, ERASURES, GONE, Entry, Kept, Row
+from ..stores.values import ANY_SAGA, EARLY, ENDED, ERASURES, GONE, Entry, Kept, Row
 from .family import Messages, events_of, family_of
 from .key_cleanup import drop_keys
 
@@ -72,7 +72,7 @@ def _require_finished(row: Row, *, is_child: bool) -> None:
         return  # It has only rejected its start.
     if row.status == EARLY:
         why = "has not started, and holds events that wait for its start"
-    elif row.status not in (COMPLETED, GONE):
+    elif row.status not in (*ENDED, GONE):
         why = f"is {row.status}. Let it complete, or cancel it"
     elif not instance.is_done:
         why = "has commands to send or inputs to apply. Let a worker run first"

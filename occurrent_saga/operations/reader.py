@@ -32,13 +32,26 @@ from ..model.text import is_storable
 from ..runtime.clock import Clock, SystemClock
 from ..runtime.rows import instance_of, scan, state_in
 from ..stores.interface import Store
-from ..stores.values import ACTIVE, COMPLETED, EARLY, KEY, VISIBLE, Query, Row, Span
+from ..stores.values import (
+    ACTIVE,
+    CANCELLED,
+    COMPLETED,
+    EARLY,
+    ENDED,
+    FAILED,
+    KEY,
+    VISIBLE,
+    Query,
+    Row,
+    Span,
+)
 from .editions import outlines
 from .erasure import AUDIT_TRAIL
-from .views import Audit, Instance, Record, Stats, Status, Tally, Trouble
+from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, Trouble
 
 _PAGE = 500
-_SENDING = (ACTIVE, COMPLETED)
+_SENDING = (ACTIVE, *ENDED)
+_OUTCOMES = {COMPLETED: Outcome.SUCCEEDED, FAILED: Outcome.FAILED, CANCELLED: Outcome.CANCELLED}
 _EAGER_EVENTS = 1000
 
 
@@ -64,6 +77,7 @@ class Reader:
         saga: str | Saga | None = None,
         *,
         status: Status | None = None,
+        outcome: Outcome | None = None,
         step: str | None = None,
         stalled_for: timedelta | None = None,
         id_prefix: str | None = None,
@@ -82,15 +96,21 @@ class Reader:
         """
         if after is not None:
             after = _checked_after(after)
-        statuses: tuple[str, ...] = VISIBLE if status is None else (Status(status).value,)
+        statuses = tuple(
+            it
+            for it in VISIBLE
+            if status is None or _status_of(it) is Status(status)
+            if outcome is None or _OUTCOMES.get(it) is Outcome(outcome)
+        )
+        is_narrowed = status is not None or outcome is not None
         now = to_micros(self.clock.now())
         changed_by = None
         backlog |= retrying
-        if backlog and status is None:
+        if backlog and not is_narrowed:
             statuses = _SENDING
         if stalled_for is not None:
             changed_by = before(now, stalled_for)
-            statuses = statuses if status else tuple(it for it in statuses if it != COMPLETED)
+            statuses = tuple(it for it in statuses if is_narrowed or it not in ENDED)
         name = saga.name if isinstance(saga, Saga) else saga
         if not all(is_storable(text) for text in (name, step, id_prefix, *(after or ())) if text):
             return iter(())
@@ -213,16 +233,15 @@ class Reader:
         """Counts by saga, status and step, with what is overdue, unsent, kept or held."""
         count = self.store.count
         now = to_micros(self.clock.now())
-        groups = sorted({(it.saga, it.status, it.step) for it in self.store.groups()})
+        totals = Counter[tuple[str, str, str]]()
+        by_status = {status: Counter[str]() for status in VISIBLE}
+        for status, saga, step in {it[:3] for it in self.store.groups() if it.status in VISIBLE}:
+            found = count(Query(statuses=(status,), saga=saga, step=step))
+            totals[saga, _status_of(status).value, step] += found
+            by_status[status][saga] += found
         tallies = tuple(
-            Tally(
-                saga=saga,
-                status=Status(status),
-                step=step or None,
-                count=count(Query(statuses=(status,), saga=saga, step=step)),
-            )
-            for saga, status, step in groups
-            if status in VISIBLE
+            Tally(saga=saga, status=Status(status), step=step or None, count=total)
+            for (saga, status, step), total in sorted(totals.items())
         )
         held, unapplied = Counter[str](), Counter[str]()
         for (saga, status), events in self.store.count_held().items():
@@ -237,6 +256,8 @@ class Reader:
             waiting=self.store.count_kept(),
             held=dict(held),
             unapplied=dict(unapplied),
+            failed=dict(by_status[FAILED]),
+            cancelled=dict(by_status[CANCELLED]),
         )
 
     def live_workers(self) -> int:
@@ -283,7 +304,8 @@ class Reader:
         return Instance(
             saga=row.saga,
             id=row.id,
-            status=Status(row.status),
+            status=_status_of(row.status),
+            outcome=_OUTCOMES.get(row.status),
             state=self._state(row, instance, eager),
             step=row.step or None,
             version=row.version,
@@ -308,6 +330,10 @@ class Reader:
             children=progress.children,
             cancelled=progress.cancelled,
         )
+
+
+def _status_of(stored: str) -> Status:
+    return Status.COMPLETED if stored in ENDED else Status(stored)
 
 
 def _checked_after(after: object) -> Key:

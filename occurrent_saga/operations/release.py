@@ -38,7 +38,7 @@ from ..model.storage import Codec
 from ..runtime.observe import log
 from ..runtime.rows import all_kept, read, scan
 from ..stores.interface import Store
-from ..stores.values import ACTIVE, COMPLETED, EARLY, KEY, PARKED, VISIBLE, Group, Query, Row
+from ..stores.values import ACTIVE, EARLY, ENDED, KEY, PARKED, VISIBLE, Group, Query, Row
 from .editions import enum_faults, rank
 
 _SAMPLE = 200
@@ -174,11 +174,11 @@ class _Survey:
         status, name, step, text = self.group
         everyone = Query(statuses=(status,), saga=name, step=step, requirements=text)
         sending = everyone if status == PARKED else evolve(everyone, ready_by=FOREVER)
-        live = sending if status == COMPLETED else everyone
+        live = sending if status in ENDED else everyone
         if status == KEY:
             rows = (row for row in scan(self.store, everyone) if row.held)
             return self._faults(rows, {_KEEP_KEYS: _route_held})
-        if thorough and status == COMPLETED and _answers_late(self.saga, self.needed):
+        if thorough and status in ENDED and _answers_late(self.saga, self.needed):
             # A late event would have them read again.
             return self._inspect((row for row in scan(self.store, everyone) if row.state), thorough)
         if causes := list(self._structural()):
@@ -202,7 +202,7 @@ class _Survey:
         if compiled is None:
             remedy = "Register it again until they have finished, or have been migrated"
             yield f"They run on version {needed.version}, which is not registered.", remedy
-        elif self.group.status == COMPLETED:
+        elif self.group.status in ENDED:
             return
         elif lost := sorted(set(needed.topics) - set(compiled.saga.outline.topics)):
             yield f"They hold keys for {lost[0]}, which is no longer found by them.", _KEEP_KEYS
@@ -224,7 +224,7 @@ class _Survey:
         }
         if self.needed.version and self.needed.version not in self.saga.versions:
             checks = {_KEEP_FOR_LATE: lambda view: compiled_for(view.saga, view.instance)}
-        if self.needed.timers is None and self.group.status != COMPLETED:
+        if self.needed.timers is None and self.group.status not in ENDED:
             checks[_HANDLE_TIMER] = _check_timers
         if self.has_handlers:
             checks["Keep that command and its handler until they have left"] = _read_commands

@@ -21,6 +21,16 @@ class Status(Enum):
     PARKED = "parked"
     """It needs an operator."""
     COMPLETED = "completed"
+    """It has ended, with any `Outcome`."""
+
+
+class Outcome(Enum):
+    """How a completed instance ended."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    """Its result is a `Failure`, as is that of a transaction which was undone."""
+    CANCELLED = "cancelled"
 
 
 @frozen
@@ -70,6 +80,8 @@ class Instance(Generic[S_co]):
     """How many live children it would cancel by ending."""
     cancelled: bool = field(default=False, repr=False)
     """Whether an operator or its parent has cancelled it."""
+    outcome: Outcome | None = field(default=None, repr=False)
+    """None unless it is completed. It outlasts pruning."""
 
 
 @frozen
@@ -154,7 +166,7 @@ class Tally:
 
 @frozen
 class Stats:
-    """Each mapping is by saga. The last three leave out the sagas that have none."""
+    """Each mapping is by saga. The last five leave out the sagas that have none."""
 
     tallies: tuple[Tally, ...]
     overdue: Mapping[str, int] = field(hash=False)
@@ -167,6 +179,9 @@ class Stats:
     """Events that wait for their instance's start, or for a subscriber to their key."""
     unapplied: Mapping[str, int] = field(factory=dict, hash=False)
     """Events that came before their instance's start or after its end, and were never applied."""
+    failed: Mapping[str, int] = field(factory=dict, hash=False)
+    """The completed instances that have this outcome, as with `cancelled`."""
+    cancelled: Mapping[str, int] = field(factory=dict, hash=False)
 
 
 @frozen(repr=False)

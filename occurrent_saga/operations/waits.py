@@ -18,7 +18,7 @@ from ..model.moments import FOREVER
 from ..runtime.rows import read, scan
 from ..runtime.worker import Services
 from ..stores.interface import Store
-from ..stores.values import ANY_SAGA, COMPLETED, PARKED, RECONCILE, Query, Row
+from ..stores.values import ANY_SAGA, ENDED, PARKED, RECONCILE, Query, Row
 from .views import Receipt
 
 Stage: TypeAlias = Literal["dispatched", "settled"]
@@ -127,7 +127,7 @@ def has_ended(services: Services, key: Key) -> bool:
         )
         if row.status == PARKED and not is_being_reconciled:
             raise _parked(row)
-        return row.status == COMPLETED
+        return row.status in ENDED
     return False
 
 

@@ -21,8 +21,11 @@ from ..model.text import to_json
 from ..stores.interface import EventLog, Instances, Listings
 from ..stores.values import (
     ACTIVE,
+    CANCELLED,
     COMPLETED,
     EARLY,
+    ENDED,
+    FAILED,
     GONE,
     IN_LANES,
     KEY,
@@ -66,7 +69,9 @@ def status_of(saga: SagaVersions, instance: InstanceState) -> str:
     started = instance.requirements.version
     if progress.ended:
         if started:
-            return GONE if saga.per_event and instance.is_done else COMPLETED
+            if saga.per_event and instance.is_done:
+                return GONE
+            return CANCELLED if progress.cancelled else FAILED if progress.failed else COMPLETED
         if instance.id.startswith(SUBSCRIBER_PREFIX):
             return SUBSCRIBER
         return KEY if instance.id.startswith(KEY_PREFIX) else GONE
@@ -117,7 +122,7 @@ def row_of(
             repeatable=repeatable,
         )
     changed = now
-    if old and old.status == COMPLETED and instance.held > old.held and progress == old.progress:
+    if old and old.status in ENDED and instance.held > old.held and progress == old.progress:
         changed = old.changed  # Late events that are only recorded must not put off its pruning.
     return Row(
         saga.name,

@@ -146,7 +146,7 @@ class Store(Instances, EventLog, Claims, Listings, Editions, Protocol):
     def prune(
         self, before: int, forget_before: int | None, early_before: Mapping[str, int] | None = None
     ) -> int:
-        """Empty the rows that are completed, have nothing `ready` and last changed by `before`.
+        """Empty the rows that are `ENDED`, have nothing `ready` and last changed by `before`.
 
         Each loses its journal, its state and its count of held events, and is deleted if it changed
         by `forget_before`. Gone and early rows that changed by `before` are deleted, but an early

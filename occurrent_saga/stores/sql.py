@@ -13,7 +13,7 @@ from ..model.errors import StoreError
 from ..model.events import Event, Key
 from . import version1
 from .sizes import KEPT_BYTES
-from .values import COMPLETED, EARLY, FORMAT, GONE, Edition, Entry, Group, Kept, Query, Row, Span
+from .values import EARLY, ENDED, FORMAT, GONE, Edition, Entry, Group, Kept, Query, Row, Span
 
 T = TypeVar("T")
 
@@ -321,7 +321,7 @@ class SqlStore:
         pruned = self._delete_all(Query(statuses=(GONE,), changed_by=before), {})
         pruned += self._delete_all(Query(statuses=(EARLY,), changed_by=before), early_before or {})
         if forget is not None:
-            pruned += self._delete_all(Query(statuses=(COMPLETED,), changed_by=forget), {})
+            pruned += self._delete_all(Query(statuses=ENDED, changed_by=forget), {})
         for rows in self._completed_with_history(before):
             pruned += self._transact(partial(self._empty_rows, rows))
         positions = self._unneeded_events(before, forget)
@@ -352,9 +352,9 @@ class SqlStore:
         while found := self._read(
             f"SELECT j.saga, j.id, j.born, i.revision FROM saga_journal j {rows}"
             " WHERE (j.born, j.saga, j.id) > (?, ?, ?) AND i.born = j.born"
-            " AND i.status = ? AND i.changed <= ? AND i.ready IS NULL"
+            " AND i.status IN (?, ?, ?) AND i.changed <= ? AND i.ready IS NULL"
             " ORDER BY j.born, j.saga, j.id LIMIT ?",
-            [*after, COMPLETED, before, _PRUNE_AT_ONCE],
+            [*after, *ENDED, before, _PRUNE_AT_ONCE],
         ):
             saga, id, born, _ = found[-1]
             after = (born, saga, id)

@@ -13,6 +13,10 @@ FORMAT = 2
 ACTIVE = "active"
 PARKED = "parked"
 COMPLETED = "completed"
+FAILED = "failed"
+CANCELLED = "cancelled"
+ENDED = (COMPLETED, FAILED, CANCELLED)
+"""The statuses of an instance that has ended, by its outcome. A store treats them alike."""
 EARLY = "early"
 """Not an instance yet: the row only holds events that came before their start."""
 GONE = "gone"
@@ -29,7 +33,7 @@ CURSOR = "cursor"
 """Not an instance: the row says how far a saga's broadcasts have got."""
 ERASURES = "erasures"
 """Not an instance: the row's journal has an audit record for each erasure."""
-VISIBLE = (ACTIVE, PARKED, COMPLETED)
+VISIBLE = (ACTIVE, PARKED, *ENDED)
 
 RECONCILE = ":reconcile"
 """The name of the queue in which instances wait for their saga's reconciler."""

@@ -7,7 +7,7 @@ fails from then on, as does each statement that `translate` made.
 import re
 from functools import lru_cache
 
-from .values import EARLY, RECONCILE
+from .values import CANCELLED, COMPLETED, EARLY, FAILED, RECONCILE
 
 # Version 1 marked work that is not delayed by taking 2**59 from its `ready`.
 _AT_ONCE = f"ready < {-(2**58)}"
@@ -20,6 +20,16 @@ _REPEATABLE = "(owner IS NOT NULL)"
 _EDITIONS = (
     "SELECT saga, number, doc, row_number() OVER (ORDER BY saga, number) AS generation,"
     " false AS retired FROM editions"
+)
+# Version 1 has no outcomes. An audit entry tells of a cancel, and a run's state of its failure.
+_WAS_CANCELLED = (
+    """ledger LIKE '%"audited":true%' AND EXISTS (SELECT 1 FROM journal j"""
+    " WHERE j.born = instances.born AND j.saga = instances.saga AND j.id = instances.id"
+    """ AND j.doc LIKE '{"kind":"audit",%"action":"cancel"%')"""
+)
+_HAS_FAILED = (
+    """state LIKE '{"$type":"saga.Run",%"phase":"failed"%' AND state NOT LIKE"""
+    """ '%"reason":null,"doubt":null,"repeatable":false,"cancelled":false,"hints":{}}'"""
 )
 
 OLD_TABLES = ("instances", "events", "journal", "editions", "workers")
@@ -75,6 +85,12 @@ def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]
         f"UPDATE instances SET held = {_HELD}, ready = {_READY}, queue = {_QUEUE},"
         f" review = {_DELAYED}, repeatable = {_REPEATABLE}"
         f" WHERE ready IS NOT NULL OR review OR status = '{EARLY}' OR {_REPEATABLE}",
+        *(
+            f"UPDATE instances SET status = '{outcome}',"
+            f""" ledger = '{{"{outcome}":true,' || substr(ledger, 2)"""
+            f" WHERE status = '{COMPLETED}' AND {condition}"
+            for outcome, condition in ((CANCELLED, _WAS_CANCELLED), (FAILED, _HAS_FAILED))
+        ),
         "ALTER TABLE instances RENAME COLUMN review TO delayed",
         "ALTER TABLE instances RENAME COLUMN shape TO requirements",
         "ALTER TABLE instances RENAME COLUMN ledger TO progress",

@@ -25,7 +25,7 @@ from occurrent_saga import (
     timeout,
     transaction,
 )
-from occurrent_saga.console.window import pages, trace_window
+from occurrent_saga.console.window import instance_page, trace_window
 from tests.testing.shop import HOUR
 
 from .test_effects import HOSTILE, views
@@ -218,7 +218,7 @@ def test_a_wait_shows_what_it_is_for(cli, runner):
 
 
 def test_the_picture_claims_nothing_of_steps_before_the_entries_that_it_reads(runner, monkeypatch):
-    monkeypatch.setattr(pages, "PATH_ENTRIES", 50)
+    monkeypatch.setattr(instance_page, "PATH_ENTRIES", 50)
     shop(runner, *["fine"] * 60)
     assert places(page_of(runner))[:2] == [("ahead", "price", ""), ("past", "hold", "done")]
 

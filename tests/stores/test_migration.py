@@ -161,6 +161,34 @@ def test_reading_changes_nothing_and_gives_what_the_migration_will(old):
     assert [contents(store) for store in (*readers, old.store())] == [before] * 3
 
 
+def test_the_migration_tells_failed_and_cancelled_instances_from_the_rest(old):
+    run = (
+        '{"$type":"saga.Run","id":"r","phase":"%s","entity":{"phase":"failed"},"reason":%s,'
+        '"doubt":null,"repeatable":false,"cancelled":false,"hints":{}}'
+    )
+    states = {"completed": run % ("completed", "null"), "failed": run % ("failed", '"no"')}
+    for id, state in {**states, "cancelled": "{}"}.items():
+        action = "cancel" if id == "cancelled" else "retry"
+        old.connection.execute(
+            "INSERT INTO instances (saga, id, born, revision, version, status, step, shape,"
+            f" changed, state, needs, review, ledger) VALUES ('ended', '{id}', 1, 1, 1,"
+            f" 'completed', '', '[]', 1, '{state}', 0, false, '{{\"audited\":true}}')"
+        )
+        old.connection.execute(
+            f"INSERT INTO journal (saga, id, born, position, doc) VALUES ('ended', '{id}', 1, 1,"
+            f""" '{{"kind":"audit","at":1,"audit":{{"action":"{action}"}}}}')"""
+        )
+    store = old.store()
+    store.join()
+    assert [
+        (each.id, each.status, each.progress) for each in store.select(Query(saga="ended"), 9)
+    ] == [
+        ("cancelled", "cancelled", '{"cancelled":true,"audited":true}'),
+        ("completed", "completed", '{"audited":true}'),
+        ("failed", "failed", '{"failed":true,"audited":true}'),
+    ]
+
+
 def test_each_row_gets_its_queue_and_each_edition_its_generation(old):
     store = old.store()
     store.join()

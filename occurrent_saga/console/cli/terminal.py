@@ -21,6 +21,7 @@ Part: TypeAlias = str | tuple[str, str]
 _STYLES: dict[str, dict[str, Any]] = {
     **{name: {"fg": "red"} for name in ("bad", "parked", "unknown")},
     **{name: {"fg": "yellow"} for name in ("warn", "failed", "retrying", "compensating")},
+    **{name: {"fg": "yellow"} for name in ("cancelled", "cancelling")},
     **{name: {"fg": "green"} for name in ("good", "completed")},
     **{name: {"bold": True} for name in ("plain", "heading")},
     **{name: {"fg": "blue"} for name in ("active", "postponed")},

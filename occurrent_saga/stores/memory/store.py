@@ -25,8 +25,8 @@ from ...model.events import Event, Key
 from ..sizes import take_rows
 from ..values import (
     ANY_SAGA,
-    COMPLETED,
     EARLY,
+    ENDED,
     GONE,
     PARKED,
     Batch,
@@ -497,11 +497,11 @@ class MemoryStore:
             if (
                 row.status == GONE
                 or (row.status == EARLY and row.changed <= early_before.get(row.saga, before))
-                or (row.status == COMPLETED and row.changed <= forget)
+                or (row.status in ENDED and row.changed <= forget)
             ):
                 self._remove(key)
                 pruned += 1
-            elif row.status == COMPLETED and key in self._journals:
+            elif row.status in ENDED and key in self._journals:
                 self._rows[key] = replace(row, state=None, held=0)
                 del self._journals[key]
                 pruned += 1

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ...model.errors import ConflictError
 from ...stores.interface import Store
-from ...stores.values import ACTIVE, COMPLETED, EARLY, GONE, PARKED, Batch, Query, Row
+from ...stores.values import ACTIVE, COMPLETED, EARLY, ENDED, GONE, PARKED, Batch, Query, Row
 from .samples import (
     ODD_TEXT,
     Opener,
@@ -136,6 +136,14 @@ class Queries:
             assert journal(store, each) == [entry(each, 1, cause)]
         assert [each.id for each in logged(store)] == ids(kept)
         assert store.prune(10, None) == 0
+
+    def test_pruning_treats_every_outcome_alike(self, open_store: Opener) -> None:
+        ended = [row(status, version=1, status=status) for status in sorted(ENDED)]
+        store = _with_history(open_store, *ended)
+        assert store.prune(10, None) == len(ended)
+        assert store.select(Query(), 10) == [replace(each, state=None) for each in ended]
+        assert store.prune(10, 10) == len(ended)
+        assert store.select(Query(), 10) == []
 
     def test_pruning_deletes_early_and_gone_rows(self, open_store: Opener) -> None:
         early, gone = row("early", version=1, status=EARLY), row("gone", version=1, status=GONE)
