@@ -1,14 +1,13 @@
 import os
 from datetime import UTC, datetime
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from occurrent_saga import ManualClock, MemoryStore, SqliteStore
+from tests.programs import ROOT, Newcomer, install_wheel
 
-ROOT = Path(__file__).parent.parent
 STORES = ["memory", "sqlite", "postgres"]
 
 pytest_plugins = ["tests.servers.brokers", "tests.servers.postgres"]
@@ -71,3 +70,15 @@ def new_store(request, tmp_path):
 def open_store(new_store):
     """Each call opens the same store, as another process or a restart would."""
     return new_store()
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A folder with the wheel installed in it."""
+    return install_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture
+def newcomer(tmp_path, site):
+    with Newcomer(tmp_path, site) as newcomer:
+        yield newcomer

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from textwrap import dedent
 
+import httpx
 import pytest
 
 from tests.programs import run_python
@@ -35,9 +36,38 @@ PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+README = PAGES["README.md"]
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```python" in page])
+def test_the_readme_runs_outside_the_checkout(newcomer, site):
+    (newcomer.folder / "orders.py").write_text(module_of(README), encoding="utf-8")
+    newcomer.follow(README)
+    newcomer.expect("RequestPayment(order_id='o-1')\nShip(order_id='o-1')\n2 passed")
+    assert newcomer.run("python orders.py") == ""
+    assert str(site) in newcomer.run("python -c 'import occurrent_saga as it; print(it.__file__)'")
+    newcomer.run("python -c 'import examples'  # fails")
+
+
+@pytest.mark.parametrize("safeguard", [".on_late(Paid, refund)", "[] if is_repeat else "])
+def test_the_readmes_search_finds_a_missing_safeguard(safeguard, newcomer):
+    code = module_of(README).replace(safeguard, "")
+    (newcomer.folder / "orders.py").write_text(code, encoding="utf-8")
+    newcomer.run("python -m pytest orders.py  # fails")
+    newcomer.expect("each_payment_is_answered_once does not hold")
+
+
+def test_the_tutorial_leads_to_the_trace_window(newcomer):
+    newcomer.follow(PAGES["docs/tutorial.md"])
+    with httpx.Client(base_url=newcomer.output.strip(), trust_env=False) as browser:
+        assert "collection" in browser.get("").text
+        page = browser.get("instance", params={"saga": "collection", "id": "i-1"}).text
+    for shown in "InvoiceIssued", "FileNotFoundError", "InvoicePaid", "step:unpaid:reminder":
+        assert shown in page
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, page in PAGES.items() if "```python" in page and page != README]
+)
 def test_the_code_of_a_page_runs(name, request, tmp_path):
     assert len(BLOCK.findall(PAGES[name])) == PAGES[name].count("```python")
     run_page(request, tmp_path, PAGES[name])

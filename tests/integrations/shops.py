@@ -24,6 +24,7 @@ import sqlalchemy as sql
 
 from occurrent_saga import Reader, Status
 from occurrent_saga.console.cli.options import open_store
+from tests.programs import install_wheel
 from tests.servers.postgres import Postgres
 
 ROOT = Path(__file__).parents[2]
@@ -40,20 +41,6 @@ PROGRAMS = {
     },
 }
 SHOPS = list(product(PROGRAMS, ["sqlite", "postgres"]))
-
-
-def install_wheel(folder):
-    """Gives the folder to import it from."""
-
-    def python(*arguments):
-        subprocess.run(
-            [sys.executable, "-m", *arguments], cwd=ROOT, check=True, capture_output=True
-        )
-
-    python("hatchling", "build", "--target=wheel", f"--directory={folder}")
-    (wheel,) = folder.glob("*.whl")
-    python("pip", "install", "--no-deps", "--no-index", f"--target={folder / 'site'}", wheel)
-    return folder / "site"
 
 
 class Shop(ExitStack):

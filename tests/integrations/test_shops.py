@@ -2,12 +2,7 @@
 
 import pytest
 
-from tests.integrations.shops import SHOPS, Shop, install_wheel, run
-
-
-@pytest.fixture(scope="session")
-def site(tmp_path_factory):
-    return install_wheel(tmp_path_factory.mktemp("wheel"))
+from tests.integrations.shops import SHOPS, Shop, run
 
 
 @pytest.mark.parametrize(("framework", "database"), SHOPS)
