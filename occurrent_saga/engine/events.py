@@ -65,7 +65,8 @@ def on_rejected(change: Change, input: EventRejected) -> None:
 
 
 def on_timer(change: Change, input: TimerDue) -> None:
-    resume(change)
+    if change.instance.progress.waiting:
+        resume(change)
     due = change.instance.due
     if due is not None and due <= input.until and not change.instance.progress.waiting:
         _fire(change, input.in_a_row)
@@ -271,7 +272,7 @@ def _unapplied(change: Change, message: Message) -> Disposition:
 
 def _next_timer(change: Change) -> str:
     timers = change.instance.progress.timers
-    if change.instance.progress.timer_names:
+    if len(timers) == 1 or change.instance.progress.timer_names:
         return next(iter(timers))
     return min(timers, key=lambda name: timers[name].due)
 

@@ -86,11 +86,14 @@ def to_withdraw(
     for cls in classes:
         if not compiled.may_issue(cls):
             raise ReactionError(f"Withdraw names {cls.__name__}, which this saga never issues.")
+    progress = change.instance.progress
+    if not (issued or progress.unsent or progress.lanes):
+        return []
     kinds = {stored_name(cls) for cls in with_subclasses(classes)}
     return [
         outgoing
         for outgoing in chain(all_unsent(change), issued)
-        if outgoing.position >= change.instance.progress.run_start
+        if outgoing.position >= progress.run_start
         if object in classes or kind_of(change, outgoing) in kinds
         if effect.classes or command_of(change, outgoing) == effect.what
     ]

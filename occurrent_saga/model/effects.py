@@ -60,8 +60,10 @@ class Withdraw:
     @property
     def classes(self) -> tuple[type, ...] | None:
         """None if it names one value."""
-        is_type = isinstance(self.what, type) or get_origin(self.what) is not None
-        return classes(self.what) if is_type or members(self.what) != (self.what,) else None
+        if isinstance(self.what, type):
+            return (self.what,)
+        is_form = get_origin(self.what) is not None or members(self.what) != (self.what,)
+        return classes(self.what) if is_form else None
 
 
 @frozen

@@ -1,13 +1,15 @@
 """What a saga would have done with a recorded log."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from attrs import evolve, field, frozen
 
-from ..engine import Message, encode
+from ..engine import Change, Message, encode
+from ..engine.change import Prepared
+from ..engine.journal import Rejected
 from ..engine.messages import RESERVED_PREFIX
 from ..model.effects import Issue, Publish, Spawn, Withdraw
 from ..model.errors import EncodingError
@@ -17,7 +19,7 @@ from ..model.moments import require_zone
 from ..model.saga import Saga
 from ..model.storage import Codec, stored_name
 from ..operations.views import Status
-from .simulation import Applied, Simulation
+from .simulation import Simulation, is_late
 from .system import System
 from .values import snapshot
 
@@ -85,9 +87,12 @@ class _Replay(Simulation):
                 "none. Test it with scenario or explore."
             )
         self.saga = saga
+        self.events = deque(maxlen=0)
+        self._has_keys = bool(saga.routing.by_key)
+        self._reacts_after_the_end = bool(saga.late or saga.routing.restartable)
         self._effects: list[Issued] = []
-        self._on_command = on_command or self._effects.append
-        self._keeps_effects = on_command is None
+        self._commands: list[Issued] = []
+        self._on_command = on_command
         self._outcomes = Counter[str]()
         self._rejections = Counter[str]()
         self._completed = 0
@@ -120,32 +125,38 @@ class _Replay(Simulation):
         """Every command succeeds at once."""
         instance = self.instances.states[key]
         progress = instance.progress
-        can_react = self.saga.late or self.saga.routing.restartable or key in self.errors
+        can_react = self._reacts_after_the_end or key in self.errors
         if progress.ended and not (can_react or key[1].startswith(RESERVED_PREFIX)):
             self._completed += instance.started
             self.instances.forget(key)
-        elif progress.unsent or progress.lanes:
+            return
+        if progress.unsent or progress.lanes:
             self.instances.states[key] = instance.without_commands()
+        # Unless it takes a key, the state in memory is all that a late input needs.
+        if progress.ended and not (progress.waiting or self._has_keys):
+            self.instances.drop_journal(key)
 
-    def _settle(self) -> None:
-        super()._settle()
-        for applied in self.applied:
-            self._count(applied)
-        for rejected in self.rejected:
-            self._rejections[rejected.reason] += 1
-        self.applied.clear()
-        self.rejected.clear()
-        self.events.clear()
+    def _record(self, key: Key, change: Change) -> None:
+        """Count what has happened, and keep none of it."""
+        for each in change.applied:
+            self._count(key[1], each)
+        for stored in change.entries:
+            if type(stored.entry) is Rejected:
+                self._rejections[stored.entry.reason] += 1
 
-    def _count(self, applied: Applied) -> None:
-        saga_id = applied.key[1]
+    def _count(self, saga_id: str, applied: Prepared) -> None:
         for effect in applied.transition.effects:
             if isinstance(effect, Issue):
-                self._on_command(Issued(applied.time, saga_id, effect.command, effect.target))
-            elif isinstance(effect, COMPARED_EFFECTS) and self._keeps_effects:
-                self._effects.append(Issued(applied.time, saga_id, effect))
-        if self.saga.is_terminal(applied.transition.state) and not applied.is_late:
-            input = applied.input
+                issued = Issued(self.now, saga_id, effect.command, effect.target)
+                if self._on_command is not None:
+                    self._on_command(issued)
+                else:
+                    self._commands.append(issued)
+                    self._effects.append(issued)
+            elif isinstance(effect, COMPARED_EFFECTS) and self._on_command is None:
+                self._effects.append(Issued(self.now, saga_id, effect))
+        if applied.instance.progress.ended and not is_late(applied.transition):
+            input = applied.cause.value
             name = f"timer {input.name}" if type(input) is Timeout else stored_name(type(input))
             self._outcomes[name] += 1
 
@@ -166,9 +177,7 @@ class _Replay(Simulation):
         return Backtest(
             events=events,
             late=late,
-            commands=tuple(
-                it for it in self._effects if not isinstance(it.command, COMPARED_EFFECTS)
-            ),
+            commands=tuple(self._commands),
             effects=tuple(self._effects),
             statuses=+Counter(statuses),
             outcomes=self._outcomes,
@@ -218,12 +227,16 @@ def backtest(
             raise ValueError(
                 f"Event {number:,} has no time. Give Envelope(event, time=...), or time=a function."
             )
-        moment = require_zone(envelope.time, f"The time of event {number:,}")
+        moment = envelope.time
+        if type(moment) is not datetime or moment.tzinfo is not UTC:
+            require_zone(moment, f"The time of event {number:,}")
         if until is not None and moment > until:
             continue
-        count = count + 1
-        late = late + (moment < now)
-        now = max(now, moment)
+        count += 1
+        if moment < now:
+            late += 1
+        else:
+            now = moment
         for replay in replays:
             replay.advance(now)
             if isinstance(envelope.event, replay.saga.events):

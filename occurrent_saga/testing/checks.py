@@ -88,22 +88,22 @@ def _check_decision(
 
     `decide(reacting)` applies the input, and calls the reactions only if `reacting` is true.
     """
-    old_state = snapshot(state)
-    old_input = snapshot(input)
+    given = snapshot(state), snapshot(input)
     live = call_pure(decide, True)
-    if snapshot(state) != old_state:
-        raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
-    if snapshot(input) != old_input:
-        raise Mutation("It changed its input in place. Make a new value.")
-    call_pure(saga.is_terminal, live.state)
-    new_state = snapshot(live.state)
+    _require_unchanged(state, input, given)
+    if not saga.memory:  # A flow's is not the user's code.
+        call_pure(saga.is_terminal, live.state)
+    new_state = _made(saga, live)
+    effects = snapshot(live.effects)
     again = decide(True)
-    if snapshot(again.state) != new_state or snapshot(again.effects) != snapshot(live.effects):
+    if _made(saga, again) != new_state or snapshot(again.effects) != effects:
         raise Nondeterminism(
             "The same input gave a different result the second time. "
             f"Use only the state and the input.\n  first:  {live}\n  second: {again}"
         )
-    if snapshot((replayed := decide(False)).state) != new_state:
+    replayed = decide(False)
+    _require_unchanged(state, input, given)
+    if _made(saga, replayed) != new_state:
         raise ReplayMismatch(
             "A replay does not give the live state. Only evolve may make a state: a reaction must "
             f"not mutate it.\n  live:   {source(live.state)}\n  replay: {source(replayed.state)}"
@@ -113,6 +113,20 @@ def _check_decision(
             known = ", ".join(map(repr, saga.outline.timers)) or "none"
             raise UnknownTimer(f"It cancels {effect.name!r}, but its timers are: {known}.")
     return live
+
+
+def _require_unchanged(state: object, input: object, snapshots: tuple[object, object]) -> None:
+    if snapshot(state) != snapshots[0]:
+        raise Mutation("It changed its state in place. Return a new one, and leave the old as is.")
+    if snapshot(input) != snapshots[1]:
+        raise Mutation("It changed its input in place. Make a new value.")
+
+
+def _made(saga: Saga, transition: Transition) -> object:
+    """A snapshot of the new state. A flow's events are left out, as they were given to it."""
+    if saga.memory is None:
+        return snapshot(transition.state)
+    return saga.memory.detach(transition.state), type(transition)
 
 
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.localtime, time.gmtime)

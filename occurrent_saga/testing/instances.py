@@ -43,6 +43,13 @@ class MemoryInstances:
         self._subscribers: dict[tuple[str, str], set[str]] = defaultdict(set)
         """By saga and subscription, for the keys that many may hold."""
 
+    def fork(self, on_change: Callable[[Key, Change], None]) -> "MemoryInstances":
+        fork = MemoryInstances(self._registry, on_change)
+        fork.states |= self.states
+        fork._journals |= {key: dict(entries) for key, entries in self._journals.items()}
+        fork._subscribers |= {key: set(ids) for key, ids in self._subscribers.items()}
+        return fork
+
     def instance(self, key: Key, *, new: bool = False) -> InstanceState:
         return self.states.get(key) or InstanceState(key[1])
 
@@ -59,21 +66,23 @@ class MemoryInstances:
         if isinstance(change, Refusal):
             raise RequestRefused(change.reason)
         assert isinstance(change, Change)
-        self._keep(key, change)
-        self._on_change(key, change)
-        return change
-
-    def _keep(self, key: Key, change: Change) -> None:
         instance = change.instance
         if change.applied and instance.progress.ended and change.saga.has_memory:
             # A trace's states hold all their events, and a state that is read anew would not.
             instance = replace(instance, state=change.applied[-1].transition.state)
         self.states[key] = instance
         for stored in change.entries:
-            self._journals[key][stored.position] = stored
+            journal[stored.position] = stored
+        if change.subscriptions:
+            self._note_subscribers(key, change)
+        self._on_change(key, change)
+        return change
+
+    def _note_subscribers(self, key: Key, change: Change) -> None:
+        held = change.instance.progress.subscriptions
         for subscription in filter(is_shared, change.subscriptions):
             ids = self._subscribers[key[0], subscription]
-            (ids.add if subscription in instance.progress.subscriptions else ids.discard)(key[1])
+            (ids.add if subscription in held else ids.discard)(key[1])
 
     def apply(self, key: Key, input: Input, now: int) -> Change:
         """Apply an input, and then the events that waited for it or for the keys that it takes."""
@@ -81,7 +90,8 @@ class MemoryInstances:
         while True:
             if latest.subscriptions:
                 take_keys(self, latest)
-            if not latest.entries or self.states[key].work != ("inputs", None):
+            progress = self.states[key].progress
+            if not (latest.entries and progress.waiting) or progress.troubles:
                 return change
             latest = self.step(key, Proceed(calls=False), now)
 
@@ -98,9 +108,12 @@ class MemoryInstances:
             assert isinstance(route.input, EventArrived)
             self.apply(*target_of(self, saga, route.subscription, route.input), now)
 
+    def drop_journal(self, key: Key) -> None:
+        self._journals.pop(key, None)
+
     def forget(self, key: Key) -> None:
         """To save memory, keep of an instance only the fact that it has ended."""
-        self._journals.pop(key, None)
+        self.drop_journal(key)
         del self.states[key]
         if not self._registry.sagas[key[0]].per_event:
             self.states[key] = InstanceState(key[1], progress=_ENDED)

@@ -5,7 +5,7 @@ decision, a duration that passes, or the start or end of an outage.
 """
 
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
 from attrs import evolve
 from returns.result import Result
@@ -23,9 +23,10 @@ from .moves import Failing, Recovered, To
 from .simulation import Applied, Simulation, Unsound
 from .system import System
 from .trace import Record, Trace
-from .values import source
+from .values import forked, source
 
 START = ManualClock().now()
+_OUTCOMES = Result, Reply, RetryAfter, Exception
 
 
 class Impossible(AssertionError):
@@ -51,6 +52,13 @@ class Playback:
         self.applied = self.simulation.applied
         self.states: dict[Key, Any] = {}
         """The state of each instance, in the order of their starts."""
+
+    def fork(self) -> Self:
+        """A copy that goes on by itself. It shares the states and the inputs so far."""
+        fork = forked(self)
+        fork.simulation = self.simulation.fork()
+        fork.applied = fork.simulation.applied
+        return fork
 
     def saga_of(self, key: Key) -> Saga:
         return self.system.sagas[key[0]]
@@ -113,7 +121,7 @@ class Playback:
             simulation.recover(move.classes)
         elif isinstance(move, Timeout):
             self._fire(evolve(move, saga_id=id_text(move.saga_id)), to)
-        elif isinstance(move, Result | Reply | RetryAfter | Exception):
+        elif isinstance(move, _OUTCOMES):
             if (call := self.call_for(to)) is None:
                 raise Impossible(f"No command is waiting for the outcome {_shown(to)}.")
             simulation.answer(call, move)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..engine import Call, CallEnded, CallStarting, Ending, InstanceState, Proceed
 from ..model.events import Key
 from .instances import MemoryInstances
+from .values import forked
 
 
 class Sent(NamedTuple):
@@ -39,6 +40,11 @@ class Sender:
         self._instances = instances
         self._assumed: dict[Key, _Assumed] = {}
         self._serials = count()
+
+    def fork(self, instances: MemoryInstances) -> "Sender":
+        fork = forked(self)
+        fork._instances = instances
+        return fork
 
     def send(self, key: Key, now: int) -> None:
         """Let every command of an instance leave that can."""
@@ -74,8 +80,10 @@ class Sender:
             self._assumed[key] = _Assumed(before, instances.instance(key), sent)
 
     def _outage_of(self, call: Call) -> bool | None:
-        failing = (it for cls, it in self.outages.items() if isinstance(call.command, cls))
-        return next(failing, None)
+        for cls, arrives in self.outages.items():
+            if isinstance(call.command, cls):
+                return arrives
+        return None
 
     def _record(self, call: Call) -> Sent:
         serial = next(self._serials)
@@ -107,6 +115,9 @@ class Sender:
 
 
 def _oldest_lane(instance: InstanceState, blocked: set[str]) -> str | None:
+    progress = instance.progress
+    if not (progress.unsent or progress.lanes):
+        return None
     heads = (
         (lane.outbox, lane.sent, name)
         for name, lane in instance.open_lanes().items()

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from datetime import datetime
 from heapq import heappop, heappush
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..engine import (
@@ -36,6 +37,7 @@ from ..model.moments import to_micros, to_moment
 from .instances import MemoryInstances, RequestRefused
 from .sending import Sender
 from .system import System
+from .values import forked
 
 
 class Unsound(Exception):
@@ -50,7 +52,7 @@ class OrderInDoubt(ReactionError):
     """An event came just before its instance's start, and the saga has no `hold_early`."""
 
 
-class Applied(NamedTuple):
+class Applied(Struct, frozen=True):
     """An input that an instance took, and what came of it."""
 
     key: Key
@@ -60,8 +62,11 @@ class Applied(NamedTuple):
 
     @property
     def is_late(self) -> bool:
-        branch = self.transition.branch
-        return branch is not None and branch.kind == "late"
+        return is_late(self.transition)
+
+
+def is_late(transition: Transition) -> bool:
+    return transition.branch is not None and transition.branch.kind == "late"
 
 
 class TurnedDown(NamedTuple):
@@ -82,7 +87,7 @@ class Simulation:
         self.sender = Sender(self.instances)
         self.applied: list[Applied] = []
         self.rejected: list[TurnedDown] = []
-        self.events: list[Any] = []
+        self.events = deque[Any]()
         """Each event that was published, whatever became of it. Duplicates are left out."""
         self.errors: dict[Key, Exception] = {}
         """What parked each parked instance."""
@@ -98,12 +103,22 @@ class Simulation:
         self._deadlines: list[tuple[int, int, Key]] = []
         """A heap of due time, serial number and instance. One that `_due` contradicts is stale."""
         self._serials = count()
-        self._ids = count(1)
+        self._inputs = 0
+
+    def fork(self) -> Self:
+        """A copy that goes on by itself."""
+        fork = forked(self)
+        fork.instances = self.instances.fork(fork._note)
+        fork.sender = self.sender.fork(fork.instances)
+        return fork
+
+    def _next_id(self) -> str:
+        self._inputs += 1
+        return f"e-{self._inputs}"
 
     def publish(self, envelope: Envelope) -> None:
         """Raises `EncodingError` if a runner would refuse the event."""
-        id = f"e-{next(self._ids)}"
-        self._publish(encode(self.system.registry.events, envelope, id, self.now))
+        self._publish(encode(self.system.registry.events, envelope, self._next_id(), self.now))
 
     def _publish(self, message: Message) -> None:
         if not message.identified or all(first_arrivals([message], self._seen)):
@@ -115,7 +130,7 @@ class Simulation:
         if isinstance(signal, Begun) and compiled.saga.entity:
             compiled.saga.entity.check(signal.entity)
         if not (isinstance(signal, CancelRequested) and self._cancel_with_relatives(key)):
-            id = f"e-{next(self._ids)}"
+            id = self._next_id()
             message = encode(compiled.serializer, Envelope(signal), id, self.now, logged=False)
             self.instances.apply(key, EventArrived(message), self._now)
         self._settle()
@@ -186,12 +201,7 @@ class Simulation:
 
     def _note(self, key: Key, change: Change) -> None:
         self._changed[key] = None
-        for each in change.applied:
-            self.applied.append(Applied(key, self.now, each.cause.value, each.transition))
-        for stored in change.entries:
-            if type(stored.entry) is Rejected and stored.event:
-                event = decode(change.saga.events, stored.event).value
-                self.rejected.append(TurnedDown(key, event, stored.entry.reason))
+        self._record(key, change)
         for message in change.replies:
             self._published.append((key, message))
         progress = change.instance.progress
@@ -199,6 +209,14 @@ class Simulation:
             fault = next(iter(progress.troubles.values()))
             cls = OrderInDoubt if progress.order_in_doubt else ReactionError
             self.errors[key] = change.error or cls(f"{fault.subject}: {fault.error}")
+
+    def _record(self, key: Key, change: Change) -> None:
+        for each in change.applied:
+            self.applied.append(Applied(key, self.now, each.cause.value, each.transition))
+        for stored in change.entries:
+            if type(stored.entry) is Rejected and stored.event:
+                event = decode(change.saga.events, stored.event).value
+                self.rejected.append(TurnedDown(key, event, stored.entry.reason))
 
     def _settle(self) -> None:
         """Deliver what has been published, and what follows from it. Then let commands leave."""
@@ -267,6 +285,8 @@ class Simulation:
 
 def timers_of(instance: InstanceState) -> dict[Timeout, datetime]:
     """Those that are armed, in the order in which they would fire."""
+    if not instance.progress.timers:
+        return {}
     in_order = sorted(instance.progress.timers.items(), key=lambda pair: pair[1].due)
     return {
         Timeout(instance.id, timer.name or id, key_of(timer.key)): to_moment(timer.due)

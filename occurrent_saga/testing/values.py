@@ -1,11 +1,13 @@
 """Taking the user's values apart: to compare them, change them and print them as code."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from datetime import UTC, date, time, timedelta
 from enum import Enum
 from functools import lru_cache
-from typing import Any, TypeAlias
+from operator import attrgetter
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 from returns.result import Failure, Success
@@ -14,9 +16,11 @@ from ..codec.records import field_infos, is_record
 from ..model.inputs import Timeout
 from .moves import To
 
+T = TypeVar("T")
 Path: TypeAlias = tuple[str, ...]
 
-_SCALARS = frozenset({str, int, bool, float, bytes, type(None)})
+_SCALARS = frozenset({str, int, bool, float, bytes, type(None), type})
+_CONTAINERS = list, dict, set, deque
 
 
 @lru_cache(maxsize=1024)
@@ -60,7 +64,10 @@ def construct(cls: Any, values: Mapping[str, Any]) -> Any:
 def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The fields of a record and of the records nested in it."""
     for name, part in fields(value).items():
-        yield from leaves(part, (*path, name)) if fields(part) else [((*path, name), part)]
+        if type(part) in _SCALARS or not fields(part):
+            yield (*path, name), part
+        else:
+            yield from leaves(part, (*path, name))
 
 
 def changed(value: object, changes: Mapping[Path, Any]) -> Any:
@@ -77,19 +84,37 @@ def changed(value: object, changes: Mapping[Path, Any]) -> Any:
 def snapshot(value: Any) -> Any:
     """A deep copy for comparing. It is equal for values of equal content, even without `__eq__`."""
     cls: Any = type(value)
-    if cls in _SCALARS:
-        return value
+    return value if cls in _SCALARS else _snapshot_function(cls)(value)
+
+
+@lru_cache(maxsize=1024)
+def _snapshot_function(cls: Any) -> Callable[[Any], Any]:
     if is_record(cls):
-        return cls, [snapshot(getattr(value, name)) for name in arguments(cls)]
-    if isinstance(value, Mapping):
-        return {key: snapshot(each) for key, each in value.items()}
-    if isinstance(value, Set):
-        return frozenset(value)
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return cls, list(map(snapshot, value))
-    if cls.__eq__ is object.__eq__ and not isinstance(value, Enum | type):
-        return cls, snapshot(getattr(value, "__dict__", None))
-    return value
+        if not arguments(cls):
+            return lambda _: (cls,)
+        class_and_fields = attrgetter("__class__", *arguments(cls))
+        return lambda record: _snapshots(class_and_fields(record))
+    if issubclass(cls, Mapping):
+        return lambda mapping: {key: snapshot(each) for key, each in mapping.items()}
+    if issubclass(cls, Set):
+        return frozenset
+    if issubclass(cls, Sequence) and not issubclass(cls, str):
+        return lambda items: (cls, *map(snapshot, items))
+    if cls.__eq__ is object.__eq__ and not issubclass(cls, Enum | type):
+        return lambda value: (cls, snapshot(getattr(value, "__dict__", None)))
+    return lambda value: value
+
+
+def _snapshots(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return values if _SCALARS.issuperset(map(type, values)) else tuple(map(snapshot, values))
+
+
+def forked(value: T) -> T:
+    """A shallow copy of an object, with lists, dicts and sets of its own."""
+    fork = object.__new__(type(value))
+    for name, part in vars(value).items():
+        setattr(fork, name, part.copy() if isinstance(part, _CONTAINERS) else part)
+    return fork
 
 
 def classes_in(value: Any) -> Iterator[type]:

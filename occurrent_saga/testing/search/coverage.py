@@ -65,6 +65,7 @@ class Coverage:
 class CoverageRecorder:
     def __init__(self, model: InputModel) -> None:
         self._sagas = model.system.sagas
+        self._has_replies = bool(model.answers)
         self.branches: set[tuple[str, BranchOutline | None]] = set()
         """Those that were taken, each with its saga's name."""
         self._places: set[_Place] = set()
@@ -77,11 +78,12 @@ class CoverageRecorder:
         """`applied` is what the walk's latest move led to."""
         first = len(walk.applied) - len(applied)
         for position, result in enumerate(applied, first):
-            earlier = (it for it in reversed(walk.applied[:position]) if it.key == result.key)
+            before = map(walk.applied.__getitem__, reversed(range(position)))
+            earlier = (it for it in before if it.key == result.key)
             self._note_transition(result, next(earlier, None))
         for key in {result.key for result in applied}:
             self._note_wait(walk, key)
-        for request in walk.unanswered:
+        for request in walk.unanswered if self._has_replies else ():
             saga = self._sagas[request.key[0]]
             if walk.has_ended(request.key) and not saga.routing.per_event:
                 for cls in walk.replies_to(request):
@@ -105,12 +107,14 @@ class CoverageRecorder:
                     self.branches.add((saga.name, start))
 
     def _note_wait(self, walk: Walk, key: Key) -> None:
+        if walk.has_ended(key) or walk.simulation.instances.instance(key).progress.timers:
+            return
         saga = self._sagas[key[0]]
         place = _place(saga, walk.states[key])
         waits_for_a_call = any(
             it.name == place[1] and it.kind != "wait" for it in saga.outline.steps
         )
-        if not (walk.has_ended(key) or walk.simulation.timers(key) or waits_for_a_call):
+        if not waits_for_a_call:
             self._without_timer.add(place)
 
     def _leading_to_an_end(self) -> set[_Place]:

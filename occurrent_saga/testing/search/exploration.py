@@ -41,6 +41,8 @@ class _Search:
         self._checked_system = with_checks(model.system)
         self._scripts: dict[Hashable, list[Any]] = {}
         """The shortest script that reaches each feature."""
+        self._walks: dict[Hashable, Walk] = {}
+        """Those scripts already played, for later runs to fork."""
         self._groups: dict[Hashable, list[Hashable]] = {}
         """The features in groups, so that a step with many does not crowd out the others."""
         self._guarded = {
@@ -59,22 +61,23 @@ class _Search:
 
     def run(self, max_moves: int) -> None:
         """Generate and check one run. Raises `Fault` if it breaks a rule."""
-        walk = self._latest = Walk(self._model, self._checked_system)
         with suppress(Impossible):  # As when one timer cancels another that is due with it.
             if self._probes and not self._choices.below(10):
-                self._probe(walk, max_moves)
+                self._probe(max_moves)
             else:
-                self._wander(walk, max_moves)
-            if recovery := walk.recovery():
-                self._extend(walk, recovery)
+                self._wander(max_moves)
+            if recovery := self._latest.recovery():
+                self._extend(self._latest, recovery)
 
-    def _wander(self, walk: Walk, max_moves: int) -> None:
+    def _wander(self, max_moves: int) -> None:
         choices = self._choices
         moves = choices.among([12, 12, 12, max_moves])
         if self._scripts and choices.below(4):
             group = choices.among(list(self._groups.values()))
-            self._resume(walk, choices.among(group), max_moves)
+            walk = self._resume(choices.among(group), max_moves)
             moves = 1 + choices.below(8)
+        else:
+            walk = self._play([])
         for _ in range(min(moves, max_moves - len(walk.script))):
             if (move := self._aimed(walk)) is None:
                 move = Options(walk).choose(choices)
@@ -82,14 +85,14 @@ class _Search:
                 break
             self._extend(walk, move)
 
-    def _probe(self, walk: Walk, max_moves: int) -> None:
+    def _probe(self, max_moves: int) -> None:
         """Search for events that lead a core saga to new states.
 
         Its outline lists no guards to aim at, so any state with a new feature is the target.
         """
         feature = min(reversed(self._probes), key=self._probes.__getitem__)
         self._probes[feature] += 1
-        self._resume(walk, feature, max_moves)
+        walk = self._resume(feature, max_moves)
         key = next((key for key, features in walk.features.items() if feature in features), None)
         if key is None:
             return
@@ -103,9 +106,19 @@ class _Search:
                 return
             self._extend(walk, move)
 
-    def _resume(self, walk: Walk, feature: Hashable, max_moves: int) -> None:
-        for move in self._scripts[feature][: max_moves - 1]:
+    def _play(self, script: list[Any]) -> Walk:
+        """Begin the next run with these moves."""
+        walk = self._latest = Walk(self._model, self._checked_system)
+        for move in script:
             walk.take(move)
+        return walk
+
+    def _resume(self, feature: Hashable, max_moves: int) -> Walk:
+        """Begin the next run where the script for a feature ends."""
+        if feature not in self._walks:
+            self._walks[feature] = self._play(self._scripts[feature][: max_moves - 1])
+        self._latest = self._walks[feature].fork()
+        return self._latest
 
     def _aimed(self, walk: Walk) -> Any:
         """An event that takes a guarded branch which no run has taken yet, or None."""
@@ -144,12 +157,10 @@ class _Search:
         if not open_keys:
             return
         place = tuple((key[0], walk.step_of(key), type(walk.states[key])) for key in open_keys[:4])
-        inputs = Counter(type(each.input) for each in walk.applied)
-        issued = Counter(type(it) for each in walk.applied for it in each.transition.commands)
         timers = tuple(it.name for key in open_keys for it in walk.simulation.timers(key))
         sender = walk.simulation.sender
-        details = timers, frozenset(issued), latest.transition.branch, walk.recovery()
-        self._keep(walk, "counts", [(cls, min(n, 8)) for cls, n in (inputs + issued).items()])
+        details = timers, frozenset(walk.issued), latest.transition.branch, walk.recovery()
+        self._keep(walk, "counts", [(cls, min(n, 8)) for cls, n in walk.counts.items()])
         if sender.held_back:  # A lost answer must not crowd out a command that never arrived.
             self._keep(walk, "outages", [(place, frozenset(sender.outages.items()))])
         self._keep(walk, walk.features[open_keys[-1]][0], [(place, it) for it in details])
@@ -166,9 +177,11 @@ class _Search:
             elif len(self._scripts[feature]) <= len(walk.script):
                 continue
             self._scripts[feature] = list(walk.script)
+            self._walks.pop(feature, None)
 
     def shrunk(self, fault: Fault) -> tuple[list[Any], Fault]:
         """The script of the latest run, made as small as still shows its fault."""
+        self._walks.clear()  # The fault may have changed their values, and later runs are shorter.
 
         def reproduce(script: list[Any]) -> list[Any] | None:
             nonlocal fault

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from inspect import isabstract
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from warnings import warn
 
 from attrs import evolve
 from hypothesis import strategies as st
+from msgspec import Struct
 
 from ...codec.names import Names
 from ...codec.records import is_record
@@ -34,7 +35,7 @@ _TRIES = 25
 _KEYS_REMEMBERED = 4
 
 
-class Target(NamedTuple):
+class Target(Struct, frozen=True):
     """Where an event should go. `id` is a key if the saga finds that class of event by key."""
 
     saga: str
@@ -217,18 +218,17 @@ class InputModel:
 
         An id overrules the changes, and the changes overrule a key.
         """
-        envelope = made if isinstance(made, Envelope) else Envelope(made)
-        cls = type(envelope.event)
+        cls = type(event_of(made))
         correlation = self.correlations[target.saga]
         aimed = (target.id and correlation.fields_for(cls, target.id)) or {}
         by_key = cls in correlation.topics
         first, last = (aimed, changes) if by_key else (changes, aimed)
         try:
-            event = changed(changed(envelope.event, first), last)
+            event = changed(changed(event_of(made), first), last)
             self.system.check(event)
         except Exception:
             return None
-        fitted = evolve(envelope, event=event) if made is envelope else event
+        fitted = evolve(made, event=event) if isinstance(made, Envelope) else event
         with suppress(Exception):  # Publishing it will show what the correlator raises.
             id = _correlated(self.system.sagas[target.saga], fitted)
             if not by_key and (id is None or target.id not in (None, id)):
@@ -282,6 +282,8 @@ def _correlated(saga: Saga, move: object) -> str | None:
 
 def shared_fields(command: object, event: object) -> IdFields:
     """A command's values for the event's fields of the same name and type."""
+    if command is None:
+        return {}
     own = fields(event)
     return {
         (name,): value

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import evolve
+from msgspec import Struct
 from returns.result import Failure, Success
 
 from ...dsl.fan_out import call_of
@@ -40,7 +41,7 @@ _RUNS_PER_OUTAGE = 4
 """One in so many runs begins with an outage, as only that can hold back its first commands."""
 
 
-class Option(NamedTuple):
+class Option(Struct, frozen=True):
     make: Make
     key: Key | None = None
     """The instance that the move is for, if that has started."""
@@ -84,8 +85,10 @@ class Options:
         """Add the moves that start an instance of a saga, and those that may overtake them."""
         model = self._model
         walk = self._walk
-        correlation = model.correlations[saga.name]
         started = [id for name, id in walk.states if name == saga.name]
+        if len(started) >= model.instances and not saga.routing.per_event:
+            return
+        correlation = model.correlations[saga.name]
         starts = [cls for cls in correlation.events if issubclass(cls, saga.starts)]
         if saga.routing.per_event or not started:
             for request in walk.unanswered:
@@ -129,7 +132,7 @@ class Options:
         ]
         self.others += _one_of(unexpected, key) * 2
         if repeats := self._repeats(saga.events):
-            self.others += [repeats[-1], *_one_of(repeats, key)]
+            self.others += [_just(repeats[-1]), _any_of(repeats, key)]
         if CancelRequested in saga.events:
             self.others.append(_just(self._to(key, CancelRequested()), key))
         if saga.own_handlers:
@@ -146,7 +149,8 @@ class Options:
         restarts = [it for it in events if it.event and saga.restarts_on(it.event)]
         self.awaited += restarts
         self.others += [it for it in events if it.event and issubclass(it.event, late)]
-        self.others += _one_of(self._repeats(counting), key)
+        if repeats := self._repeats(counting):
+            self.others.append(_any_of(repeats, key))
         if issubclass(CommandFailed, late):
             self.others += self._failures(key)
         if issubclass(ChildEnded, late):
@@ -159,9 +163,10 @@ class Options:
             ]
             self.others += _one_of(ignored, key)
 
-    def _repeats(self, classes: tuple[type, ...]) -> list[Option]:
+    def _repeats(self, classes: tuple[type, ...]) -> list[Any]:
+        """The earlier events of these classes, which may be published again."""
         earlier = self._walk.events if self._model.repeats else ()
-        return [_just(move) for move in earlier if isinstance(event_of(move), classes)]
+        return [move for move in earlier if isinstance(event_of(move), classes)]
 
     def _events(self, saga: Saga, key: Key) -> Iterator[Option]:
         """The new events for an instance: from outside, or in reply to a command."""
@@ -175,7 +180,7 @@ class Options:
             ids = keys if topic else [key[1]]
             if self._model.is_external(cls):
                 yield from (self._event(cls, Target(saga.name, id), key=key) for id in ids)
-            for request in walk.unanswered:
+            for request in walk.unanswered if cls in self._model.answers else ():
                 is_siblings = request.key[0] == saga.name and request.key != key
                 if cls in walk.replies_to(request) and not is_siblings:
                     for id in ids or [None]:
@@ -213,7 +218,7 @@ class Options:
             spans = [*filter(None, COMMON_VALUES[timedelta]), *constants]
         live = (key for key in walk.states if not walk.has_ended(key))
         if self._timers or any(not walk.saga_of(key).own_handlers for key in live):
-            self.others.append(Option(lambda choices: choices.among(spans)))
+            self.others.append(_any_of(spans))
 
     def _outage(self, choices: ChoiceSource) -> Failing | Recovered | None:
         """The start of an outage, or the end of the present one."""
@@ -319,6 +324,10 @@ class Options:
 
 def _just(move: object, key: Key | None = None) -> Option:
     return Option(lambda _: move, key)
+
+
+def _any_of(moves: list[Any], key: Key | None = None) -> Option:
+    return Option(lambda choices: choices.among(moves), key)
 
 
 def _one_of(options: list[Option], key: Key | None = None) -> list[Option]:

@@ -1,7 +1,7 @@
 """One generated run, and what the world outside its sagas still owes them."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ...model.effects import Spawn
 from ...model.errors import SagaError
@@ -41,12 +41,21 @@ class Walk(Playback):
         self.features: dict[Key, list[Hashable]] = {}
         """Those of each instance's present state."""
         self.visited: set[Hashable] = set()
+        self.counts: dict[type, int] = {}
+        """How many inputs of each class have been applied, and how many commands issued."""
+        self.issued: set[type] = set()
         self.idle = 0
         """How many moves in a row no instance has taken."""
         self.mismatches = 0
         """How many fields of replies differ from their commands'. Shrinking must add none."""
-        self._issued: set[tuple[Key, int, int]] = set()
+        self._sent: set[tuple[Key, int, int]] = set()
         """The places in their journals of the commands that have been sent."""
+
+    def fork(self) -> Self:
+        fork = super().fork()
+        values = {cls: list(seen) for cls, seen in self.seen.values.items()}
+        fork.seen = SeenValues(self.seen.now, values)
+        return fork
 
     def take(self, move: object) -> list[Applied]:
         self._note_answer(move)
@@ -57,15 +66,18 @@ class Walk(Playback):
         self.idle = 0 if applied else self.idle + 1
         self.seen.now = self.simulation.now
         for result in applied:
-            for record in (result.input, *result.transition.commands):
+            commands = result.transition.commands
+            self.issued.update(map(type, commands))
+            for record in (result.input, *commands):
                 self.seen.note(record)
+                self.counts[type(record)] = self.counts.get(type(record), 0) + 1
             for effect in () if self.system.runs_children else result.transition.effects:
                 if isinstance(effect, Spawn):
                     self.unanswered.append(Unanswered(result.key, effect))
         for call in self.simulation.sender.sent.values():
             place = call.key, call.outgoing.position, call.outgoing.number
-            if place not in self._issued and not call.compiled.saga.own_handlers:
-                self._issued.add(place)
+            if place not in self._sent and not call.compiled.saga.own_handlers:
+                self._sent.add(place)
                 self.unanswered.append(Unanswered(call.key, call.command))
         for key in dict.fromkeys(result.key for result in applied):
             self.features[key] = features_of(self.model, self.saga_of(key), self.states[key])
