@@ -114,6 +114,7 @@ class Boundary:
             on_start=partial(self._decide, saga.on_start),
             on_input=partial(self._decide, saga.on_input),
             is_terminal=partial(is_true, saga.is_terminal),
+            result=None,  # It bears on no later input.
             routing=evolve(routing, correlators=correlators, filters=filters),
             late=saga.late and evolve(saga.late, react=partial(self._decide, saga.late.react)),
             own_handlers=own and evolve(own, by_name=handlers),
