@@ -59,7 +59,11 @@ def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) 
     general = {action.name: action for action in allowed if action.name in DECISIONS}
     found = []
     for call in uncertain_calls(instance)[:limit]:
-        own = general.values() if call.item is None else decisions(call.name, undoing=call.undo)
+        own = (
+            general.values()
+            if call.item is None
+            else decisions(call.name, undoing=call.undo, has_undo=True)
+        )
         # An instance lists no decision for as long as other items are still being called.
         found += [Offer(action, call) for action in own if action.name in (general or DECISIONS)]
     return found + [Offer(action) for action in allowed if not (found and action.name in general)]

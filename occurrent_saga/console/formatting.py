@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from ..model.errors import SagaError
+from ..model.text import counted as counted
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d{1,6}(?:\.\d+)?) *(d(?:ays?)?|h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *"
@@ -22,10 +23,6 @@ def visible(text: str) -> str:
 
 def clipped(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def stamp(moment: datetime) -> str:

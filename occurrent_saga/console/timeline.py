@@ -189,10 +189,11 @@ def describe(record: Record) -> Entry:
             if record.uncertain:
                 return Entry(record, f"{title}, which may have had its effect", "warn")
             return Entry(record, title, "plain")
+        case "departed":
+            return Entry(record, "Noted what became of earlier commands", "quiet")
         case "postponed":
             assert record.subject and record.until
-            call = subject_name(record.subject)
-            call = _sentence(call) if record.subject in _SUBJECTS else call
+            call = _sentence(record.subject) if " " in record.subject else record.subject
             return Entry(record, f"{call} was postponed until {stamp(record.until)} UTC", "quiet")
         case "failed":
             return Entry(record, f"Error in {subject}", "warn")

@@ -182,16 +182,18 @@ def attention(run: Run, step: Step, fan_out: FanOut) -> Attention:
 def _actions(run: Run, step: Step, fan_out: FanOut) -> Iterator[Action]:
     names = list(fan_out.doubts)
     what = f"{step.name} item {names[0]}" if len(names) == 1 else f"the named item of {step.name}"
-    succeeded, no_effect = decisions(what, undoing=run.direction is not FORWARD)
-    yield succeeded
-    if any(_handler(run, step, call_of(name)) for name in names):
-        yield no_effect
+    has_handler = any(_handler(run, step, call_of(name)) for name in names)
+    yield from decisions(what, undoing=run.direction is not FORWARD, has_undo=has_handler)
     if any(_can_repeat(run, step, fan_out, it) for it in fan_out.open):
         yield Action("retry", "Retry", "Repeats the calls that are safe to, under the same keys.")
 
 
-def decisions(what: str, *, undoing: bool) -> tuple[Action, Action]:
+def decisions(what: str, *, undoing: bool, has_undo: bool) -> tuple[Action, ...]:
     """What an operator can say of an item in doubt, which `what` names."""
+    if undoing and not has_undo:
+        return (
+            Action("succeeded", "I have undone it by other means", f"Counts {what} as reversed."),
+        )
     if undoing:
         return (
             Action("succeeded", "It has been undone", f"Counts {what} as reversed."),

@@ -38,8 +38,8 @@ from ..model.inputs import (
     Uncertainty,
 )
 from ..model.outline import Outline, StepOutline
-from ..model.text import id_text
-from . import items
+from ..model.text import id_text, what_follows
+from . import forecast, items
 from .builder import kind_of, missing_step
 from .fan_out import MOST_ITEMS, Item
 from .run import (
@@ -104,12 +104,17 @@ class Rules:
     def _actions(self, run: Run) -> Iterator[Action]:
         step = run.step
         if run.direction is FORWARD:
-            then = "undoes it, as the run is cancelled" if run.cancelled else "goes on"
-            yield Action("succeeded", "It took effect", f"Counts {step} as done, and {then}.")
-            failed = f"Counts {step} as failed, and undoes the steps before it."
+            then = "goes on."
+            if run.cancelled:
+                rest = self._then((*run.finished, Finished(step or "", None)))
+                then = f"undoes it, as the run is cancelled. {rest}"
+            yield Action("succeeded", "It took effect", f"Counts {step} as done, and {then}")
+            rest = self._then(run.finished)
+            failed = f"Counts {step} as failed, and undoes the steps before it. {rest}"
             yield Action("no-effect", "It had no effect", failed)
         else:
             undone = f"Counts the effect of {step} as reversed, and undoes the steps before it."
+            undone += f" {self._then(run.finished[:-1])}"
             if not self._step(step).is_undoable:
                 yield Action("succeeded", "I have undone it by other means", undone)
                 return
@@ -117,6 +122,9 @@ class Rules:
             yield Action("no-effect", "The undo had no effect", f"Calls the undo of {step} again.")
         if self._can_repeat(run):
             yield Action("retry", "Retry", "Makes the same call again, under the same key.")
+
+    def _then(self, finished: tuple[Finished, ...]) -> str:
+        return what_follows(forecast.undos({step.name: step for step in self._steps}, finished))
 
     def checked(self, entity: object, giver: str, step: str | None = None) -> Any:
         allowed = (step and self._step(step).entity_classes) or self._entities or object

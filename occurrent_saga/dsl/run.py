@@ -156,6 +156,17 @@ def call_name(command: RunStep | UndoStep) -> str:
     return handler_name("step" if isinstance(command, RunStep) else "undo", command.step, call)
 
 
+def describe(command: RunStep | UndoStep) -> str:
+    call = call_of(command.item) if isinstance(command, RunItem | UndoItem) else ""
+    return words_for(command.step, call, undo=isinstance(command, UndoStep))
+
+
+def words_for(step: str, call: str = "", *, undo: bool = False) -> str:
+    """What messages call a step, one call of a `parallel`, or the undo of either."""
+    words = f"call {call} of {step}" if call else f"step {step}"
+    return f"the undo of {words}" if undo else words
+
+
 def step_of_call(name: str) -> str:
     return name.partition(":")[2]
 

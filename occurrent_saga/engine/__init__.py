@@ -15,6 +15,7 @@ from ..model.features import (
 from ..model.moments import to_micros
 from .answers import raised, returned
 from .change import Change, NeedHistory, Refusal
+from .consequences import allowed_actions
 from .correlation import Route, route
 from .inputs import (
     AddressedArrived,
@@ -43,7 +44,6 @@ from .journal import JournalEntry, StoredEntry, read_entry
 from .keys import Instances, holders, is_subscriber, take_keys, target_of
 from .messages import Message, encode
 from .registry import Registry, SagaVersions
-from .requests import allowed_actions
 from .step import step
 
 __all__ = [

@@ -23,7 +23,6 @@ from ..model.handlers import (
 )
 from ..model.inputs import Envelope, FailedNoEffect, Metadata, Signal, Succeeded, Unresolved
 from ..model.moments import LATEST, MICROSECOND, to_micros
-from ..model.storage import stored_name
 from ..model.types import COLLECTIONS
 from .faults import REFUSAL, Fault, describe, printable
 from .inputs import Call, CallEnded, Ending
@@ -88,7 +87,7 @@ def raised(call: Call, error: BaseException, started: int) -> CallEnded:
 
 
 def subject_of(call: Call) -> str:
-    return "the reconciler" if call.reconciles else stored_name(type(call.command))
+    return "the reconciler" if call.reconciles else call.compiled.name_of(call.command)
 
 
 def _is_retry_after(answer: object) -> bool:

@@ -27,6 +27,7 @@ from .change import (
     update,
     update_lane,
 )
+from .departures import record_departures
 from .events import is_answered_late, receive, resume
 from .faults import Fault, printable
 from .inputs import Call, CallEnded, CallStarting, Ending, Proceed, WorkerDied
@@ -208,9 +209,11 @@ def on_ended(change: Change, outcome: CallEnded) -> None:
     if call.reconciles:
         on_reconciled(change, outcome)
     elif not _is_current(change, call):
-        return
+        if ending is DONE and change.instance.progress.audited:  # A cancel came too late for it.
+            record_departures(change, (call.outgoing,), "sent", at=outcome.started)
     elif ending is DONE:
         pop_command(change, name, call.outgoing)
+        record_departures(change, (call.outgoing,), "sent", False, outcome.started)
         if change.saga.observed:
             _observe_call(change, "dispatched", outcome)
         if outcome.replies:
@@ -305,6 +308,8 @@ def _tell_saga(change: Change, outcome: CallEnded, fault: Fault) -> None:
         return fail(change, "command", fault.subject, error, call.lane)
     if lane_in(change, call.lane).withdrawn:
         record_withdrawn(change, [call.outgoing], uncertain=not certain)
+    else:
+        record_departures(change, [call.outgoing], "failed", uncertain=not certain)
     pop_command(change, call.lane)
     receive(change, message)
 

@@ -10,6 +10,7 @@ from ..model.outline import Outline
 from ..model.storage import stored_name
 from .change import Change, Refusal, Stop, is_on_newer_version, refuse, update
 from .children import cancels
+from .departures import record_dropped
 from .events import observe_applied, receive, resume
 from .inputs import CancelRequest
 from .instance import EMPTY, InstanceState, lane_of
@@ -27,7 +28,7 @@ def why_not_cancel(instance: InstanceState) -> str | None:
     return _WINDING_DOWN if instance.progress.winding_down else None
 
 
-def _winds_down(outline: Outline, instance: InstanceState) -> bool:
+def winds_down(outline: Outline, instance: InstanceState) -> bool:
     """Whether a cancel is the saga's to carry out."""
     takes_it = stored_name(CancelRequested) in outline.events
     return takes_it and instance.started and not instance.progress.ended
@@ -38,14 +39,16 @@ def on_cancel(change: Change, request: CancelRequest) -> None:
     if why := why_not_cancel(instance):
         raise refuse(why)
     is_live = instance.started and not instance.progress.ended
-    if is_live and _winds_down(compiled_for(change.saga, instance).saga.outline, instance):
+    if is_live and winds_down(compiled_for(change.saga, instance).saga.outline, instance):
         return _wind_down(change, request.actor)
     progress = instance.progress
     outline = change.saga.or_latest(instance.requirements.version).saga.outline
-    keeps_inputs = _answers_late(outline, instance)
+    keeps_inputs = answers_late(outline, instance)
     dropped = 0 if keeps_inputs else progress.waiting
     detail = f"dropped {instance.unsent} unsent commands and {dropped} waiting inputs"
-    change.instance = instance.without_commands().without_state()
+    for lane in instance.lanes:
+        record_dropped(change, lane, "dropped")
+    change.instance = change.instance.without_commands().without_state()
     (end if keeps_inputs else end_without_inputs)(change)
     if "routing" not in progress.troubles:
         _count_as_completed(change)
@@ -68,7 +71,7 @@ def cancel_child(change: Change, parent: str) -> None:
     compiled = change.saga.or_latest(instance.requirements.version)
     if is_on_newer_version(change):
         _queue_cancel(change, actor)
-    elif not _winds_down(compiled.saga.outline, instance):
+    elif not winds_down(compiled.saga.outline, instance):
         (end if instance.started else end_without_inputs)(change)
         _count_as_completed(change)
         _keep_command_troubles(change)
@@ -111,6 +114,7 @@ def _wind_down(change: Change, actor: str) -> None:
     observe_applied(change, "applied", message.name, message)
     _keep_command_troubles(change)
     if withdrawn is not None:
+        record_dropped(change, "", "dropped", limit=1)
         pop_command(change, "")
         failure = CommandFailed(withdrawn, "cancelled", certain=True)
         receive(change, operator_signal(change, failure))
@@ -130,26 +134,7 @@ def _never_called(change: Change) -> Any:
     return command if compiled.handler_for(command).once else None
 
 
-def what_cancel_does(outline: Outline, instance: InstanceState) -> str:
-    if _winds_down(outline, instance):
-        if any(step.kind in ("command", "each", "parallel") for step in outline.steps):
-            return (
-                "Undoes the finished steps, once the outcome of the present one is known. "
-                "One that has no undo is then yours to reverse."
-            )
-        return "Sends it CancelRequested, so that it winds itself down."
-    progress = instance.progress
-    counts = {
-        "timer": len(progress.timers),
-        "unsent command": instance.unsent,
-        "waiting input": 0 if _answers_late(outline, instance) else progress.waiting,
-    }
-    lost = " and ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
-    ends = f"Ends it for good, dropping {lost}." if lost else "Ends it for good."
-    return f"{ends} Its live children are cancelled." if progress.children else ends
-
-
-def _answers_late(outline: Outline, instance: InstanceState) -> bool:
+def answers_late(outline: Outline, instance: InstanceState) -> bool:
     """Whether the inputs that wait outlast a cancel, as inputs that came after the end."""
     is_live = instance.started and not instance.progress.ended
     return is_live and any(branch.kind == "late" for branch in outline.branches)

@@ -13,7 +13,7 @@ from ..model.features import Attention
 from ..model.inputs import NO_METADATA, Metadata
 from ..model.moments import to_moment
 from ..model.text import to_json
-from .faults import Fault, Side, describe
+from .faults import Fault, Side, describe, plain_name
 from .inputs import Call
 from .instance import EMPTY, NO_COMMANDS, InstanceState, Lane, side_of, with_lane
 from .journal import History, InputEntry, JournalEntry, Outgoing, Parked, StoredEntry, Waiting
@@ -151,7 +151,7 @@ def park(change: Change, side: Side, fault: Fault, lane: str = "") -> None:
     key = side_of(lane) if side == "command" else side
     update(change, troubles={**change.instance.progress.troubles, key: fault})
     append(change, Parked(change.now, fault, side))
-    observe(change, "parked", fault.subject, error=fault.kind)
+    observe(change, "parked", plain_name(fault.subject), error=fault.kind)
 
 
 def fail(change: Change, side: Side, subject: str, error: Exception, lane: str = "") -> None:
@@ -160,7 +160,7 @@ def fail(change: Change, side: Side, subject: str, error: Exception, lane: str =
     change.instance = instance = change.instance.without_state()
     if isinstance(error, UnreadableError) and is_outranked(change):
         change.instance = replace(instance, needs=instance.requirements.edition)
-        observe(change, "left", subject, error=fault.kind)
+        observe(change, "left", plain_name(subject), error=fault.kind)
     else:
         change.error = error
         park(change, side, fault, lane)

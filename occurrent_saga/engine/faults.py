@@ -12,6 +12,22 @@ Side: TypeAlias = Literal["input", "timer", "routing", "command"]
 REFUSAL = "Failure"
 """The `kind` of the fault of a handler that returned `Failure`."""
 _LONGEST = 16_000
+_PLAIN_NAMES = {
+    "saga.Begun": "its start",
+    "saga.RunStep": "a step",
+    "saga.UndoStep": "an undo",
+    "saga.RunItem": "a call",
+    "saga.UndoItem": "an undo",
+    "saga.StepSucceeded": "a step's outcome",
+    "saga.StepUndone": "an undo's outcome",
+    "saga.ItemSucceeded": "a call's outcome",
+    "saga.ItemUndone": "an undo's outcome",
+    "saga.CommandFailed": "a call's failure",
+    "saga.ChildEnded": "a child's end",
+    "saga.CancelRequested": "a cancel",
+    "saga.RetryRequested": "a retry",
+    "saga.Resolved": "a decision",
+}
 
 
 class Fault(Struct, frozen=True, gc=False):
@@ -37,6 +53,11 @@ def describe(error: BaseException, subject: str) -> Fault:
         error=printable("".join(format_exception_only(error)).strip()),
         traceback=printable("".join(format_exception(error))),
     )
+
+
+def plain_name(stored: str) -> str:
+    """For a message: the stored name of a user's class, or what one of the library's stands for."""
+    return _PLAIN_NAMES.get(stored, stored)
 
 
 def printable(text: str, limit: int = _LONGEST) -> str:

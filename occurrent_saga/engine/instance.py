@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from ..codec import UnknownFields
 from ..model.features import Action
 from ..model.history import EventHistory
+from ..model.ids import digest
 from ..model.moments import FOREVER
 from ..model.text import to_json
 from .faults import REFUSAL, Fault
-from .journal import UNREAD, StoredKey
+from .journal import UNREAD, Departure, StoredKey
 from .messages import Parent
 
 EMPTY: Mapping[Any, Any] = MappingProxyType({})
@@ -106,6 +107,8 @@ class Progress(Lane, frozen=True):
 
     lanes: Mapping[str, Lane] = EMPTY
     """The named lanes that have unsent commands."""
+    departures: tuple[Departure, ...] = field(default=(), name="left")
+    """What became of its latest commands, until a journal entry has that."""
 
     attention: str | None = None
     """Why its state asks for an operator. The fields below are about that."""
@@ -233,6 +236,12 @@ class InstanceState(Struct, frozen=True, gc=False):
         """The earliest time at which a command is to be tried again."""
         times = (lane.retry_at for lane in self.lanes.values() if lane.retry_at is not None)
         return min(times, default=None)
+
+    @property
+    def etag(self) -> str:
+        """Unlike `version`, it also changes when a command leaves, or a call of one is begun."""
+        lanes = [(name, it.unsent, it.may_have_happened) for name, it in self.lanes.items()]
+        return digest(self.version, lanes)[:8]
 
     @property
     def is_parked(self) -> bool:

@@ -5,7 +5,7 @@ Waiting inputs and unsent commands are read from it by position, so neither list
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 from uuid import UUID
 
 from msgspec import Raw, Struct, json
@@ -173,6 +173,23 @@ def stored_timer(effect: StartTimeout | StartTimeoutAt, now: int) -> StoredEffec
     return stored if effect.key is None else replace(stored, key=stored_key(effect.key))
 
 
+Fate: TypeAlias = Literal["sent", "failed", "withdrawn", "skipped", "dropped", "requeued"]
+"""A command is `failed` when its saga is told so, `skipped` or `dropped` by an operator's skip or
+cancel, and `requeued` when a migration writes it anew."""
+
+
+class Departure(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
+    """What became of the command that has this position and number."""
+
+    position: int
+    number: int
+    second: int
+    """Since 1970."""
+    fate: Fate = "sent"
+    uncertain: bool = False
+    """It does not count as sent, but an attempt may have had its effect."""
+
+
 class _Entry(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="kind", tag=str.lower):
     at: int
 
@@ -199,6 +216,8 @@ class Applied(InputEntry, frozen=True):
     """If the input restarted the instance: how many runs it had had."""
     summary: bool = False
     """Whether `state` is only a summary."""
+    departures: Sequence[Departure] = ()
+    """Of commands of earlier entries."""
 
 
 class Migrated(Applied, frozen=True):
@@ -254,6 +273,12 @@ class Withdrawn(_Entry, frozen=True):
     """An earlier attempt may have had its effect."""
 
 
+class Departed(_Entry, frozen=True):
+    """Many commands have left their lanes since an input was last applied."""
+
+    departures: Sequence[Departure]
+
+
 class Postponed(_Entry, frozen=True):
     """A handler answered `RetryAfter`."""
 
@@ -279,6 +304,8 @@ class Parked(_Entry, frozen=True):
 class Audit(_Entry, frozen=True):
     audit: dict[str, str]
     """The operator's `actor`, `action` and `detail`."""
+    about: tuple[int, ...] = ()
+    """The position of the input that was retried or skipped, or that and number of the command."""
 
 
 class Ended(_Entry, frozen=True):
@@ -297,6 +324,7 @@ JournalEntry: TypeAlias = (
     | Rejected
     | Forwarded
     | Withdrawn
+    | Departed
     | Postponed
     | Failed
     | Parked

@@ -14,6 +14,7 @@ from ..model.errors import ReactionError
 from ..model.storage import stored_name
 from ..model.types import with_subclasses
 from .change import Change, append, lane_in, observe, set_lane, update_lane
+from .departures import record_departures
 from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command
 from .journal import Outgoing, Withdrawn
 from .reading import all_unsent, command_from, command_of, first_unsent, kind_of
@@ -122,5 +123,6 @@ def withdraw(change: Change, commands: Iterable[Outgoing], issued_at: int) -> No
 def record_withdrawn(change: Change, commands: Sequence[Outgoing], uncertain: bool = False) -> None:
     if commands:
         append(change, Withdrawn(change.now, [it.effect for it in commands], uncertain))
+        record_departures(change, commands, "withdrawn", uncertain)
     for outgoing in commands:
         observe(change, "withdrawn", kind_of(change, outgoing), outgoing.cause)

@@ -15,6 +15,7 @@ from ..model.inputs import Metadata
 from ..model.moments import to_moment
 from ..model.storage import stored_name
 from .change import Change, append, refuse, update_lane
+from .departures import record_departures
 from .inputs import MigrateRequest, Snapshot
 from .instance import Progress
 from .journal import Migrated, Outgoing, Requeued, key_of
@@ -105,6 +106,7 @@ def _requeue(
     change: Change, target: CompiledSaga, queued: list[Outgoing], commands: tuple[Any, ...]
 ) -> None:
     """Write the commands in the new version's terms, with the causes and numbers of their keys."""
+    record_departures(change, queued, "requeued")
     begun = set()
     for outgoing, command in zip(queued, commands, strict=True):
         kind = target.kind_of(command)

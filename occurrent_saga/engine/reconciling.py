@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from ..model.handlers import Handler
-from ..model.inputs import NO_METADATA, FailedNoEffect, Resolved, Succeeded, Unresolved
+from ..model.inputs import NO_METADATA, Direction, FailedNoEffect, Resolved, Succeeded, Unresolved
 from ..model.moments import LATEST, MICROSECOND, to_moment
 from .change import Change, Refusal, Stop, append, observe, refuse, update
 from .events import receive
@@ -96,6 +96,14 @@ def on_resolve(change: Change, request: ResolveRequest) -> None:
     pointless = None if progress.attention else nothing
     message = operator_signal(change, Resolved(decision, request.item), if_pointless=pointless)
     what = f"step {instance.step!r}" + ("" if request.item is None else f" item {request.item}")
+    what = f"the undo of {what}" if _is_about_an_undo(change) else what
     detail = f"{type(decision).__name__} for {what} at version {instance.version}"
     audit(change, request.actor, request.action, detail)
     receive(change, message)
+
+
+def _is_about_an_undo(change: Change) -> bool:
+    compiled = compiled_for(change.saga, change.instance)
+    supervision = compiled.saga.supervision
+    attention = supervision.attention(state_of(change, compiled)) if supervision else None
+    return attention is not None and attention.uncertainties[0].direction is Direction.UNDO

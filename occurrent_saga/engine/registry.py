@@ -72,11 +72,18 @@ class CompiledSaga:
         own = self.saga.own_handlers
         return self._own_kinds.get(own.name_of(command), "") if own else stored_name(type(command))
 
+    def name_of(self, command: object) -> str:
+        """What messages call a command."""
+        own = self.saga.own_handlers
+        return own.describe(command) if own else stored_name(type(command))
+
     def handler_for(self, command: object) -> Handler:
         own = self.saga.own_handlers
         handler = own.by_name.get(own.name_of(command)) if own else self._handlers[type(command)]
         handler = handler or self._fallback
         if handler is None:
+            if own:
+                raise UnreadableError(f"This code has no function for {own.describe(command)}.")
             name = type(command).__name__
             raise UnreadableError(f"{name} has no handler. Add handlers={{{name}: ...}}.")
         return handler

@@ -1,70 +1,35 @@
-"""The rules for an operator's retry and skip, and which requests an instance allows."""
+"""The rules for an operator's retry and skip."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 
-from ..model.features import Action
+from ..model.errors import UnreadableError
 from ..model.inputs import RetryRequested
 from ..model.outline import Outline
-from .cancelling import end_without_inputs, what_cancel_does, why_not_cancel
+from .cancelling import end_without_inputs
 from .change import Change, refuse, update, update_lane
 from .children import CANCELLED, at_the_end
+from .departures import record_dropped
 from .early import drop_early
 from .events import drop_input, receive
+from .faults import plain_name
 from .inputs import RetryRequest, SkipRequest
-from .instance import EMPTY, NO_COMMANDS, InstanceState, Progress, lane_of, side_of
+from .instance import EMPTY, InstanceState, Progress, lane_of, side_of
 from .lanes import pop_command
-from .reading import inbox, origin
+from .reading import first_unsent, inbox, origin
 from .signals import audit, operator_signal
-
-_DECISIONS = (
-    Action("succeeded", "It took effect", "Counts the call as done."),
-    Action("no-effect", "It had no effect", "Counts the call as never made."),
-)
-
-
-def allowed_actions(outline: Outline, instance: InstanceState) -> list[Action]:
-    """What an operator can ask now, the likeliest first. It needs none of the saga's code."""
-    return list(_actions(outline, instance))
-
-
-def _actions(outline: Outline, instance: InstanceState) -> Iterator[Action]:
-    progress = instance.progress
-    if progress.troubles:
-        side = _side_to_skip(progress)
-        what = (
-            f"{'event' if side == 'routing' else side.split()[0]} {progress.troubles[side].subject}"
-        )
-        lane = NO_COMMANDS if (name := lane_of(side)) is None else instance.lanes[name]
-        what += f" in lane {name!r}" if name else ""
-        if lane.withdrawn:
-            retry = f"Drops {what}, which is withdrawn. Check first whether it had its effect."
-        elif lane.calling:
-            retry = f"Sends {what} again, though it may have had its effect. Check that first."
-        elif side == "input" and progress.order_in_doubt:
-            retry = f"Applies {what}, as having happened after the start."
-        else:
-            retry = f"Tries {what} again. Fix the cause first."
-        yield Action("retry", "Retry", retry)
-        if not _why_not_skip(outline, instance):
-            yield Action("skip", "Skip", f"Drops {what} for good, and goes on.")
-    elif progress.attention:
-        yield from progress.actions or _DECISIONS
-    elif instance.retry_at is not None:
-        yield Action("retry", "Retry now", "Sends the failing command without waiting any longer.")
-    if not why_not_cancel(instance):
-        yield Action("cancel", "Cancel it", what_cancel_does(outline, instance))
 
 
 def on_retry(change: Change, request: RetryRequest) -> None:
     progress = change.instance.progress
+    about = _about(change)
     if "routing" in progress.troubles:
         # The caller routes the event anew in the same commit, so its stand-in has no more use.
         end_without_inputs(change)
         update(change, troubles=EMPTY)
-        audit(change, request.actor, "retry")
+        audit(change, request.actor, "retry", about=about)
     elif progress.troubles or change.instance.retry_at is not None:
         _clear_troubles(change, request.only_safe)
-        audit(change, request.actor, "retry")
+        audit(change, request.actor, "retry", about=about)
     elif progress.attention:
         unsafe = "Its last call must not be repeated blindly. Use resolve or reconcile."
         message = operator_signal(change, RetryRequested(), if_pointless=unsafe)
@@ -87,7 +52,7 @@ def _clear_troubles(change: Change, only_safe: bool) -> None:
     if staying and staying == progress.troubles:
         raise refuse("What parked it is in doubt. Look into it, and retry it by its id.")
     # An operator's word is about the one command that `allowed_actions` names.
-    named = _side_to_skip(progress) if progress.troubles else None
+    named = side_to_skip(progress) if progress.troubles else None
     staying |= {
         side: fault
         for side, fault in progress.troubles.items()
@@ -105,11 +70,25 @@ def _clear_troubles(change: Change, only_safe: bool) -> None:
     update(change, troubles=staying or EMPTY)
 
 
-def _side_to_skip(progress: Progress) -> str:
+def side_to_skip(progress: Progress) -> str:
     return min(progress.troubles, key=lambda side: lane_of(side) is None)
 
 
-def _why_not_skip(outline: Outline, instance: InstanceState) -> str | None:
+def _about(change: Change) -> tuple[int, ...]:
+    """Where the journal has the input or command that a retry or a skip is about, if it has."""
+    instance = change.instance
+    delayed = (side_of(name) for name, lane in instance.lanes.items() if lane.retry_at is not None)
+    side = side_to_skip(instance.progress) if instance.progress.troubles else next(delayed, None)
+    with suppress(UnreadableError):
+        if side and (name := lane_of(side)) is not None:
+            command = first_unsent(change, name, instance.lanes[name])
+            return command.position, command.number
+        if side in ("input", "routing"):
+            return tuple(stored.position for stored in inbox(change, 1))
+    return ()
+
+
+def why_not_skip(outline: Outline, instance: InstanceState) -> str | None:
     if instance.progress.troubles:
         if outline.rigid:
             return "It cannot go on without what parked it. Fix the cause, and retry."
@@ -120,12 +99,14 @@ def _why_not_skip(outline: Outline, instance: InstanceState) -> str | None:
 
 
 def on_skip(change: Change, request: SkipRequest) -> None:
-    if why := _why_not_skip(change.saga.latest.saga.outline, change.instance):
+    if why := why_not_skip(change.saga.latest.saga.outline, change.instance):
         raise refuse(why)
     progress = change.instance.progress
-    side = _side_to_skip(progress)
+    side = side_to_skip(progress)
     subject = progress.troubles[side].subject
+    about = _about(change)
     if (lane := lane_of(side)) is not None:
+        record_dropped(change, lane, "skipped", limit=1)
         pop_command(change, lane)
     elif side == "timer":
         timers = {name: timer for name, timer in progress.timers.items() if name != subject}
@@ -140,7 +121,7 @@ def on_skip(change: Change, request: SkipRequest) -> None:
         end_without_inputs(change)
     elif progress.ended or not change.instance.started:
         _give_up_spawn(change)
-    audit(change, request.actor, "skip", f"{side} {subject}")
+    audit(change, request.actor, "skip", f"{side} {plain_name(subject)}", about)
 
 
 def _give_up_spawn(change: Change) -> None:

@@ -14,10 +14,12 @@ from .reading import compiled_for, origin, state_of
 from .transitions import decide, prepare
 
 
-def audit(change: Change, actor: str, action: str, detail: str = "") -> None:
+def audit(
+    change: Change, actor: str, action: str, detail: str = "", about: tuple[int, ...] = ()
+) -> None:
     update(change, audited=True)
     record = {"actor": printable(actor), "action": action, "detail": detail}
-    append(change, Audit(change.now, record))
+    append(change, Audit(change.now, record, about))
     observe(change, "audit", action)
 
 

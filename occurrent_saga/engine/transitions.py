@@ -18,6 +18,7 @@ from ..model.features import Attention
 from ..model.storage import stored_name
 from .change import Change, Prepared, observe, stored_entry, update
 from .children import CANCELLED, at_the_end, result_of, with_spawns
+from .departures import ALONG_WITH_AN_INPUT
 from .effects import take_on
 from .instance import EMPTY, InstanceState, Requirements
 from .journal import (
@@ -117,6 +118,9 @@ def prepare(
     entry = kind(change.now, ABSENT, None, cause.call, effects, Raw(text), step, timer, branch)
     if summary or position == progress.run_start:
         entry = replace(entry, run=0 if summary else progress.run, summary=summary is not None)
+    if len(progress.departures) >= ALONG_WITH_AN_INPUT:
+        entry = replace(entry, departures=progress.departures)
+        progress = replace(progress, departures=())
     needed = before.requirements
     requirements = _shared_requirements(
         compiled.version,

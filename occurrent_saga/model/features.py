@@ -1,6 +1,6 @@
 """The optional features of a saga. The engine knows these, and none of the builders."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
@@ -109,6 +109,8 @@ class OwnHandlers:
     name_of: Callable[[Any], str]
     """Gives a command's key in `by_name`."""
     by_name: Mapping[str, Handler]
+    describe: Callable[[Any], str] = lambda command: type(command).__name__
+    """Gives the words for a command in messages and logs. They hold none of its values."""
     limit_of: Callable[[str], str] = str
     """Handlers whose keys give the same share their `concurrency` and `rate`."""
 
@@ -135,12 +137,14 @@ class LateInputs:
     """As `Saga.on_input`. Its state is still terminal, and it arms no timer."""
 
 
-class Action(Struct, frozen=True, array_like=True):
+class Action(Struct, frozen=True, array_like=True, omit_defaults=True):
     """Something that an operator can ask of an instance, and what would follow."""
 
     name: ActionName
     label: str
     consequence: str
+    version: int = 0
+    """That of the timeline's entry which has the input or command that it is about, or 0."""
 
 
 @frozen(kw_only=True)
@@ -167,6 +171,9 @@ class Supervision:
     drops_untried: Callable[[Any], bool] = lambda command: False
     """Whether a command gets no first attempt once its instance is winding down. The saga is given
     a certain `CommandFailed` for it."""
+    later_calls: Callable[[Any, Sequence[Any]], Iterable[str]] = lambda state, commands: ()
+    """For a state that is winding down: the words for each call that follows, if these unsent
+    commands of it succeed."""
     reconciler: Reconciler | None = None
     settle: timedelta = timedelta(0)
     """How long a call may still take effect after it was last seen under way."""

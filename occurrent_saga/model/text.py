@@ -1,9 +1,13 @@
 """Text as it is stored: a subclass of `str`, such as a str enum, stands for its plain value."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from attrs import fields
 from msgspec import json
+
+_MOST_LISTED = 30
 
 
 def plain(name: str) -> str:
@@ -36,3 +40,22 @@ class ShortRepr:
 
 
 to_json = json.Encoder(enc_hook=str.__str__).encode
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Iterable[str], total: int = 0) -> str:
+    """The first few, with repeats counted. `total` is their number, if only some are given."""
+    groups = [(name, len(list(alike))) for name, alike in groupby(names)]
+    shown = groups[:_MOST_LISTED]
+    more = (total or sum(times for _, times in groups)) - sum(times for _, times in shown)
+    parts = [name if times == 1 else f"{name} ({times:,} times)" for name, times in shown]
+    return "; ".join([*parts, f"and {more:,} more"] if more else parts)
+
+
+def what_follows(calls: Iterable[str]) -> str:
+    """The sentence that tells an operator which calls an action leads to."""
+    names = listed(calls)
+    return f"If each call succeeds, this follows: {names}." if names else "No call follows."

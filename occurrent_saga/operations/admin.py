@@ -45,7 +45,7 @@ from ..runtime.rows import read, scan
 from ..runtime.runner import Runner
 from ..runtime.unit_of_work import BATCH, RequestRefused, UnitOfWork
 from ..stores.interface import LockedError, RefusedError
-from ..stores.values import ACTIVE, PARKED, VISIBLE, Query
+from ..stores.values import ACTIVE, PARKED, VISIBLE, Kept, Query
 from .erasure import erase
 from .key_cleanup import drop_orphaned_keys
 from .reader import key_of
@@ -70,12 +70,17 @@ class Admin:
     """With `at_version`, a request is refused unless the instance is still at that version.
 
     Commands that a request frees are sent by the next `run_pending`, or by a started runner.
+    Inputs that it frees are applied at once. With `apply_inputs=False` they too are left to a
+    worker, which is right for a process that may have older code than the workers.
     """
 
-    def __init__(self, runner: Runner | AsyncRunner, *, actor: str) -> None:
+    def __init__(
+        self, runner: Runner | AsyncRunner, *, actor: str, apply_inputs: bool = True
+    ) -> None:
         if not isinstance(actor, str) or not actor.strip():
             raise ValueError("Admin needs actor=, the name that its audit records will carry.")
         self.actor = actor
+        self._applies_inputs = apply_inputs
         self._runner = runner if isinstance(runner, Runner) else runner.sync
         self._repository = self._runner.services.repository
         self._store = self._repository.store
@@ -118,12 +123,21 @@ class Admin:
         """Drop the input, timer or command that parked an instance, and go on."""
         return self._request(key_of(saga_name, saga_id), at_version, SkipRequest(self.actor))
 
-    def cancel(self, saga_name: str, saga_id: SagaId, *, at_version: int | None = None) -> Answer:
+    def cancel(
+        self,
+        saga_name: str,
+        saga_id: SagaId,
+        *,
+        at_version: int | None = None,
+        etag: str | None = None,
+    ) -> Answer:
         """End an instance, dropping its timers, inputs and unsent commands.
 
         A saga that takes `CancelRequested`, as every transaction does, is sent that instead.
+        With the `etag` of an `Instance`, it is refused if a command has since left or been begun.
         """
-        return self._request(key_of(saga_name, saga_id), at_version, CancelRequest(self.actor))
+        key = key_of(saga_name, saga_id)
+        return self._request(key, at_version, CancelRequest(self.actor), etag=etag)
 
     def resolve(
         self,
@@ -339,14 +353,22 @@ class Admin:
         return loaded
 
     def _request(
-        self, key: Key, at_version: int | None, request: Request, *, wait: bool = True
+        self,
+        key: Key,
+        at_version: int | None,
+        request: Request,
+        *,
+        etag: str | None = None,
+        wait: bool = True,
     ) -> Answer:
         def grant(unit: UnitOfWork) -> bool:
             loaded = self._find(unit, key, at_version)
+            if etag not in (None, loaded.instance.etag):
+                raise RequestRefused("A command has left, or its call has begun. Look again.")
             if isinstance(request, RetryRequest) and "routing" in loaded.instance.progress.troubles:
                 self._route_again(unit, loaded)
             unit.apply(loaded, request, unit.now)
-            return resume(unit)
+            return self._applies_inputs and resume(unit)
 
         def resume(unit: UnitOfWork) -> bool:
             """Apply a batch of the inputs that wait. True if there are more."""
@@ -367,7 +389,11 @@ class Admin:
     def _route_again(self, unit: UnitOfWork, stand_in: Loaded) -> None:
         assert stand_in.row
         saga = stand_in.saga
-        message = read(self._store, saga, stand_in.row, lambda it: message_of(it, next(inbox(it))))
+        stored = read(self._store, saga, stand_in.row, lambda view: next(inbox(view)))
+        if stored.event and not self._applies_inputs:
+            unit.batch.kept = [Kept(saga.name, stored.event)]
+            return
+        message = read(self._store, saga, stand_in.row, lambda view: message_of(view, stored))
         for each in route(saga, message):
             if isinstance(each.input, EventRejected):
                 raise RequestRefused(f"Its correlator still fails: {each.input.fault.error}")

@@ -25,6 +25,7 @@ from ..model.storage import schema_of
 from ..model.text import to_json
 from ..model.types import subclasses
 from ..runtime.directory import live_editions
+from ..runtime.permits import Limits
 from ..stores.interface import Store
 from ..stores.values import Edition
 
@@ -75,10 +76,31 @@ def rank(registry: Registry, registrations: list[Edition]) -> list[Edition]:
             "takes": sorted({*doc["takes"], *recorded.get("takes", ())}),
             "hold_early": max(doc["hold_early"], recorded.get("hold_early", 0)),
         }
+        if limits := recorded.get("limits", {}) | _limits(registry, saga):
+            widest["limits"] = limits
+        if entity := saga.latest.saga.entity:
+            widest["id_prefix"] = entity.id_prefix
         if (name, saga.edition) not in live or widest != recorded:
             text = to_json(widest).decode()
             new.append(Edition(name, saga.edition, text, generation + len(new) + 1))
     return new
+
+
+def _limits(registry: Registry, saga: SagaVersions) -> dict[str, list[list[Any]]]:
+    """For each limited kind of call: the queue, size and period of each set of permits."""
+    limits = Limits(registry)
+    kinds = (kind for it in saga.versions.values() for kind in it.kinds) if limits.all else ()
+    return {
+        kind: [[limit.queue.name, limit.size, limit.period] for limit in found]
+        for kind in kinds
+        if (found := limits.of(saga.name, kind))
+    }
+
+
+def descriptions(store: Store, saga: str) -> list[dict[str, Any]]:
+    """What the live editions of a saga have recorded about themselves, the latest last."""
+    editions = sorted(live_editions(store.editions()), key=lambda edition: edition.generation)
+    return [json.decode(edition.doc) for edition in editions if edition.saga == saga]
 
 
 def _number(version: int, doc: dict[str, Any], known: dict[int, dict[str, Any]]) -> int:

@@ -14,12 +14,12 @@ from msgspec import json
 
 from ..codec import Serializer, with_masked_repr
 from ..engine import journal
-from ..engine.faults import Fault
+from ..engine.consequences import actions_of
+from ..engine.faults import Fault, plain_name
 from ..engine.instance import InstanceState, lane_of, read_requirements
 from ..engine.messages import checked_id, is_addressed, is_event, metadata_of
 from ..engine.reading import compiled_for
 from ..engine.registry import CompiledSaga, Registry
-from ..engine.requests import allowed_actions
 from ..engine.subscriptions import topic_and_key
 from ..model.errors import UnreadableError
 from ..model.events import Key
@@ -30,7 +30,7 @@ from ..model.moments import FOREVER, before, to_micros, to_moment
 from ..model.saga import Saga
 from ..model.text import is_storable
 from ..runtime.clock import Clock, SystemClock
-from ..runtime.rows import instance_of, scan, state_in
+from ..runtime.rows import instance_of, read, scan, state_in
 from ..stores.interface import Store
 from ..stores.values import (
     ACTIVE,
@@ -128,14 +128,19 @@ class Reader:
         return (self._instance(row, eager=False) for row in islice(rows, limit))
 
     def actions(self, saga: str | Saga, saga_id: SagaId) -> list[Action]:
-        """What an operator can ask of an instance now, the likeliest first."""
+        """What an operator can ask of an instance now, the likeliest first.
+
+        A runner, which has the definitions, also names the calls that would follow a cancel.
+        """
         row = self._row(saga, saga_id)
         if row is None or row.status not in VISIBLE:
             return []
         instance = instance_of(row)
+        saga_versions = self._registry.sagas.get(row.saga) if self._registry else None
         known = {key[1]: it for key, it in outlines(self.store).items() if key[0] == row.saga}
         outline = known.get(instance.requirements.version) or known[max(known)]
-        return allowed_actions(outline, instance)
+        now = to_micros(self.clock.now())
+        return read(self.store, saga_versions, row, partial(actions_of, outline, now))
 
     def history(self, saga: str | Saga, saga_id: SagaId) -> list[Record]:
         """Each input that was applied, with its effects and the state that followed."""
@@ -329,6 +334,7 @@ class Reader:
             parent=(progress.parent.saga, progress.parent.id) if progress.parent else None,
             children=progress.children,
             cancelled=progress.cancelled,
+            etag=instance.etag,
         )
 
 
@@ -386,9 +392,9 @@ def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
     if isinstance(entry, journal.Rejected):
         return evolve(record, reason=entry.reason)
     if isinstance(entry, journal.Postponed):
-        return evolve(record, subject=entry.command, until=to_moment(entry.until))
+        return evolve(record, subject=plain_name(entry.command), until=to_moment(entry.until))
     if isinstance(entry, journal.Audit):
-        return evolve(record, audit=Audit(record.at, **entry.audit))
+        return evolve(record, audit=Audit(record.at, **entry.audit), about=entry.about)
     return record
 
 
@@ -398,7 +404,7 @@ def _trouble(side: str, fault: Fault) -> Trouble:
     return Trouble(
         side=kind,
         lane=lane or None,
-        subject=fault.subject,
+        subject=plain_name(fault.subject),
         error=fault.error,
         traceback=fault.traceback,
     )

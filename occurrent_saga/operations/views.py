@@ -82,6 +82,8 @@ class Instance(Generic[S_co]):
     """Whether an operator or its parent has cancelled it."""
     outcome: Outcome | None = field(default=None, repr=False)
     """None unless it is completed. It outlasts pruning."""
+    etag: str = field(default="", repr=False, eq=False)
+    """Changes with `version`, and also when a command leaves or a call is begun."""
 
 
 @frozen
@@ -116,6 +118,7 @@ class Record:
         "late",
         "rejected",
         "withdrawn",
+        "departed",
         "postponed",
         "failed",
         "parked",
@@ -148,6 +151,8 @@ class Record:
     until: datetime | None = field(default=None, repr=False)
     reason: str | None = field(default=None, repr=False)
     """Why the event was rejected."""
+    about: tuple[int, ...] = field(default=(), repr=False)
+    """For a retry or a skip: the `version` of its input, or that and number of its command."""
     run: int = field(default=1, repr=False)
     """The run that it belongs to, from 1."""
 

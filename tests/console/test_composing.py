@@ -136,7 +136,7 @@ def test_a_fan_out_is_told_in_plain_words_with_its_progress(cli, runner):
         assert 'run item 1 of hold: Line(fate="lost", receipt="", pin=***)' in view
         assert "Item 0 of hold succeeded" in view
         assert "Outcome unknown: run item 1 of hold" in view
-        assert "A call was postponed" in view
+        assert "Step hold was postponed" in view
         assert "1 of 3 done, 1 under way, 1 unknown" in view
         assert not INTERNAL.search(view) and "4711" not in view
     assert "for each item 1/3" in text(page_of(runner))
