@@ -79,6 +79,6 @@ def test_every_public_name_is_in_the_reference(module):
 
 
 def test_every_public_name_of_the_engine_is_on_its_page():
-    page = (ROOT / "docs/engine.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     public = importlib.import_module("occurrent_saga.engine").__all__
     assert set(public) - set(re.findall(r"`(\w+)", page)) == set()

@@ -1,4 +1,7 @@
-"""Every Python block of the README and the manual runs. A page's blocks make one module."""
+"""The manual's code runs, and its links lead somewhere.
+
+The `python` blocks of a page make one module, which may import the README's as `orders`.
+"""
 
 import re
 from pathlib import Path
@@ -24,6 +27,7 @@ def module_of(page):
 
 def run_page(request, tmp_path, page):
     code = module_of(page)
+    (tmp_path / "orders.py").write_text(module_of(README), encoding="utf-8")
     (tmp_path / "page.py").write_text(code, encoding="utf-8")
     if TEST.search(code):
         options = "-q", "-p", "no:returns", "--hypothesis-profile=ci"
@@ -78,3 +82,29 @@ def test_a_wrong_page_fails_at_its_own_line(wrong, request, tmp_path):
     page = f"# Title\n```python\nx = 1\n```\n- Item\n  ```python\n  {wrong}\n  ```\n"
     with pytest.raises(AssertionError, match=r'page\.py(:|", line )7'):
         run_page(request, tmp_path, page)
+
+
+def test_the_manual_shows_the_diagram_of_the_readmes_saga(newcomer):
+    (newcomer.folder / "orders.py").write_text(module_of(README), encoding="utf-8")
+    drawn = newcomer.run("occurrent-saga diagram orders:orders")
+    assert f"```mermaid\n{drawn}```" in PAGES["docs/writing-sagas.md"]
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page, flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+
+@pytest.mark.parametrize("name", [*PAGES, "CHANGELOG.md"])
+def test_every_link_leads_somewhere(name):
+    page = ROOT / name
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text(encoding="utf-8")):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target.read_text(encoding="utf-8")), link
+
+
+def test_the_readme_links_every_page():
+    assert [name for name in PAGES if f"]({name})" not in README] == ["README.md"]

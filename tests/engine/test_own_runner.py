@@ -1,17 +1,15 @@
-"""The manual's runner on `step` does what ours does."""
+"""The example runner on `step` does what ours does."""
 
 from datetime import timedelta
+from inspect import getsource
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from examples import mini_runner
+from examples.orders import CancelOrder, OrderCommand, OrderPlaced, ReservePayment, by_flow
 from occurrent_saga import Admin, Envelope, Handler, ManualClock, Reply, Retry, Runner, engine
 from tests.runtime.support import MINUTE, Do, Opened, Told, boom, puppet
-from tests.test_docs import BLOCK, PAGES
-
-CODE = BLOCK.search(PAGES["docs/engine.md"])[2]
-MANUAL = {}
-exec(CODE, MANUAL)
 
 keys = st.sampled_from("ab")
 minutes = st.integers(0, 3).map(MINUTE.__mul__)
@@ -32,7 +30,8 @@ moves = st.one_of(
 
 
 def test_it_is_under_a_hundred_lines():
-    assert len(CODE.splitlines()) < 100
+    code = getsource(mini_runner).removeprefix(f'"""{mini_runner.__doc__}"""').lstrip()
+    assert len(code.splitlines()) < 100
 
 
 @settings(max_examples=150)
@@ -51,7 +50,7 @@ def test_it_makes_the_same_calls_and_ends_in_the_same_place(script, once):
     clock, sagas = ManualClock(), [puppet(poison={"poison"}).build()]
     our_calls, its_calls = {"a": [], "b": []}, {"a": [], "b": []}
     ours = Runner(sagas, **options(our_calls))
-    its = MANUAL["MiniRunner"](":memory:", sagas, **options(its_calls))
+    its = mini_runner.MiniRunner(":memory:", sagas, **options(its_calls))
     for move in [*script, "run"]:
         if isinstance(move, Envelope):
             ours.publish(move)
@@ -75,3 +74,18 @@ def test_it_makes_the_same_calls_and_ends_in_the_same_place(script, once):
         twin = its.instance("puppet", instance.id)
         assert (twin.version, twin.is_parked) == (instance.version, bool(instance.troubles))
     its.db.close()
+
+
+def test_it_keeps_its_commands_timers_and_event_ids_across_a_restart(tmp_path, clock):
+    sent, placed = [], Envelope(OrderPlaced("o-1", 9), id="e-1")
+    handlers = {OrderCommand: lambda command, context: sent.append(command)}
+    for _ in range(2):
+        runner = mini_runner.MiniRunner(tmp_path / "db", [by_flow], handlers, clock)
+        runner.publish(placed)
+        runner.db.close()
+    runner = mini_runner.MiniRunner(tmp_path / "db", [by_flow], handlers, clock)
+    runner.run_pending()
+    clock.advance(timedelta(minutes=30))
+    runner.run_pending()
+    runner.db.close()
+    assert sent == [ReservePayment("o-1", 9), CancelOrder("o-1", "payment timeout")]

@@ -24,10 +24,10 @@ def lines(saga):
     return [line.strip() for line in str(diagram(saga)).splitlines()]
 
 
-def test_the_manual_shows_the_diagrams_that_the_examples_give():
+def test_the_diagrams_of_the_examples():
     drawn = [str(diagram(it)) for it in (by_flow, lobby, auction, checkout, by_core, transfer)]
-    page = (ROOT / "docs/diagrams.md").read_text(encoding="utf-8")
-    assert re.findall(r"```mermaid\n(.*?)\n```", page, re.DOTALL) == drawn
+    expected = (ROOT / "tests/model/example_diagrams.txt").read_text(encoding="utf-8")
+    assert drawn == expected.strip().split("\n\n")
 
 
 def test_loops_share_an_arrow_and_a_flow_with_no_end_shows_none():
