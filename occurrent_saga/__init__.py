@@ -1,4 +1,10 @@
-"""Sagas as immutable values of pure functions, with a small durable runner."""
+"""Sagas as immutable values of pure functions, with a small durable runner.
+
+- Build one with `flow`, `transaction`, `saga` or `stateless`.
+- Test it with `scenario` and `explore`, from `occurrent_saga.testing`.
+- Run it with a `Runner` or an `AsyncRunner`, on a `SqliteStore` or a `PostgresStore`.
+- Repair an instance that is stuck with `Admin`.
+"""
 
 from .dsl.branches import END, NEXT, STAY, goto, on, timeout, when
 from .dsl.calls import UndoContext, call

@@ -114,7 +114,12 @@ def on(
     then: Continuation,
     only_if: Callable[[T, Received], bool] | None = None,
 ) -> On[T, C]:
-    """A branch for one type of event. Its functions read all of the instance's events."""
+    """A branch for an event of a class, subclass or union.
+
+    The optional reaction is `fn(event, received)`, and returns a list of commands. With
+    `only_if=fn(event, received)`, the branch fires only if that passes. `then` is `NEXT`, `END`,
+    `STAY` or `goto("step")`.
+    """
     return On(types=event_classes(cls), reaction=reaction, then=then, only_if=only_if, form=cls)
 
 
@@ -124,7 +129,13 @@ def when(
     *,
     then: Continuation,
 ) -> When[C]:
-    """A branch for a condition. Its reaction reads the events of the current step."""
+    """A branch that fires when an event arrives and a condition holds.
+
+    Make the condition with `event`, `all_of` or `any_of`. It counts from the moment that the step
+    was entered, and leaves out the event that entered it. The optional reaction is `fn(received)`,
+    and reads only those events. With `then=STAY`, the branch fires again on each further event that
+    it counts.
+    """
     return When(condition=require_condition(condition), reaction=reaction, then=then)
 
 
@@ -137,10 +148,15 @@ def timeout(
     name: str | None = None,
     only_if: Callable[[Received], bool] | None = None,
 ) -> Deadline[C]:
-    """A branch for a timer, which is armed each time the step is entered.
+    """A branch that fires `after` a time in the step, or `at` an instant.
 
-    `after`, `at` and `only_if` are asked at that moment. Of a step's timeouts, all but one need a
-    `name`.
+    The optional reaction is `fn(received)`, and returns a list of commands. `after` is a timedelta,
+    or a `fn(received)` that gives one. `at` is a `fn(received)` that gives a datetime with a zone.
+    `only_if=fn(received)` says whether to arm the timer at all. All three are asked as the step is
+    entered, and not again when the timer fires.
+
+    If a step has several timeouts, all but one need a `name`. The timer is called `step:<step>`, or
+    `step:<step>:<name>`. With `then=STAY` it fires once, and leaves the others running.
     """
     name = None if name is None else plain(name)
     return Deadline(reaction=reaction, after=after, at=at, then=then, name=name, only_if=only_if)

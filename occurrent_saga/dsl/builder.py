@@ -66,7 +66,19 @@ class Builder(Generic[E, S, C, R, B]):
         return evolve(self, codec=codec)
 
     def build(self) -> Saga[E, S, C, R, B]:
-        """The saga, or a `DefinitionError` that lists every problem."""
+        """Give the saga, or raise a `DefinitionError` that lists every problem with its remedy.
+
+        It finds these:
+
+        - No start type, a type with no correlation, or anything that is registered twice.
+        - An unusable name or version.
+        - A function that is async, or takes other arguments than it will be given.
+        - A `goto` to no step, and a step that is never reached or has no branch.
+        - Two timeouts in a step with the same name, or with none.
+        - A branch that an earlier one hides.
+        - A condition with a count below 1 or no children, or an `all_of` in which one event would
+          count for two children.
+        """
         problems = [*self._naming_problems(), *self._problems()]
         if problems:
             raise DefinitionError(

@@ -32,7 +32,11 @@ StepFunction: TypeAlias = Callable[[T, Context], _StepAnswer[U] | Awaitable[_Ste
 
 @frozen(kw_only=True)
 class UndoContext(Context):
-    """What an undo is told, besides what every handler is."""
+    """What an undo is told: a handler's `Context`, with its step's `output` and the `reason`.
+
+    An undo has succeeded if it returns anything but a `Failure`. If it returns a mapping, later
+    undos find that in `hints`. If it returns a `Reply`, those events are published.
+    """
 
     output: Any = field(repr=False)
     """What its step returned."""
@@ -44,6 +48,7 @@ class UndoContext(Context):
 
     @classmethod
     def of(cls, command: UndoStep, context: Context) -> Self:
+        """The context for this command's undo function."""
         return cls(
             *astuple(context, recurse=False),
             output=command.output,
@@ -76,7 +81,10 @@ def call(
     concurrency: int | None = None,
     rate: Rate | None = None,
 ) -> Call[T]:
-    """A call for a `parallel` step, with the options of a step."""
+    """One call of a `parallel` step: `fn(entity, context)` gives a `Success` or a `Failure`.
+
+    The options are those of a transaction's `step`, except `when`.
+    """
     handler = Handler(
         _forward(name, fn),
         retry=retry,

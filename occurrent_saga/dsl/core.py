@@ -58,6 +58,8 @@ class _Rule:
 
 @frozen(kw_only=True)
 class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
+    """What `saga` gives. Each method returns a new builder, and `build` gives the `Saga`."""
+
     _state: Any
     _initial: S
     _starts: tuple[type, ...] = ()
@@ -75,7 +77,10 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
         self, fn: Callable[[S, E, Metadata], Effects[C]], *, with_metadata: Literal[True]
     ) -> Self: ...
     def on_start(self, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
-        """Give effects when an instance begins, ahead of those of the start event's `react`."""
+        """`fn(state, event)` gives the effects of the start, ahead of those of `react`.
+
+        It sees the state that the start event evolved.
+        """
         return self._add("on_start", [None], fn, with_metadata)
 
     @overload
@@ -85,7 +90,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
         self, cls: TypeForm[T], fn: Callable[[S, T, Metadata], S], *, with_metadata: Literal[True]
     ) -> Self: ...
     def evolve(self, cls: Any, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
-        """Give the state that follows an event."""
+        """`fn(state, event)` gives the state that follows an event of this type."""
         return self._declaring(cls)._add("evolve", event_classes(cls), fn, with_metadata)
 
     @overload
@@ -99,7 +104,11 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
         with_metadata: Literal[True],
     ) -> Self: ...
     def react(self, cls: Any, fn: Callable[..., Any], *, with_metadata: bool = False) -> Self:
-        """Give the effects of an event, from the state that `evolve` just made."""
+        """`fn(state, event)` gives a list of effects, from the state that `evolve` just made.
+
+        Wrap each command in `Issue`. Unlike `on_start`, it also runs when a start event comes
+        again.
+        """
         return self._declaring(cls)._add("react", event_classes(cls), fn, with_metadata)
 
     @overload
@@ -111,7 +120,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
     def evolve_on_timeout(
         self, name: str, fn: Callable[..., Any], *, with_metadata: bool = False
     ) -> Self:
-        """Give the state that follows a timer."""
+        """`fn(state, timeout)` gives the state that follows the timer of this name."""
         return self._add("evolve_on_timeout", [name], fn, with_metadata)
 
     @overload
@@ -127,15 +136,24 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
     def react_on_timeout(
         self, name: str, fn: Callable[..., Any], *, with_metadata: bool = False
     ) -> Self:
-        """Give the effects of a timer."""
+        """`fn(state, timeout)` gives a list of effects when the timer of this name fires."""
         return self._add("react_on_timeout", [name], fn, with_metadata)
 
     def on_late(self, cls: TypeForm[T], fn: Callable[[S, T], Commands[C]]) -> Self:
-        """Answer an event, or a `CommandFailed`, that comes after the end. The state stays."""
+        """Answer an event, a `CommandFailed` or a `ChildEnded` that comes after the end.
+
+        `fn(state, event)` returns commands, or any effect but a timer's. The state stays as it is.
+        A late event parks an instance that has been pruned, as its state is gone.
+        """
         return self._on_late(cls, fn)
 
     def reject(self, cls: TypeForm[T], fn: Callable[[S, T], str | None]) -> Self:
-        """Turn an event down by giving a reason. It changes nothing, and its publisher is told."""
+        """Check events of a type first: `fn(state, event)` gives a reason to refuse, or None.
+
+        It sees the state before the event, which for a start event is the initial one. A rejected
+        event changes nothing, and its `Delivery` has the reason. The rest is as in a flow's
+        `reject`.
+        """
         return self._reject(cls, fn)
 
     def result(self, fn: Callable[[S], Result[T, F]]) -> "CoreBuilder[E, S, C, Result[T, F]]":
@@ -143,7 +161,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
         return cast("CoreBuilder[E, S, C, Any]", attrs.evolve(self, results=(*self._results, fn)))
 
     def is_terminal(self, fn: Callable[[S], bool]) -> Self:
-        """Say which states end an instance."""
+        """`fn(state)` says whether the instance has ended. It then has no timers."""
         return self._add("is_terminal", [None], fn, False)
 
     def _add(
@@ -264,7 +282,15 @@ def saga(
     events: TypeForm[E] = UNDECLARED,
     commands: TypeForm[C] = UNDECLARED,
 ) -> CoreBuilder[E, S, C]:
-    """Begin a saga with an explicit state, of the class or union `state`."""
+    """Begin building a saga with a state of your own.
+
+    `state` is the state's class or union, and `initial` is the state before the start event.
+    `events` and `commands` are as for `flow`.
+
+    For each input, `evolve` gives the next state, and `react` then gives the effects. A function
+    that is registered for a base class takes its subclasses, and the nearest base wins. With
+    `with_metadata=True`, a function gets the input's `Metadata` as its last argument.
+    """
     return CoreBuilder(
         name=name,
         version=version,

@@ -46,7 +46,10 @@ class CorrelatingBuilder(EventBuilder[E, S, C, R]):
         return evolve(self._declaring(cls), correlators=correlators)
 
     def correlate_all(self, key: Callable[[E], SagaId | None]) -> Self:
-        """Say which instance any event is for."""
+        """`fn(event)` gives the id of the instance that an event is for, or None for no instance.
+
+        An id is a str, an int or a UUID. `7` and `"7"` are the same id.
+        """
         return evolve(self, correlators=(*self._correlators, (object, key)))
 
     def correlate_by(
@@ -56,6 +59,8 @@ class CorrelatingBuilder(EventBuilder[E, S, C, R]):
 
         An event whose key nobody holds waits for a subscriber. With `many`, any number of instances
         may hold a key, and an event goes to those that hold it when it is published.
+
+        Events that wait for a subscriber are never pruned. A start event cannot be found by key.
         """
         rules = ((each, ByKey(cls=each, keys=(key,), many=many)) for each in event_classes(cls))
         return evolve(self._declaring(cls), correlators=(*self._correlators, *rules))
@@ -68,7 +73,15 @@ class CorrelatingBuilder(EventBuilder[E, S, C, R]):
         return evolve(self, hold_early=require_duration(duration, "hold_early's duration"))
 
     def restartable(self) -> Self:
-        """Let a start event for a completed instance begin a new run under the same id."""
+        """Let a start event for a completed instance begin a new run under the same id.
+
+        The new run has a fresh state and new idempotency keys, and a flow's `received` starts
+        empty.
+
+        The earlier run's unsent commands leave first. If one fails for good, the instance is
+        parked, even if the saga takes `CommandFailed`. The earlier run's keys are given up, so its
+        `on_late` is no longer called. The ends of its children only show in the timeline.
+        """
         return evolve(self, restartable=True)
 
     def _taken(self) -> tuple[type, ...]:

@@ -34,6 +34,8 @@ from .received import Received
 
 @frozen(kw_only=True)
 class FlowBuilder(CorrelatingBuilder[E, FlowState, C, R]):
+    """What `flow` gives. Each method returns a new builder, and `build` gives the `Saga`."""
+
     _starts: tuple[tuple[type, EventReaction | None], ...] = ()
     _steps: tuple[tuple[str, tuple[Branch, ...]], ...] = ()
     _anytime: tuple[On, ...] = ()
@@ -53,14 +55,22 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C, R]):
     def starts_on(
         self, cls: Any, reaction: Callable[..., Any] | None = None, *, with_metadata: bool = False
     ) -> Self:
-        """Name an event that begins an instance, in the first step."""
+        """Name an event that begins an instance, in the first step. Call it once for each type.
+
+        The optional reaction is `fn(event)`, or with `with_metadata` `fn(event, metadata)`. It
+        returns a list of commands.
+        """
         added = each_class(
             cls, None if reaction is None else EventReaction(reaction, with_metadata)
         )
         return evolve(self._declaring(cls), starts=(*self._starts, *added))
 
     def step(self, name: str, *branches: Branch[E | Signal, C]) -> Self:
-        """Add a step, made of `on`, `when` and `timeout` branches."""
+        """Add a step, made of `on`, `when` and `timeout` branches. The first that matches wins.
+
+        A branch's effects come in this order: its commands, the cancels of the old step's timers,
+        and the starts of the new step's.
+        """
         _require(branches, (On, When, Deadline), f"Step {name!r} takes on, when and timeout")
         steps = (*self._steps, (plain(name), branches))
         return evolve(self._declaring(*_forms(branches)), steps=steps)
@@ -71,15 +81,35 @@ class FlowBuilder(CorrelatingBuilder[E, FlowState, C, R]):
         return evolve(self._declaring(*_forms(branches)), anytime=(*self._anytime, *branches))
 
     def on_late(self, cls: TypeForm[T], fn: Callable[[T, Received], Commands[C]]) -> Self:
-        """Answer an event, or a `CommandFailed`, that comes after the end. The flow stays ended."""
+        """Answer an event, a `CommandFailed` or a `ChildEnded` that comes after the end.
+
+        The reaction is `fn(event, received)`, and returns commands or any effect but a timer's.
+        `received` includes the late events so far, and ends with this one. The flow stays ended.
+
+        It needs the instance's state. So a late event parks an instance that has been pruned, or
+        whose version is no longer registered.
+        """
         return self._on_late(cls, fn)
 
     def reject(self, cls: TypeForm[T], fn: Callable[[T, Received], str | None]) -> Self:
-        """Turn an event down by giving a reason. It is not received, and its publisher is told."""
+        """Check events of a type first: `fn(event, received)` gives a reason to refuse, or None.
+
+        It sees the instance as it was before the event. A rejected event changes nothing, and is
+        not received. Its `Delivery` and the timeline have the reason. It is still stored, so
+        publishing its id again gives `DUPLICATE`.
+
+        A start event is checked too, with an empty `received`, and if rejected begins no instance.
+        An event that is held or waiting is checked when its turn comes, so its receipt cannot tell.
+        After the end, only a type that has an `on_late` is checked.
+        """
         return self._reject(cls, fn)
 
     def result(self, fn: Callable[[Received], Result[T, F]]) -> "FlowBuilder[E, C, Result[T, F]]":
-        """Give an instance's result when it ends, for its parent and `Runner.result`."""
+        """Say how an instance ended: `fn(received)` gives a `Success` or a `Failure`.
+
+        Its parent and `Runner.result` get that. Without it, the parent gets `Success(None)`, and
+        `Runner.result` gives `Success(state)`.
+        """
         return cast("FlowBuilder[E, C, Any]", evolve(self, results=(*self._results, fn)))
 
     def _named_types(self) -> Iterable[type]:
@@ -220,7 +250,13 @@ def flow(
     events: TypeForm[E] = UNDECLARED,
     commands: TypeForm[C] = UNDECLARED,
 ) -> FlowBuilder[E, C]:
-    """Begin a saga that moves through named steps."""
+    """Begin building a saga that waits in named steps, for events and deadlines.
+
+        flow("orders").correlate_all(...).starts_on(...).step(...).build()
+
+    `events` and `commands` are optional classes or unions. With them, a type checker finds a wrong
+    field or a foreign command, and a runner refuses to start if a command has no handler.
+    """
     return FlowBuilder(
         name=name,
         version=version,

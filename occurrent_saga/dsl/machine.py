@@ -28,7 +28,13 @@ _Visits: TypeAlias = tuple[tuple[str, int], ...]
 
 @frozen
 class FlowState(HasSteps):
-    """`step` is None once the flow has ended. `entered` counts the events before this step's."""
+    """A flow's state: the `step` that it waits in, and the events that it has `received`.
+
+    `step` is None once the flow has ended. `entered` counts the events before this step's.
+
+    In a state that was read from a store, `received` is fetched on first use. So in a listing, or
+    past 1,000 events, read it before you close the runner.
+    """
 
     step: str | None
     received: Received

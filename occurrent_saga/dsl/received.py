@@ -17,7 +17,14 @@ T = TypeVar("T")
 
 
 class Received(Sequence[Any]):
-    """Events in arrival order. Asking by type takes the same time however many there are."""
+    """A flow's events, in order of arrival. Each method takes a class or a union.
+
+    Asking about a type that the saga does not take raises `ReactionError`, since a zero would
+    mislead. A `Timeout` is not an event, and is never received.
+
+    Nothing is ever dropped, and each method but `all` takes the same time however many events there
+    are. After a restart, the first question reads the instance's events from the store.
+    """
 
     __slots__ = ("_start", "_taken", "history", "metadata", "stop", "visits")
 
@@ -39,7 +46,7 @@ class Received(Sequence[Any]):
         """How often the current step has been entered, this time included."""
 
     def initiating(self, cls: TypeForm[T]) -> T:
-        """The event that began the instance."""
+        """The event that began the instance. Raises `ReactionError` if it is not of this type."""
         if not self.stop:
             raise ReactionError(
                 "This instance has not begun, so it has no initiating event. In a reject for a "
@@ -54,24 +61,30 @@ class Received(Sequence[Any]):
         return event
 
     def first(self, cls: TypeForm[T]) -> T | None:
+        """The earliest event of this type, or None."""
         found, count = self._find(cls)
         return self.history.events()[found[0]] if count else None
 
     def last(self, cls: TypeForm[T]) -> T | None:
+        """The latest event of this type, or None."""
         found, count = self._find(cls)
         return self.history.events()[found[count - 1]] if count else None
 
     def all(self, cls: TypeForm[T]) -> tuple[T, ...]:
+        """Every event of this type, in order of arrival."""
         found, count = self._find(cls)
         return tuple(map(self.history.events().__getitem__, found[:count]))
 
     def count(self, value: TypeForm[object]) -> int:
+        """How many events of this type there are, including the one being handled."""
         return self._find(value)[1]
 
     def any(self, cls: TypeForm[object]) -> bool:
+        """Whether there is an event of this type."""
         return self.count(cls) > 0
 
     def none(self, cls: TypeForm[object]) -> bool:
+        """Whether there is no event of this type."""
         return self.count(cls) == 0
 
     def _find(self, cls: Any) -> tuple[list[int], int]:

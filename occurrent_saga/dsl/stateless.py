@@ -29,6 +29,8 @@ Answer: TypeAlias = _Item[C] | Sequence[_Item[C]] | Iterator[_Item[C]] | None
 
 @frozen(kw_only=True)
 class StatelessBuilder(EventBuilder[E, None, C]):
+    """What `stateless` gives. Each method returns a new builder, and `build` gives the `Saga`."""
+
     _reactions: tuple[tuple[type, EventReaction], ...] = ()
 
     @overload
@@ -42,7 +44,11 @@ class StatelessBuilder(EventBuilder[E, None, C]):
         with_metadata: Literal[True],
     ) -> Self: ...
     def on(self, cls: Any, reaction: Callable[..., Any], *, with_metadata: bool = False) -> Self:
-        """Answer an event with None, one command, or a list, tuple or generator of them."""
+        """Answer an event with None, one command, or a list, tuple or generator of them.
+
+        They are sent in order. The function is `fn(event)`, or with `with_metadata` `fn(event,
+        metadata)`.
+        """
         reactions = (*self._reactions, *each_class(cls, EventReaction(reaction, with_metadata)))
         return evolve(self._declaring(cls), reactions=reactions)
 

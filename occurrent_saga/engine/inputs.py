@@ -118,9 +118,11 @@ class Call(Struct, frozen=True):
 
     @property
     def lane(self) -> str:
+        """The command's lane. "" is the default lane."""
         return self.outgoing.effect.lane
 
     def context(self) -> Context:
+        """What to give the handler, besides the command."""
         outgoing = self.outgoing
         saga, saga_id = self.key
         return Context(
@@ -135,6 +137,8 @@ class CallStarting(Struct, frozen=True):
 
 
 class Ending(Enum):
+    """How a call ended, in a `CallEnded`."""
+
     DONE = auto()
     REFUSED = auto()
     """The handler returned `Failure`."""
@@ -171,20 +175,28 @@ class CallEnded(Struct, frozen=True, gc=False):
 
 
 class RetryRequest(Struct, frozen=True):
+    """An operator asks to try again what parked the instance, as in `Admin.retry`."""
+
     actor: str
     only_safe: bool = False
     """Leave alone what rests on a doubt: a call that may have happened, or an early event."""
 
 
 class SkipRequest(Struct, frozen=True):
+    """An operator asks to drop what parked the instance, as in `Admin.skip`."""
+
     actor: str
 
 
 class CancelRequest(Struct, frozen=True):
+    """An operator asks to end the instance, as in `Admin.cancel`."""
+
     actor: str
 
 
 class ResolveRequest(Struct, frozen=True):
+    """An operator decides an uncertain call, as in `Admin.resolve`."""
+
     actor: str
     decision: Decision
     action: str = "resolve"
@@ -194,7 +206,13 @@ class ResolveRequest(Struct, frozen=True):
 
 @frozen
 class Snapshot:
-    """What a migration is given, and gives back changed. `commands` are those yet to leave."""
+    """What a migration can change of an instance: its `state`, `timers` and unsent `commands`.
+
+    The commands keep their idempotency keys. A transaction's queued call is made anew from its
+    `Run`, so change `state.entity` and `state.finished`, and leave `commands` alone. A migration
+    that would make a run repeat or skip a step is refused. A stateless saga has nothing to migrate:
+    keep its old version until its commands have left.
+    """
 
     saga_id: str
     state: Any
@@ -218,6 +236,8 @@ class Snapshot:
 
 
 class MigrateRequest(Struct, frozen=True):
+    """An operator asks to move the instance to another version, as in `Admin.migrate`."""
+
     actor: str
     to_version: int
     fn: Callable[[Snapshot], Snapshot]

@@ -213,6 +213,7 @@ class InstanceState(Struct, frozen=True, gc=False):
 
     @property
     def started(self) -> bool:
+        """Whether a start event has been applied."""
         return self.requirements.version > 0
 
     @property
@@ -229,6 +230,7 @@ class InstanceState(Struct, frozen=True, gc=False):
 
     @property
     def unsent(self) -> int:
+        """How many commands are yet to leave, in all lanes."""
         return sum(lane.unsent for lane in self.lanes.values())
 
     @property
@@ -245,6 +247,7 @@ class InstanceState(Struct, frozen=True, gc=False):
 
     @property
     def is_parked(self) -> bool:
+        """Whether it needs an operator."""
         return bool(self.progress.troubles or self.progress.attention)
 
     @property
@@ -300,6 +303,7 @@ class InstanceState(Struct, frozen=True, gc=False):
         return replace(self, state=UNREAD, unknown_fields=None, earlier=earlier)
 
     def without_commands(self) -> "InstanceState":
+        """A copy with no unsent commands."""
         progress = replace(at_command(self.progress, 0, 0, 0, ""), lanes=EMPTY, barriers=())
         return replace(self, progress=progress)
 
@@ -371,6 +375,7 @@ def dump_instance(instance: InstanceState) -> str:
 
 
 def load_instance(text: str) -> InstanceState:
+    """The reverse of `dump_instance`."""
     data = json.decode(text)
     data["progress"] = read_progress(to_json(data["progress"]))
     data["requirements"] = read_requirements(to_json(data["requirements"]))

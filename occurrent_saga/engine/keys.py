@@ -67,6 +67,8 @@ def on_forward(change: Change, _: ForwardHeld) -> None:
 
 
 class Instances(Protocol):
+    """A runner's access to its instances, within one commit, for the functions that follow keys."""
+
     def instance(self, key: Key, *, new: bool = False) -> InstanceState:
         """As it is after the steps so far. With `new`, it probably does not exist."""
 

@@ -36,7 +36,23 @@ ALWAYS_OBSERVED: frozenset[Kind] = frozenset({"failed", "parked", "left", "unapp
 
 @frozen
 class Observation:
-    """One thing that happened, told after its commit. It holds no payload."""
+    """One thing that happened. The observer is told after the commit, in the thread that made it.
+
+    It holds no payload. If the observer raises, that is logged, and the work goes on. The kinds
+    are:
+
+    - published, duplicate: an event was stored, or had been before. These have no `saga`.
+    - started, applied, timer_fired: an instance took an input.
+    - held, waiting, ignored: it has not started or subscribed, cannot take the input yet, or does
+      not take it.
+    - rejected, late, unapplied: the input was turned down, came after the end, or belongs before
+      the start.
+    - dispatched, failed, refused, postponed: a handler returned, raised, returned `Failure`, or
+      returned `RetryAfter`.
+    - withdrawn: a command was dropped, after a `Withdraw`.
+    - completed, parked, left: an instance ended, needs an operator, or needs a newer release.
+    - audit: an operator acted.
+    """
 
     kind: Kind
     at: datetime

@@ -147,6 +147,7 @@ class SagaVersions:
         )
 
     def takes(self, cls: type) -> bool:
+        """Whether any version takes events of this class."""
         return any(issubclass(cls, compiled.saga.events) for compiled in self.versions.values())
 
 
@@ -215,6 +216,7 @@ class Registry:
         return self.sagas[name]
 
     def takes(self, cls: type) -> bool:
+        """Whether any of the sagas takes events of this class."""
         return any(saga.takes(cls) for saga in self.sagas.values())
 
 

@@ -64,10 +64,29 @@ def trace_headers() -> dict[str, str]:
 
 
 class Telemetry:
-    """An observer. The providers default to the global ones.
+    """An observer that makes spans and metrics. The providers default to the global ones.
 
-    `sample` is the share of instances whose own trace is recorded. An input that comes with a
-    trace follows that trace's decision.
+    Each observation about an instance is a span named `<saga> <kind> <name>`. A call's span lasts
+    until its outcome is stored, and the others are instants. Failed calls and parkings have the
+    error status. The attributes are saga.name, saga.id, saga.kind, saga.subject, saga.input.id,
+    saga.correlation_id, saga.attempt and error.type.
+
+    An input with a `traceparent` header is in that trace, and links to its instance's own. Other
+    inputs, parkings and audits are in the instance's own trace, whose id is derived from the saga
+    and the instance's id, and which has no root span. `sample` is the share of those that is
+    recorded, under a parent-based sampler.
+
+    These metrics are labelled with saga.name, saga.kind, saga.subject and error.type:
+
+    - saga.events counts events that were published, and duplicates.
+    - saga.inputs counts events and timers that were given to instances.
+    - saga.calls counts the calls of handlers.
+    - saga.changes counts completions, parkings, withdrawals, operators' actions, and instances that
+      were left for a newer release.
+    - saga.call.duration is a histogram of the seconds from a call to storing its outcome.
+    - saga.timer.lateness is a histogram of the seconds from a timer's due time to its firing.
+
+    `watch` adds gauges.
     """
 
     def __init__(
@@ -158,7 +177,14 @@ class Telemetry:
             otel_context.detach(token)
 
     def watch(self, reader: Reader | AsyncRunner) -> None:
-        """Add a store to those whose instances and events are counted at each collection."""
+        """Export the counts of a runner's or a `Reader`'s store as gauges, by saga.name.
+
+        They are saga.instances (by saga.status: active or parked), saga.backlog, saga.overdue,
+        saga.waiting, saga.held and saga.unapplied, as in `Stats`.
+
+        The counts of several stores are added, so watch each database only once. A store that
+        cannot be read is left out, with a warning.
+        """
         gauges = _Gauges.of(self._meter_provider)
         gauges.add(reader.sync if isinstance(reader, AsyncRunner) else reader)
 

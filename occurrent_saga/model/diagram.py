@@ -12,7 +12,7 @@ from .saga import Saga
 
 @frozen(repr=False)
 class Diagram:
-    """`str()` gives the Mermaid text. A notebook shows the picture."""
+    """`str()` gives the Mermaid text. A notebook, such as JupyterLab 4.1, shows the picture."""
 
     text: str
 
@@ -26,7 +26,18 @@ class Diagram:
 
 
 def diagram(saga: Saga | Outline) -> Diagram:
-    """Draw a saga's steps and what leads from one to another."""
+    """Draw a saga, or an `Outline`, as a Mermaid flowchart.
+
+    In a flow, a solid arrow is an `on` or `when` branch, and a dotted one is a timeout that leaves
+    the step or an `on_late`. A loop is the step's `STAY` branches, and "(again)" is a `goto` to the
+    same step. "if ..." and "where ..." mark guards. A flag beside the chart lists the events that
+    are found by key, may be rejected, or restart an instance.
+
+    In a transaction, thick arrows are the path on which every step succeeds, and dotted ones show
+    what is undone. `UNKNOWN` is not drawn.
+
+    A core or stateless saga shows only its inputs, and the commands in `commands=`.
+    """
     outline = saga.outline if isinstance(saga, Saga) else saga
     if not isinstance(outline, Outline):
         raise TypeError(f"A {type(saga).__name__} is not a saga. Call .build() on it.")

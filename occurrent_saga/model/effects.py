@@ -23,9 +23,13 @@ MOST_LANES = 1000
 
 @frozen(repr=False)
 class Issue(Generic[C_co]):
-    """Send a command. `request_id` replaces its idempotency key; `headers` add to the event's.
+    """Send a command, with options. Flows and stateless sagas may also give a bare command.
 
-    Commands leave in order within a `lane`, and an instance's lanes run side by side.
+    - `lane`: commands leave in order within a lane, and an instance's lanes run side by side. If a
+      failed command parks the instance, its other lanes go on.
+    - `target` reaches the handler as `context.target`.
+    - `request_id` replaces the idempotency key.
+    - `headers` add to the event's, for this command only.
     """
 
     command: C_co
@@ -47,7 +51,12 @@ class Issue(Generic[C_co]):
 
 @frozen
 class Withdraw:
-    """Give no further attempt to this instance's earlier commands of a class, union or value."""
+    """Stop this instance's unsent commands of a class or union, or those equal to one value.
+
+    They get no further attempt, in any lane. A call that a worker has already claimed is still
+    made. If an earlier attempt may have had its effect, a saga that takes `CommandFailed` is told.
+    Naming a class that the saga never issues is a `ReactionError`.
+    """
 
     what: Any
 
@@ -59,7 +68,7 @@ class Withdraw:
 
     @property
     def classes(self) -> tuple[type, ...] | None:
-        """None if it names one value."""
+        """The classes that it withdraws, or None if it names one value."""
         if isinstance(self.what, type):
             return (self.what,)
         is_form = get_origin(self.what) is not None or members(self.what) != (self.what,)
@@ -68,7 +77,12 @@ class Withdraw:
 
 @frozen
 class Publish:
-    """Store an event, or an `Envelope`, in the same commit. It reaches sagas like any other."""
+    """Store an event, or an `Envelope`, in the same commit. It reaches sagas like any other.
+
+    Its id is the same on every replay. A long chain of such events is finished by a worker, so two
+    sagas that answer each other for ever do not block `publish` or `run_pending`. Timers wait for
+    the events that were kept before they fell due.
+    """
 
     event: Any
 
@@ -104,7 +118,14 @@ class _Subscription:
 
 @frozen
 class Subscribe(_Subscription):
-    """Receive the events of a class or union that have this key, by the saga's `correlate_by`."""
+    """Receive the events of a class or union that have this key, by the saga's `correlate_by`.
+
+    A key is a str, an int or a UUID. The instance holds it until it unsubscribes or ends. If the
+    type has an `on_late`, it holds the key after the end too, until a live instance takes it.
+
+    If another live instance holds the key, this one is parked, and nothing of its reaction is
+    applied. Retry it once the key is free.
+    """
 
 
 @frozen
@@ -133,9 +154,15 @@ def _child_id(id: SagaId | None) -> str | None:
 
 @frozen
 class Spawn:
-    """Start a child, once: a saga from its start event, or a transaction from its entity.
+    """Start a child, exactly once. This instance gets a `ChildEnded` when the child ends.
 
-    This instance gets `ChildEnded` for it, and cancels it by ending first, unless it is `detached`.
+    - `saga` is the child's saga or its name. Some runner with it must have opened the store.
+    - `start` is its start event, or a transaction's entity. No other saga sees it, and it is not in
+      the event log.
+    - `id` is the child's id. By default, the start event is correlated, and a transaction's id is
+      derived from the parent's input.
+    - The parent cancels the child by ending first, unless it is `detached`. A detached child also
+      begins again at depth zero.
     """
 
     saga: str = field(converter=_saga_name)
@@ -206,7 +233,10 @@ Effect: TypeAlias = Issue[C_co] | UntimedEffect | TimerEffect
 
 @frozen
 class Transition(Generic[S_co, C_co]):
-    """The answer to one input. `branch` is the part of the outline that gave it, if any did."""
+    """A saga's answer to one input: its next `state`, and its `effects`.
+
+    `branch` is the part of the outline that gave the answer, if any did.
+    """
 
     state: S_co
     effects: tuple[Effect[C_co], ...] = ()
@@ -214,10 +244,12 @@ class Transition(Generic[S_co, C_co]):
 
     @property
     def commands(self) -> tuple[C_co, ...]:
+        """The commands among the effects, without their `Issue`."""
         return tuple(effect.command for effect in self.effects if isinstance(effect, Issue))
 
     @property
     def timers(self) -> tuple[TimerEffect, ...]:
+        """The effects that arm or cancel a timer."""
         return tuple(effect for effect in self.effects if isinstance(effect, TimerEffect))
 
 

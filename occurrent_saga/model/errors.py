@@ -28,7 +28,10 @@ class ReleaseError(DefinitionError):
 
 
 class ReactionError(SagaError):
-    """One of a saga's functions gave, or asked for, something that it must not."""
+    """A saga's function returned, or asked for, something that it must not.
+
+    Examples are `None` or a bare command in place of a list, and a command outside `commands=`.
+    """
 
 
 class EncodingError(SagaError, ValueError):

@@ -9,7 +9,7 @@ Key: TypeAlias = tuple[str, str]
 
 
 class Event(Struct, frozen=True, gc=False, array_like=True):
-    """Times are microseconds since 1970. `body` and `headers` are JSON."""
+    """A stored event. Times are microseconds since 1970; `body` and `headers` are JSON."""
 
     source: str
     id: str
@@ -24,4 +24,5 @@ class Event(Struct, frozen=True, gc=False, array_like=True):
 
     @property
     def key(self) -> Key:
+        """Its source and id, by which a duplicate is recognised."""
         return self.source, self.id

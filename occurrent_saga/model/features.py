@@ -57,6 +57,7 @@ class Routing:
 
     @property
     def by_key(self) -> list[ByKey]:
+        """The correlators that find an instance by key."""
         return [rule for rule in self.correlators.registered.values() if isinstance(rule, ByKey)]
 
     def topics_of(self, event_type: Any, saga: str) -> list[str]:

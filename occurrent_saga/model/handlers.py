@@ -22,7 +22,11 @@ from .moments import LATEST, require_duration, to_micros
 class Retry:
     """Up to `attempts` calls, with pauses that double from `first` up to `longest`.
 
-    The defaults keep trying for eight to ten hours.
+    Each pause is up to a fifth shorter, so that commands that failed together are not retried
+    together. The defaults keep trying for eight to ten hours.
+
+    A crash uses no attempt. But once three workers have died with one command in hand, each further
+    death during its call counts as one. So a handler that kills its process is parked at last.
     """
 
     attempts: int = 70
@@ -68,7 +72,10 @@ def _require_limit_name(name: object) -> None:
 
 @frozen
 class Rate:
-    """No more than `calls` begin in any stretch of time as long as `per`."""
+    """A limit on a handler or step: at most `calls` begin in any period as long as `per`.
+
+    It is measured by the workers' clocks. `calls` is at most 10,000, so for more, shorten `per`.
+    """
 
     calls: int
     per: timedelta = timedelta(seconds=1)
@@ -81,7 +88,11 @@ class Rate:
 
 @frozen
 class RetryAfter:
-    """A handler's or step's answer: it had no effect, so call again then. It uses no attempt."""
+    """Return this from a handler or step that had no effect, to be called again after `delay`.
+
+    The idempotency key stays the same, and no attempt is used, even with `once=True`. A delay of
+    under 10 ms counts as 10 ms.
+    """
 
     delay: timedelta
 
@@ -107,7 +118,10 @@ def command_id_of(saga: str, saga_id: str, cause: Metadata, index: int) -> str:
 
 @frozen
 class Context:
-    """What a handler is told about the command it is given."""
+    """What a handler is told about its command. Pass `idempotency_key` on to the receiver.
+
+    `saga` and `saga_id` name the instance, and `attempt` counts from 1.
+    """
 
     saga: str
     saga_id: str
@@ -123,22 +137,33 @@ class Context:
 
     @property
     def idempotency_key(self) -> str:
+        """The same on every attempt, so that a receiver can ignore a repeat.
+
+        It is the command's `Issue(request_id=)` if it has one, and otherwise `command_id`.
+        """
         return self._issue.request_id or self.command_id
 
     @property
     def headers(self) -> Mapping[str, str]:
+        """The headers of the event that caused the command, with `Issue(headers=)` on top.
+
+        Replies and timers inherit only the event's.
+        """
         return {**self._cause.headers, **(self._issue.headers or {})}
 
     @property
     def target(self) -> str | None:
+        """What the saga gave as `Issue(target=)`, such as a queue's name, or None."""
         return self._issue.target
 
     @property
     def causation_id(self) -> str:
+        """The id of the input that issued the command. A reply's is the command's key."""
         return self._cause.id
 
     @property
     def correlation_id(self) -> str:
+        """The event's correlation id, or else its id. Replies and timers inherit it."""
         return self._cause.correlation_id
 
     @property
@@ -150,7 +175,12 @@ class Context:
 
 @frozen(init=False)
 class Reply:
-    """A handler's events, or envelopes, to be stored together with its command's completion."""
+    """A handler's events, or envelopes, to publish in the commit that completes its command.
+
+    A handler may also call `publish`, but a crash can separate that from the completion. A `Signal`
+    in a reply goes to the handler's own instance. Write `Reply(*events)` for several: a list, or an
+    unread iterator, parks the instance.
+    """
 
     events: tuple[Any, ...]
 
@@ -188,12 +218,23 @@ class DuplicateRequest(Exception):
 
 @frozen(kw_only=True)
 class Handler:
-    """A handler with terms of its own, for use wherever a plain function is.
+    """A handler function with its own terms. Use it wherever a plain handler would go.
 
-    With `once`, the intent to call is stored first and the call is never repeated unasked.
-    `concurrency` and `rate` limit its calls over all the workers of a store. Workers share them
-    if they give it a command class in common, and so do handlers with the same `limit_name`.
-    `interpret(command, result)` turns what `fn` returned into a `Reply` or a `Failure`.
+    - `retry` and `time_limit` replace the runner's.
+    - `once=True` is for a call that must never be repeated. The intent is stored first. An
+      exception, a time limit or a crash then parks the instance.
+    - `concurrency` and `rate` limit the calls over all the workers of a store. Workers share a
+      limit if they give the handler a command class in common, and so do handlers with the same
+      `limit_name`. A base class stands for each class that it covers. A call writes a small row for
+      each: with 20 classes, one worker makes about a thousand limited calls a second.
+    - `interpret(command, result)` turns what `fn` returned into a `Reply` or a `Failure`.
+
+    A handler's `Success(x)`, `IOSuccess(x)` or `Some(x)` means `x`, and `IOFailure` means
+    `Failure`. An answer with no meaning of its own counts as sent. Each call runs in its own copy
+    of the context variables of whoever called `run_pending` or `start`.
+
+    A plain handler cannot be stopped at its time limit. While 256 of its calls hang like that, its
+    other commands wait, and use no attempts.
     """
 
     fn: Callable[[Any, Context], object] = field(kw_only=False)

@@ -15,6 +15,7 @@ LATEST = (datetime(9999, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC) - _EPOCH) // M
 
 
 def to_micros(moment: datetime) -> int:
+    """Microseconds since 1970, which is how the engine and the stores give times."""
     return (moment - _EPOCH) // MICROSECOND
 
 

@@ -26,6 +26,8 @@ class BranchOutline:
 
 @frozen
 class StepOutline:
+    """One step of a flow or a transaction, in an `Outline`."""
+
     name: str
     branches: tuple[BranchOutline, ...] = ()
     kind: Literal["wait", "query", "command", "each", "parallel"] = "wait"
@@ -39,7 +41,10 @@ class StepOutline:
 
 @frozen
 class Outline:
-    """Types appear under their stored names. `branches` are those that belong to no one step."""
+    """A saga's structure as plain data, from which diagrams and release checks are made.
+
+    Types appear under their stored names. `branches` are those that belong to no one step.
+    """
 
     name: str
     version: int

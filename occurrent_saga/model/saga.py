@@ -42,6 +42,7 @@ class HasSteps:
     __slots__ = ()
 
     def renamed(self, old: str, new: str) -> Any:
+        """A copy in which the step `old` is called `new`, for a migration."""
         value: Any = self
         return evolve(value, step=new) if value.step == old else value
 
@@ -86,14 +87,16 @@ class Saga(Generic[E, S, C, R_co, B]):
 
     @property
     def name(self) -> str:
+        """The name that its instances are stored under."""
         return self.outline.name
 
     @property
     def version(self) -> int:
+        """The builder's `version=`. An instance stays on the version that it began on."""
         return self.outline.version
 
     def start(self, event: E | Signal, metadata: Metadata = NO_METADATA) -> Transition[S, C]:
-        """Begin an instance."""
+        """Apply a start event, with no runner, and give the first state and its effects."""
         if not isinstance(event, self.starts):
             starts = " or ".join(cls.__name__ for cls in self.starts)
             raise ReactionError(
@@ -104,7 +107,11 @@ class Saga(Generic[E, S, C, R_co, B]):
     def handle(
         self, state: S, input: E | Timeout | Signal, metadata: Metadata = NO_METADATA
     ) -> Transition[S, C]:
-        """Apply one input. One that the saga does not take changes nothing."""
+        """Apply one input to a state, with no runner, and give the next state and its effects.
+
+        States never change, so one can be tried with many inputs. An input that the saga does not
+        take changes nothing.
+        """
         if self.is_terminal(state):
             return self._after_the_end(state, input, metadata, reacting=True)
         return self.on_input(state, input, metadata, True)

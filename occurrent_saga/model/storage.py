@@ -27,10 +27,16 @@ def stored(
     upcasters: Mapping[int, Caster] | None = None,
     downcasters: Mapping[int, Caster] | None = None,
 ) -> Callable[[type[T]], type[T]]:
-    """Give a class its stored name, the names it once had, and a schema version.
+    """A class decorator that gives a stored name, former names, and a schema version.
 
-    `upcasters[n]` turns the fields of version n into those of n + 1, and `downcasters[n]` turns
-    those of version n into those of n - 1.
+    It works on events, commands, states and entities, and on the classes nested in them.
+
+    - `former` lists the names that the class once had. Keep the very first at the front, because
+      the keys of `correlate_by` are stored under it.
+    - `upcasters[n]` turns the fields of version n, as JSON data, into those of n + 1. In data from
+      other programs, it finds each present field under both its name and its alias.
+    - `downcasters[n]` turns version n into n - 1, so that old code can read a newer release's
+      values. Fields that the old code does not change keep their newer values.
     """
     if not isinstance(name, str | None):
         raise TypeError("stored needs its parentheses: write @stored(...).")
@@ -69,7 +75,32 @@ stored_name: Callable[[type], str] = _name_of
 
 @frozen
 class Codec:
-    """Conversions for types that are not stored out of the box, or not the way you want."""
+    """Conversions for types that are not stored out of the box, or not the way you want.
+
+    Give it to a runner as `codec=`, or to a builder's `.codec(...)`. `a | b` joins two.
+
+    A value must read back equal and with the same types. A subclass in a field of its base class is
+    kept, and so is an `int` in a `float` field. These are refused:
+
+    - A value that does not fit its annotation, such as `1.9` or `True` for an `int`, `None` for a
+      `str`, or a list for a `tuple`. Correct it, or widen the annotation.
+    - NaN, which equals nothing. Use `None`.
+    - Half a surrogate pair in a string. Store bytes.
+    - An attribute that is not a field, or a pydantic extra or changed private attribute.
+    - A field that `__post_init__` changes each time it runs. Make the change in a factory function.
+    - A `defaultdict`, a `deque` with `maxlen`, or a regional zone from pytz or dateutil. Use
+      `dict`, `tuple` or `ZoneInfo`. For a zone by itself, store its name.
+    - A pydantic `SecretStr`. Convert it with `dump=SecretStr.get_secret_value, load=SecretStr`. It
+      is then stored unencrypted, and masked when shown.
+
+    Reading calls a class's `__init__`, and so its validators. That is skipped where it would
+    convert the fields twice: for pydantic classes, attrs classes with converters, and classes with
+    an `InitVar` or their own `__init__`. An unset pydantic field stays unset.
+
+    In the stored JSON, keys that begin with `$` are the library's own. A value carries its type, as
+    `{"$type": "Decimal", "$value": "9.90"}`, only where its annotation does not say it. A mapping
+    whose keys are not strings, or begin with `$`, is a list of pairs.
+    """
 
     conversions: Mapping[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = field(
         factory=dict
@@ -78,7 +109,13 @@ class Codec:
     def convert(
         self, cls: type[T], *, dump: Callable[[T], Any], load: Callable[[Any], T]
     ) -> "Codec":
-        """A codec that also stores `cls` as the JSON data that `dump` gives and `load` takes."""
+        """A new codec that also stores `cls`, as the JSON data that `dump` gives and `load` takes.
+
+        JSON data is text, finite numbers, bools, None, lists, and dicts with text keys. The round
+        trip is checked, by `==` if the type defines it. If the class has a hidden field
+        (`repr=False`, or an attrs `repr=` function) at any depth, all of its data is masked when
+        shown.
+        """
         return Codec({**self.conversions, cls: (dump, load)})
 
     def __or__(self, other: "Codec") -> "Codec":

@@ -54,6 +54,8 @@ _UPCAST = "Give new fields defaults, or declare former names and upcasters with 
 
 @frozen
 class Finding:
+    """One reason why some code cannot run `count` of the stored instances, with its remedy."""
+
     saga: str
     cause: str
     count: int
@@ -72,6 +74,8 @@ class Finding:
 
 @frozen
 class Report:
+    """What `check_release` found. Test `ok`, and print it to read the findings."""
+
     findings: tuple[Finding, ...]
     checked: int
     """The number of live instances."""
@@ -103,7 +107,15 @@ def check_release(
     codec: Codec | None = None,
     serves: Any = None,
 ) -> Report:
-    """Read every live instance of these sagas as this code would. Changes nothing."""
+    """Read every live instance of these sagas as this code would. Changes nothing.
+
+    It also compares enums with the values that earlier runners recorded, even with no live
+    instance, since the event log holds such values too. A value that would now be read as another
+    member is a finding. Renaming a member is accepted if its value is written out, but not with
+    `auto()`, where it may be a shift. If the store has recorded no values yet, the classes have
+    changed and an enum uses `auto()`, write out its numbers, or first start a runner with the
+    unchanged classes.
+    """
     registry = Registry(sagas, handlers, codec=codec, serves=serves)
     rank(registry, store.editions())
     live = (Query(statuses=(ACTIVE, PARKED), saga=name) for name in registry.sagas)

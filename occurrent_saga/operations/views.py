@@ -17,6 +17,8 @@ from ..model.text import ShortRepr
 
 
 class Status(Enum):
+    """Whether an instance is going on, needs an operator, or has ended."""
+
     ACTIVE = "active"
     PARKED = "parked"
     """It needs an operator."""
@@ -46,6 +48,12 @@ class Trouble:
 
 @frozen(kw_only=True)
 class Instance(Generic[S_co]):
+    """One instance of a saga, as it was when it was read.
+
+    `timers` maps each armed timer's name to its due time. Give `version` to `Admin` as
+    `at_version`, to act only if the instance has not changed since.
+    """
+
     saga: str
     id: str
     status: Status
@@ -88,6 +96,8 @@ class Instance(Generic[S_co]):
 
 @frozen
 class Audit:
+    """A record of what an operator did: when, who, and which `action`. It holds no payload."""
+
     at: datetime
     actor: str
     action: str
@@ -158,11 +168,14 @@ class Record:
 
     @property
     def commands(self) -> tuple[Any, ...]:
+        """The commands among the effects, without their `Issue`."""
         return tuple(effect.command for effect in self.effects if isinstance(effect, Issue))
 
 
 @frozen
 class Tally:
+    """How many of a saga's instances have this status and step."""
+
     saga: str
     status: Status
     step: str | None
@@ -191,6 +204,8 @@ class Stats:
 
 @frozen(repr=False)
 class Delivery(ShortRepr):
+    """What one instance did with a published event."""
+
     saga: str
     """Empty if the store has no saga yet, and the event is kept for the first that come."""
     saga_id: str | None
@@ -229,5 +244,7 @@ class Receipt:
 
 @frozen
 class Totals:
+    """How many events `publish_all` stored, and how many had been stored before."""
+
     stored: int
     duplicates: int

@@ -101,6 +101,10 @@ class AsyncRunner:
     """Takes `Runner`'s arguments. Async handlers run on the caller's loop, plain ones in a pool.
 
     A cancelled caller leaves its work either done whole or not begun.
+
+    So repeat a cancelled `publish` under the same `id`. It stops if the loop that started it ends.
+    Reading gives lists in place of iterators. `Admin` blocks, so call it through
+    `asyncio.to_thread`.
     """
 
     @_like(Runner)
@@ -119,14 +123,17 @@ class AsyncRunner:
 
     @property
     def sagas(self) -> tuple[Saga, ...]:
+        """As `Runner.sagas`."""
         return self._runner.sagas
 
     @property
     def clock(self) -> Clock:
+        """The clock that it was given, or the system's."""
         return self._runner.clock
 
     @property
     def running(self) -> bool:
+        """Whether it has been started, and not stopped."""
         return self._runner.running
 
     def decode(self, type_name: str, data: Mapping[str, Any], *, saga: Saga | None = None) -> Any:

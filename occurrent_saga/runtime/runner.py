@@ -52,6 +52,12 @@ class Runner(Reader):
     each call that has no limit of its own. With `reconcile`, it acts on what reconcilers decide.
     Without `dispatch`, it only publishes and reads, and needs no handlers. With `serves`, a class
     or union, it sends only those commands, and needs handlers for no others.
+
+    `handlers` is keyed by class, base class or union. With `object` as a key, still name the
+    commands in the saga's `commands=`, or moving a queued one's class to another module parks its
+    instance. Commands that a runner does not serve wait for another, and so do those behind them in
+    their lane. The store is closed with the runner. A runner from before a `fork` raises in the
+    child.
     """
 
     def __init__(
@@ -106,6 +112,7 @@ class Runner(Reader):
 
     @property
     def sagas(self) -> tuple[Saga, ...]:
+        """The sagas that it was given, in all their versions."""
         return tuple(compiled.saga for compiled in self.services.repository.registry.compiled)
 
     if TYPE_CHECKING:
@@ -113,13 +120,38 @@ class Runner(Reader):
         def instance(self, saga: Saga[Any, S] | str, saga_id: SagaId) -> Instance[S] | None: ...
 
     def decode(self, type_name: str, data: Mapping[str, Any], *, saga: Saga | None = None) -> Any:
-        """An event from its fields as JSON data; or, given a `saga`, one of its own values."""
+        """An event from another program's JSON data; or, given a `saga`, one of its own values.
+
+        The class's own rules hold, at every depth:
+
+        - pydantic validates the data as it came, so aliases, validators, coercion and
+          `extra="forbid"` apply, also to a dataclass or `TypedDict` inside a model.
+        - For msgspec, they are renames, tags, `array_like`, `forbid_unknown_fields`, `UNSET` and
+          `Meta`.
+        - For attrs, they are aliases and validators. A private `_name` is `name`.
+        - A generic class's field is read as its type argument says.
+
+        It takes `250.0` for an `int`, and refuses `1.9`. Unknown keys are dropped, unless the class
+        forbids them. Where a field's alias is absent, it takes the key that `encode` writes, and
+        then the field's own name, unless that is another field's alias. So do not use it on stored
+        data, in which every field has its Python name.
+        """
         registry = self.services.repository.registry
         own = saga and registry[saga.name].versions[saga.version].serializer
         return (own or registry.events).decode({**data, "$type": type_name})
 
     def encode(self, value: object) -> Any:
-        """An event or a command as JSON data, with the keys that its class asks for."""
+        """An event or a command as JSON data, with the keys that its class asks for.
+
+        It follows aliases and renames, msgspec's `omit_defaults`, and pydantic's `exclude`,
+        serializers and computed fields. Bytes are base64 and a timedelta is seconds, unless a
+        pydantic model has its own rule for that field. Conversions hold in every kind of class. In
+        a field, a `RootModel` is its content and an `array_like` struct is an array. As a whole
+        value, or above version 1, each is an object.
+
+        An unset pydantic field whose value is None is left out. Other unset fields are written, and
+        listed under "$unset", since a receiver may not know their defaults.
+        """
         registry = self.services.repository.registry
         own = (compiled.serializer for compiled in registry.compiled)
         return next((it for it in own if it.knows(type(value))), registry.events).encode(value)
@@ -173,6 +205,15 @@ class Runner(Reader):
 
         Gives the time at which to call again, or None. `limit` bounds the timers and calls
         together. With `timers=False`, timers wait.
+
+        It also returns, with the present as the time to call again, after 10,000 inputs, and 100
+        more for each instance that had work when it began. The first Ctrl-C lets the running
+        handler finish, and the second does not.
+
+        It claims the calls that it expects to make in the next 20 ms. If one hangs and the store
+        has another worker, a helper thread stores the outcomes so far within half a second, and
+        leaves the rest to that worker. Otherwise it uses a thread only for an async handler or a
+        time limit.
         """
         return self._run_pending(self._control(), pooled=False, limit=limit, timers=timers)
 
@@ -194,7 +235,14 @@ class Runner(Reader):
         return None if wake is None else to_moment(wake)
 
     def start(self) -> Self:
-        """Do the work in a background thread, with a pool of handlers, until `stop` or `close`."""
+        """Do the work in a background thread, with a pool of handlers, until `stop` or `close`.
+
+        It wakes at once for this runner's work, and on SQLite within 50 ms for another process's.
+
+        One thread is kept in reserve for each other type of command or step, up to a quarter of
+        `concurrency`. So of the default 16, a receiver that hangs takes 12 to 15. Unless you give
+        `concurrency`, a type that has no call running gets a thread even when all 16 are busy.
+        """
         self._start(self._control())
         return self
 
@@ -215,6 +263,9 @@ class Runner(Reader):
         """Start no more calls, and wait until the running ones have ended and been stored.
 
         After `timeout` it raises `TimeoutError`, and nothing waits long for those calls any more.
+
+        `close` then waits two seconds more, and those calls count as a crashed worker's. A program
+        that exits without `stop` waits 30 seconds.
         """
         if self._background is None:
             return

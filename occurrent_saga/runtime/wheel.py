@@ -16,6 +16,8 @@ _LEVELS = 11
 
 
 class TimerWheel(Generic[K]):
+    """Many timers, each armed and cancelled in constant time. Times are in microseconds."""
+
     def __init__(self, now: int = 0) -> None:
         self._now = now
         self._levels: list[dict[int, dict[K, int]]] = [{} for _ in range(_LEVELS)]
@@ -34,6 +36,7 @@ class TimerWheel(Generic[K]):
         self._places[key] = level, start
 
     def cancel(self, key: K) -> None:
+        """Disarm `key`, if it is armed."""
         if place := self._places.pop(key, None):
             slots = self._levels[place[0]]
             del slots[place[1]][key]
@@ -41,6 +44,7 @@ class TimerWheel(Generic[K]):
                 del slots[place[1]]
 
     def earliest(self) -> int | None:
+        """When the next timer is due, or None if there is none."""
         firsts = (min(slots[min(slots)].values()) for slots in self._levels if slots)
         return min(firsts, default=None)
 

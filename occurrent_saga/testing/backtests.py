@@ -48,6 +48,12 @@ class Difference:
 
 @frozen(kw_only=True)
 class Backtest:
+    """What a saga would have done with a log: its `commands`, and where its instances got to.
+
+    With `against=`, `against` is the second definition's backtest, and `differences` has the
+    instances whose effects, or their times, differ.
+    """
+
     events: int
     late: int
     """Events whose time is before an earlier one's. Each arrived at the later time."""
@@ -205,6 +211,14 @@ def backtest(
 
     An event's time is its `Envelope`'s, or else `time(event)`. The clock stops at `until`, or else
     at the log's last time. `on_command` is given each command, which is then not kept.
+
+    It holds the unfinished instances in memory, and the completed ones too if the saga is
+    restartable or has an `on_late`. No child is run, so a parent goes on waiting. Events that the
+    saga does not take only move the clock, and a log of nothing else is refused.
+
+    What the saga publishes reaches it as in a runner, and the log's copy of that event is left out.
+    A copy has the same source and id, or else the same content and either the source "saga" or no
+    id.
     """
     if against is not None and on_command is not None:
         raise TypeError("A comparison keeps the commands. Give against= or on_command=, not both.")

@@ -31,6 +31,7 @@ class To(ShortRepr):
     item: int | str | None = field(default=None, kw_only=True)
 
     def matches(self, key: tuple[str, str]) -> bool:
+        """Whether it may be for the instance with this saga and id."""
         return self.saga in (None, key[0]) and self.saga_id in (None, key[1])
 
 

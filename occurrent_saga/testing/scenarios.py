@@ -68,6 +68,7 @@ class Scenario(Generic[S]):
 
     @property
     def state(self) -> S:
+        """The present state of the first instance to start, or of the one that `of` picked."""
         return cast(S, self._instance().state)
 
     @property
@@ -115,6 +116,9 @@ class Scenario(Generic[S]):
         """The receiver of a class or union of commands is down, so they stay in their lanes.
 
         With `arrives`, each gets there and only the answer is lost, so it is later sent again.
+
+        An outage uses no attempts. For a command that runs out of them, give an exception as its
+        outcome.
         """
         return self._played([Failing(self._command_classes(command), arrives)])[0]
 
@@ -136,7 +140,11 @@ class Scenario(Generic[S]):
         return self._expect("commands", commands, self._issued())
 
     def then_sent(self, *commands: object) -> Self:
-        """Exactly these commands reached their receivers, in this order."""
+        """Exactly these commands reached their receivers, in this order.
+
+        It covers the last `when` or `after`, and any recovery since. What a recovery sends counts
+        with the next `when` or `after`, unless you check it first.
+        """
         __tracebackhide__ = True
         return evolve(self._expect("sent commands", commands, self._outcome().sent), unchecked=())
 
@@ -151,18 +159,22 @@ class Scenario(Generic[S]):
         return self._expect("rejections", reasons, self._outcome().reasons)
 
     def then_state(self, state: S) -> Self:
+        """The instance's state equals this."""
         __tracebackhide__ = True
         return self._expect("state", [state], [self.state])
 
     def then_step(self, step: str | None) -> Self:
+        """The instance is in this step."""
         __tracebackhide__ = True
         return self._expect("step", [step], [self._instance().step])
 
     def then_phase(self, phase: Phase) -> Self:
+        """The transaction is in this phase."""
         __tracebackhide__ = True
         return self._expect("phase", [phase], [getattr(self.state, "phase", None)])
 
     def then_completed(self, completed: bool = True) -> Self:
+        """The instance has ended; or, given False, it has not."""
         __tracebackhide__ = True
         return self._expect("completion", [completed], [self._instance().completed])
 
@@ -277,7 +289,19 @@ def scenario(
     saga: Sequence[Saga], *, start: datetime = START, codec: Codec | None = None
 ) -> Scenario[Any]: ...
 def scenario(saga: Sagas, *, start: datetime = START, codec: Codec | None = None) -> Scenario[Any]:
-    """Begin a test of a saga, or of a list of them, on a simulated clock that reads `start`."""
+    """Begin a test of a saga, or of a list of them, on a simulated clock that reads `start`.
+
+    The clock starts in the year 2000 by default. An envelope's `time` moves it forward. An input
+    that would park the instance fails the test.
+
+    A command succeeds, unless it is given another outcome before its instance's next input. A
+    transaction's call waits for its outcome. With no `To`, an outcome goes to the oldest call of a
+    transaction, or else to the oldest command.
+
+    In a list, sagas get each other's events, and a `Spawn` starts a child from the list. For one
+    saga, a `Spawn` is only an effect, and you give the `ChildEnded`. After 10,000 published events
+    that each lead to another, the exchange counts as endless.
+    """
     system = System(saga, codec)
     playback = Playback(system, require_zone(start, "start"))
     return Scenario(trace=playback.trace(), system=system, start=start, cached=[playback])

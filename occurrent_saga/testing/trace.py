@@ -44,10 +44,12 @@ class Trace:
 
     @property
     def effects(self) -> tuple[Effect, ...]:
+        """The effects of all the transitions, in order."""
         return tuple(effect for transition in self.transitions for effect in transition.effects)
 
     @property
     def commands(self) -> tuple[Any, ...]:
+        """Every command that was issued, in order, even one that was later withdrawn."""
         return tuple(command for transition in self.transitions for command in transition.commands)
 
     def instances(self, saga: Saga | str | None = None) -> list["Trace"]:

@@ -25,6 +25,8 @@ _BATCH = 1000
 
 @frozen
 class BadLine:
+    """A line that `import_log` left out, and why."""
+
     number: int
     """Counted from 1, blank lines included."""
     reason: str
@@ -32,13 +34,24 @@ class BadLine:
 
 @frozen
 class ImportReport:
+    """How many events `import_log` stored, how many were duplicates, and its bad lines."""
+
     stored: int
     duplicates: int
     bad_lines: tuple[BadLine, ...]
 
 
 def export_log(reader: Reader, file: File) -> int:
-    """Write the whole log to a path or an open file, and count its events. Needs no classes."""
+    """Write the whole log to a path or an open file, and count its events. Needs no classes.
+
+    Each line is one structured CloudEvent. Its `sagadataformat` is "stored", which means that
+    fields are under their Python names. Nested values keep their "$type" tags, and hidden or
+    excluded fields are written like any other.
+
+    An empty source is written as `urn:occurrent-saga:local`, and an event with no class has the
+    type `saga.Json`. An event that was published with no time gets that of its arrival. An event
+    that commits during the export may be missed, so for a complete one, stop publishing.
+    """
     count = 0
     with ExitStack() as stack:
         out = _opened(file, "wb", stack)
@@ -60,6 +73,12 @@ def import_log(
     """Publish each good line of a path or an open file, in order. Doing so again changes nothing.
 
     After each commit, `progress` is given the number of lines that are done.
+
+    This is no restore: the sagas react to the events now. A commit takes 1,000 lines. With an
+    `AsyncRunner`, call it in a thread with `runner.sync`.
+
+    The file may be UTF-8 or UTF-16, with any line ends. A line is bad if it is not one CloudEvent,
+    is longer than 33,554,432 characters, or has a type that the runner does not know.
     """
     stored = duplicates = 0
     bad: list[BadLine] = []

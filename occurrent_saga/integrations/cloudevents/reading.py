@@ -50,7 +50,12 @@ _LEAP_SECOND = re.compile(r"(?<=\d\d:\d\d:)60(\.\d+)?")
 def from_message(
     runner: Runner | AsyncRunner, body: bytes | str, headers: Mapping[str, str] | None = None
 ) -> Envelope:
-    """The event in an HTTP message, in structured or binary mode. Raises `UnreadableError`."""
+    """The event in an HTTP message, in structured or binary mode. Raises `UnreadableError`.
+
+    An event with no id is refused. In binary mode, a header's value is unquoted and
+    percent-decoded, and must then be UTF-8. An event with no `traceparent` or `baggage` of its own
+    takes the request's. The rest is as in `from_cloudevent`.
+    """
     named = _in_lower_case(headers)
     content_type = named.get("content-type", "").lower()
     if content_type.startswith(BATCHED):
@@ -99,7 +104,20 @@ def _traced(event: CloudEvent, headers: Mapping[str, str]) -> CloudEvent:
 
 
 def from_cloudevent(runner: Runner | AsyncRunner, event: BaseCloudEvent) -> Envelope:
-    """An envelope for `publish`, with the extensions as headers. Raises `UnreadableError`."""
+    """An envelope for `publish`, with the extensions as headers. Raises `UnreadableError`.
+
+    - `type` is a class's stored name, or one of its former names.
+    - `data` or `data_base64` has the fields, which are read as by `Runner.decode`. A `Decimal`
+      takes a string or a number, with all its digits. An event with no data has its fields'
+      defaults, but is refused if it has a `dataref`.
+    - `time` needs a zone. A leap second reads as the microsecond before it.
+    - `correlationid` and `causationid` become the envelope's. `subject`, `dataschema` and other
+      extensions become headers.
+    - Data with no `sagadataversion` is taken as version 1 of its class, and is upcast.
+
+    The SDK's readers make up an id where it is missing, which turns each redelivery into a new
+    event. So prefer `from_message` where it fits.
+    """
     with _AsUnreadable():
         given = {name: value for name, value in event.get_attributes().items() if value is not None}
         headers = {name: as_text(value) for name, value in given.items() if name not in NOT_HEADERS}

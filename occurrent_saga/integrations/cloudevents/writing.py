@@ -39,6 +39,19 @@ def to_cloudevent(
     """A command, with its idempotency key as the id. It is the same on every attempt.
 
     `codec` is needed if the runner has one for the command's fields.
+
+    `source` defaults to `/sagas/<saga name>`. `subject` is the header of that name, or else the
+    instance's id. There is no `time`.
+
+    The data is plain JSON, by the class's own rules, as in `Runner.encode`. A field keeps its
+    "$type" tags only if it would read back differently without them. `sagadataversion` is the
+    class's version, if that is above 1.
+
+    Headers become extensions. Those that cannot, such as `X-Request-Id`, go in `sagaheaders`, as a
+    JSON object in a string. These attributes describe one event, so they go out only if
+    `Issue(headers=)` gives them: dataschema, dataref, expirytime, recordedtime, sequence,
+    sequencetype, sampledrate, authtype, authid, authclaims, severitytext, severitynumber,
+    deprecated, deprecationfrom, deprecationsunset and deprecationmigration.
     """
     conversions = codec.conversions if codec else {}
     # Annotations may not name all that a command holds: `Paged` does not name its `Filter`.

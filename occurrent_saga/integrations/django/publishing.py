@@ -12,7 +12,12 @@ from .project import current_project, outbox_model
 
 
 def publish(event: object, *, using: str | None = None, **options: Unpack[EventOptions]) -> str:
-    """Add an event to the open transaction of the database `using`, and give its id."""
+    """Add an event to the open transaction of the database `using`, and give its id.
+
+    It takes the options of `Runner.publish`. An event that cannot be stored raises at once. Outside
+    `atomic()`, it commits by itself. The event's default time, and the start of its timers, is that
+    of this call.
+    """
     return _add(current_project().encoder.event(event, **options), using)
 
 

@@ -25,6 +25,8 @@ def run_pending() -> datetime | None:
     """Hand over the outbox, fire due timers and call handlers, until nothing is ready.
 
     Gives the time at which something will be, or None.
+
+    It is for tests. Outside `temporary_runner`, it works on the setting's own store.
     """
     project = current_project()
     relay = relay_of(project, filter(_may_query, project.databases))

@@ -71,7 +71,20 @@ class Source(Protocol):
 
 @asynccontextmanager
 async def feed(runner: AsyncRunner, *sources: Source) -> AsyncIterator[None]:
-    """Start the runner and feed it from the sources, until the block ends. Then stop it."""
+    """Start the runner and feed it from the sources, until the block ends. Then stop it.
+
+    It refuses a runner that is already started, whose timers may have overtaken the backlog.
+    Following the backlog makes timers a few tenths of a second later than they would be.
+
+    Sources talk to the server themselves, to see the backlog and keep its order. So FastStream's
+    middlewares, parsers and test brokers do not apply to incoming messages.
+
+    While the store is down, the feed keeps its batch and retries, with pauses of up to 5 seconds.
+    An event whose class the runner lacks is a dead letter, even if another saga of the store takes
+    it. To feed such a saga, name its classes in the source's `types`. The readable events of a
+    batch are applied all the same. If a dead letter's headers leave no room, the largest are left
+    out, and `dead-letter-omitted` counts them.
+    """
     if runner.running:
         raise SagaError(
             "This runner is already started, so its timers may have overtaken the backlog. "

@@ -39,9 +39,21 @@ _CHECK_STREAMS_EVERY = 1
 
 @frozen(kw_only=True)
 class NatsSource:
-    """The events on a subject, read by the durable consumer `durable` of the subject's stream.
+    """The events on a subject, for `feed`. It shares the broker's connection.
 
-    A consumer that does not exist is made. Its dead workers' messages return after `ack_wait`.
+    One stream must hold the subject, in the domain that the broker's `js_options` name. `durable`
+    names a pull consumer, which is made if it does not exist. A dead or frozen worker's messages
+    return after `ack_wait`, and timers wait until then. `batch` is how many messages share a
+    commit. `types` maps other names to classes, or to None to drop them.
+
+    A consumer is refused if it pushes, filters another subject or has no explicit acknowledgement.
+    So is one with `max_deliver`, `headers_only` or priority groups, or with `inactive_threshold` on
+    an interest stream. If a second stream comes under a wildcard later, the feed logs an error and
+    waits. It also waits at a subject that is not UTF-8, until that message is removed.
+
+    Dead letters go to the stream `<stream>-<durable>-dead`, which has at least as many replicas as
+    its source. They have the headers `dead-letter-time` and `dead-letter-part` too, as a message
+    near the size limit is kept in parts.
     """
 
     broker: NatsBroker = field(kw_only=False)
@@ -55,6 +67,7 @@ class NatsSource:
     exclusive: ClassVar[bool] = False
 
     async def prepare(self) -> str:
+        """For `feed`: make what is missing on the broker, and name the stream for dead letters."""
         jetstream = JetStream(self.broker, await self.broker.connect())
         consumer = await self._consumer(jetstream)
         name = await _dead_letters(jetstream.context, consumer)
@@ -63,6 +76,7 @@ class NatsSource:
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Session]:
+        """For `feed`: read from the consumer until the block ends."""
         jetstream = JetStream(self.broker, await self.broker.connect())
         consumer = await self._consumer(jetstream)
         puller = await Puller.open(jetstream, consumer.stream_name, consumer.name, self.batch)

@@ -37,9 +37,29 @@ _ORIGINAL_ROUTE = "x-delivery-route"
 
 @frozen(kw_only=True)
 class RabbitSource:
-    """The events in a queue. It is declared, and bound to `exchange` if one is given.
+    """The events in a queue, for `feed`. It opens one more connection, with the broker's options.
 
-    A queue that is given by its name is taken as it is, or else made durable and classic.
+    `queue` is a `RabbitQueue`, or a name of up to 243 bytes. A named queue is taken as it is, or
+    else made durable and classic. `exchange` binds it. `batch` and `types` are as for a
+    `NatsSource`. Bytes that are not UTF-8 in a header read as escapes, and a timestamp past the
+    year 9999 counts as none.
+
+    A queue is refused if it is a stream, exclusive, auto-delete or not durable, or has an
+    `x-delivery-limit` of 0. To learn this, the source makes a few requests that the server refuses
+    and logs. It cannot see a limit that a policy sets (`rabbitmqctl list_queues name
+    effective_policy_definition` shows those), or any limit without the `configure` permission. It
+    may miss one if the queue has other arguments too, and its name, virtual host and an argument's
+    value come to more than about 100 bytes.
+
+    It makes three more queues:
+
+    - `<queue>.lock` is held by the one worker that reads. Others take over when its connection
+      ends, which for a frozen worker takes the broker's heartbeat.
+    - `<queue>.redelivered` holds a quorum queue's redeliveries until the store has them. To have it
+      replicated, make it yourself as a quorum queue with no delivery limit.
+    - `<queue>.dead` has the dead letters, without their `CC` header, which would route them.
+      Headers that cannot be decoded are in `undecoded-headers`. It is durable and classic, unless
+      you have made it.
     """
 
     broker: RabbitBroker = field(kw_only=False)
@@ -54,6 +74,7 @@ class RabbitSource:
         return self.queue if isinstance(self.queue, str) else self.queue.name
 
     async def prepare(self) -> str:
+        """For `feed`: make what is missing on the broker, and name the queue for dead letters."""
         check_name(_redelivered(self._name))  # The longest of the names that it uses.
         async with amqp.connected(self.broker) as connection:
             definition = await self._checked_definition(connection)
@@ -78,6 +99,7 @@ class RabbitSource:
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Session]:
+        """For `feed`: read from the queue until the block ends."""
         async with amqp.connected(self.broker) as connection:
             for name in (_redelivered(self._name), _lock(self._name)):
                 await ensure(connection, name)  # Operators may delete them.

@@ -45,7 +45,17 @@ def nats_sender(
     source: str | None = None,
     codec: Codec | None = None,
 ) -> Sender:
-    """A handler that publishes each command as a CloudEvent, and waits until `stream` has it."""
+    """A handler that publishes each command as a CloudEvent, and waits until `stream` has it.
+
+    `subject` may be a function of the command and its context, and `Issue(target=)` overrides it.
+    The event is binary, unless `structured`. Trace headers are passed on.
+
+    `Nats-Msg-Id` is the idempotency key. With `Issue(request_id=)` it is a digest of the key, the
+    subject and the command, so that the stream keeps different commands that share a key.
+
+    It returns `Failure` for a command that does not fit in `max_payload` with 1 KB to spare, or
+    whose headers pass 64 KB.
+    """
     encode = http.to_structured_event if structured else http.to_binary_event
 
     async def send(command: object, context: Context) -> object:
@@ -102,7 +112,15 @@ def rabbit_sender(
     source: str | None = None,
     codec: Codec | None = None,
 ) -> Sender:
-    """A handler that publishes each command as a CloudEvent, and waits until a queue has it."""
+    """A handler that publishes each command as a CloudEvent, and waits until a queue has it.
+
+    `routing_key` may be a function of the command and its context, and `Issue(target=)` overrides
+    it. The message is persistent, and binary unless `structured`. Trace headers are passed on.
+
+    `message_id` is the idempotency key. A key or correlation id of over 255 bytes goes as its
+    SHA-256. It returns `Failure` for a command whose headers do not fit in `frame_max` with 2 KB to
+    spare.
+    """
     encode = rabbitmq.to_structured_event if structured else rabbitmq.to_binary_event
 
     async def send(command: object, context: Context) -> object:

@@ -40,6 +40,15 @@ class Outbox:
 
     `name` is the table's. `codec` has the conversions that your events need. `clock` gives each
     event its time: in a test, give it the runner's.
+
+    Await a method, or use `async with`, whenever its session, engine or runner is async.
+
+    A row is deleted as soon as the store has it. Workers take no locks on the table, so one that
+    freezes holds up no other. They try rows that they could not take again, 200 a second.
+
+    Python's SQLite driver begins a transaction only at the first write, so a savepoint before that
+    would commit by itself. Once an `Outbox` exists, SQLite engines send BEGIN before such a
+    savepoint.
     """
 
     def __init__(
@@ -65,7 +74,17 @@ class Outbox:
     def publish(
         self, session: _Sync | _Async, event: object, **options: Unpack[EventOptions]
     ) -> str | _Awaited[str]:
-        """Add an event to the session's transaction, and give its id."""
+        """Add an event to the session's transaction, and give its id.
+
+        It takes a session or a connection, and the options of `Runner.publish`. An event that
+        cannot be stored raises at once. Its default time, and the start of its timers, is that of
+        this call.
+
+        With `binds=` or your own `get_bind`, the event goes to the database of the models in the
+        outbox's metadata, or of all models if that has none. If they are in several databases, or
+        the session has shards, it raises `SagaError`. Then add `outbox.table` to `binds`, or give
+        `session.connection(bind_arguments={"mapper": Order})` in place of the session.
+        """
         return self._add(session, self._encoder.event(event, **options))
 
     @overload
@@ -83,7 +102,11 @@ class Outbox:
         entity: B,
         **options: Unpack[RunOptions],
     ) -> str | _Awaited[str]:
-        """Begin a run of a `transaction` saga if the session commits, and give the run's id."""
+        """Begin a run of a `transaction` saga if the session commits, and give the run's id.
+
+        The run starts when a worker takes the row. If `saga` is only a name, the entity is checked
+        then.
+        """
         return self._add(session, self._encoder.beginning(saga, entity, **options))
 
     def _add(self, session: _Sync | _Async, entry: Entry) -> str | _Awaited[str]:
@@ -140,6 +163,10 @@ class Outbox:
 
         Several engines' outboxes are merged in the order of publishing.
         With `start=False`, you run it yourself inside the block, as with a broker's `feed`.
+
+        The backlog is handed over before the first handler is called. Between databases, order is
+        as exact as the publishers' clocks. While a table cannot be read, all events and timers
+        wait.
         """
         if runner.running:
             raise SagaError(

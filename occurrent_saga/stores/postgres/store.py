@@ -37,6 +37,15 @@ class PostgresStore(SqlStore):
 
     A dead or frozen worker's claims lapse after `lease`. A call waits up to `busy_timeout` for a
     lock, or for a server that has gone away. The pool holds at most `connections`.
+
+    `dsn` is a URL or `key=value` pairs, as libpq reads them, and `PG*` variables and `~/.pgpass`
+    fill the gaps. No error or repr shows the password. Unless the DSN says otherwise, a connection
+    that is silent for about 15 seconds counts as dropped. `busy_timeout` is 24 days at most, and a
+    pooler's own queueing adds to it. A store from before a `fork` raises in the child.
+
+    Leases run on the database's clock, and are renewed five times in their length. Behind a pooler,
+    the store leaves no setting, lock, prepared statement or LISTEN on a session. If the connection
+    drops during `prune`, its count may be too low.
     """
 
     _BYTES = "octet_length({})"
@@ -86,6 +95,19 @@ class PostgresStore(SqlStore):
         """This store, reading and committing in a psycopg transaction that the caller will end.
 
         An async connection is used on `loop`, which must be running in another thread.
+
+        This is what `publish(within=)` uses. The store never commits the transaction, and neither
+        uses nor changes the connection's settings. An observer hears of the event even if you roll
+        back.
+
+        If another writer changes the instance first, the event is decided again under READ
+        COMMITTED. It raises `StoreError` under a stricter level, on a deadlock, on a dropped
+        connection, and in autocommit mode with no transaction open. Anything but psycopg 3's
+        connection or transaction raises `TypeError`. If a signal handler raises during the call,
+        the event is in the transaction whole or not at all, but close the connection.
+
+        Until you commit, a publish to the same instances waits for up to `busy_timeout`, even in
+        your own thread. Workers and `prune` skip them, and come back later.
         """
         self._server.check_open()
         self._migrate()

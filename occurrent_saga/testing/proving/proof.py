@@ -56,6 +56,32 @@ def prove(
 
     Raises `AssertionError` with a run that has a fault, written as a scenario. Otherwise check the
     result's `holds`, as a search that was cut short proves nothing.
+
+    The start counts as an input. Each next one can be any event that the saga takes, the timer that
+    is due first, `CancelRequested` or `CommandFailed` if the saga takes them, or any outcome or
+    decision for a transaction's call. No step is called.
+
+    Values are covered for `int`, `str`, `bool`, `None`, enums, `Literal`, `NewType`, unions, tuples
+    of a fixed length, and attrs classes, dataclasses, msgspec structs and named tuples of these.
+    Values for which a constructor raises `ValueError` or `AssertionError` are left out.
+
+    A proof says nothing of other instances, handlers, outages, events before the start, an
+    operator's skip or migration, or code that reads a mutable global. Purity and storability are
+    checked on one example of each path. `time_limit` cannot interrupt an endless loop of yours.
+
+    Each of these makes `holds` false, though a fault may still be found:
+
+    - The time limit, any other type, or a field with `init=False`.
+    - Code for which the solver has to try single values, such as `hash`, `/` or a computed delay,
+      or a question that it cannot answer, such as some products of unknowns.
+    - An input's value that reaches a regular expression or compiled code, such as msgspec,
+      pydantic, `decimal` or `json`, even in a validator.
+    - A path that replays differently on plain values, as a decision on a formatted number can.
+    - An invariant that reads `trace.sent`, `times`, `events` or `instances`, a clock or randomness.
+    - Reading an input's metadata, or a transaction's id, keys or hints.
+    - A key, a child, a fan-out, a signal of your own, or an event that the saga publishes to
+      itself.
+    - A timer for an instant, or timing that decides whether a timer or another input comes first.
     """
     __tracebackhide__ = True
     if isinstance(saga, list | tuple):

@@ -226,6 +226,19 @@ def explore(
     """Search a saga, or a list of them, for a run that breaks an invariant or a general rule.
 
     Raises `AssertionError` with the shortest such run that it finds, written as a scenario.
+
+    Invariants are checked after each input, except while an outage holds a command back. The
+    general rules are:
+
+    - No function of the saga raises, or returns the wrong kind of value.
+    - The same input gives the same result, and no clock or global randomness is read. `time.gmtime`
+      and `time.localtime` count even when given a time, so use `datetime.fromtimestamp`.
+    - No state or event is changed in place, and a replay gives the live state.
+    - Every timer has a handler, and none is armed for the past without end.
+    - Every state and command can be stored, and no two live instances take the same key.
+    - After one input, at most 100 published events each lead to another.
+
+    `traces` describes how the runs are made up.
     """
     __tracebackhide__ = True
     invariants = listed(invariants)

@@ -37,6 +37,26 @@ def traces(
     """Runs of a saga, or of a list of them. One that would park an instance fails its test.
 
     `strategies` says how to make values of a type, and `replies` which events answer a command.
+
+    Fields get small and large numbers, short strings, datetimes near the simulated time, values
+    from earlier in the run, and the constants in the saga's code. Values that a constructor refuses
+    are left out. A collection mostly has up to 3 items, and at most 26. The fields that make the
+    instance's id are set to match, even in events from your own strategies, unless the id is inside
+    a dict. A strategy may give envelopes. For a transaction with no `entity=`, give one of entities
+    for `Begun`.
+
+    An event in `replies` comes once for each command that was sent, though it may be repeated. It
+    takes the command's values for fields of the same name and type. An event that is found by key
+    may come before the start. One that is found by id does so only with `hold_early`.
+
+    In a list of sagas, an event that one of them publishes, or the start of a child, is made up
+    only if you give it a strategy. For a saga by itself, each `Spawn` ends with `Success` of its
+    start or `Failure("cancelled")`, unless you give a strategy for `ChildEnded`. A parent and its
+    child hear from each other at once, so to test a success that crosses the parent's end, explore
+    the parent by itself.
+
+    A step's or item's output has the type that its function is annotated with. With no annotation,
+    an item gives itself back, and a parallel call gives a string.
     """
     if max_moves < 1:
         raise ValueError("max_moves must be 1 or more.")
