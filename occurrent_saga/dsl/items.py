@@ -159,10 +159,14 @@ def _can_repeat(run: Run, step: Step, fan_out: FanOut, it: OpenItem) -> bool:
     )
 
 
-def attention(run: Run, step: Step, fan_out: FanOut) -> Attention:
-    items = [fan_out.items[it.position] for it in fan_out.open]
+def attention(run: Run, step: Step, fan_out: FanOut) -> Attention | None:
+    doubts = [it for it in fan_out.open if it.doubt]
+    if not doubts:
+        return None
+    items = [fan_out.items[it.position] for it in doubts]
     return Attention(
-        reason=run.doubt or "",
+        reason=run.doubt or doubts[0].doubt or "",
+        parks=run.doubt is not None,
         uncertainties=tuple(
             Uncertainty(
                 saga_id=run.id,

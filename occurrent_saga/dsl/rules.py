@@ -86,10 +86,10 @@ class Rules:
         }
 
     def attention(self, run: Run) -> Attention | None:
+        if run.fan_out and run.step is not None:
+            return items.attention(run, self._step(run.step), run.fan_out)
         if run.doubt is None or run.step is None:
             return None
-        if run.fan_out:
-            return items.attention(run, self._step(run.step), run.fan_out)
         uncertainty = Uncertainty(
             saga_id=run.id,
             step=run.step,

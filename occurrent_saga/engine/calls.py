@@ -290,8 +290,10 @@ def _timing(change: Change, outcome: CallEnded) -> Timing:
 def _record_failure(change: Change, outcome: CallEnded, fault: Fault) -> None:
     """An outage fails the same way many times, so each class of error is told in full once."""
     errors = lane_in(change, outcome.call.lane).errors
+    brief = replace(fault, error=printable(fault.error, _BRIEF_ERROR), traceback="")
+    update_lane(change, outcome.call.lane, failure=brief)
     if fault.kind in errors or len(errors) >= _TRACEBACKS_PER_COMMAND:
-        fault = replace(fault, error=printable(fault.error, _BRIEF_ERROR), traceback="")
+        fault = brief
     else:
         update_lane(change, outcome.call.lane, errors=(*errors, fault.kind))
     append(

@@ -53,7 +53,13 @@ def on_cancel(change: Change, request: CancelRequest) -> None:
     if "routing" not in progress.troubles:
         _count_as_completed(change)
     update(
-        change, troubles=EMPTY, order_in_doubt=False, attention=None, actions=(), reconcile_at=None
+        change,
+        troubles=EMPTY,
+        order_in_doubt=False,
+        doubt=None,
+        attention=None,
+        actions=(),
+        reconcile_at=None,
     )
     audit(change, request.actor, "cancel", detail)
 

@@ -61,6 +61,8 @@ class Lane(Struct, frozen=True, gc=False, omit_defaults=True):
     """A call that is suspected of those deaths has begun, and its outcome is not known."""
     errors: tuple[str, ...] = ()
     """The classes of error whose tracebacks its journal has."""
+    failure: Fault | None = None
+    """Its last error, in brief."""
     withdrawn: bool = False
     """It gets no further attempt. Only its worker knows whether one is under way, and drops it."""
     dropped: tuple[tuple[int, int], ...] = ()
@@ -110,6 +112,8 @@ class Progress(Lane, frozen=True):
     departures: tuple[Departure, ...] = field(default=(), name="left")
     """What became of its latest commands, until a journal entry has that."""
 
+    doubt: str | None = None
+    """Why the outcome of a call is not known, while other calls go on and so it is not parked."""
     attention: str | None = None
     """Why its state asks for an operator. The fields below are about that."""
     actions: tuple[Action, ...] = ()
@@ -350,7 +354,7 @@ def at_command(lane: L, unsent: int, position: int, number: int, call: str) -> L
         )
     if lane.errors or lane.retry_at is not None or lane.dropped:
         dropped = tuple(later for later in lane.dropped if unsent and later > (position, number))
-        lane = replace(lane, errors=(), retry_at=None, dropped=dropped)
+        lane = replace(lane, errors=(), failure=None, retry_at=None, dropped=dropped)
     return lane
 
 

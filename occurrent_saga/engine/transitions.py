@@ -180,14 +180,16 @@ def enact(change: Change, compiled: CompiledSaga, prepared: Prepared) -> None:
         change.subscriptions = [*change.subscriptions, *prepared.subscriptions]
     if prepared.withdrawn:
         withdraw(change, prepared.withdrawn, prepared.entry.position)
-    if prepared.attention or prepared.instance.progress.attention:
+    progress = prepared.instance.progress
+    if prepared.attention or progress.attention or progress.doubt:
         _note_attention(change, compiled, prepared.attention)
 
 
 def _note_attention(change: Change, compiled: CompiledSaga, attention: Attention | None) -> None:
     progress = change.instance.progress
-    if attention is None:
-        update(change, attention=None, actions=(), reconcile_at=None)
+    if attention is None or not attention.parks:
+        doubt = attention.reason if attention else None
+        update(change, doubt=doubt, attention=None, actions=(), reconcile_at=None)
         return
     if attention.reason != progress.attention:
         if not (progress.attention and progress.other_doubts):  # Those others are no younger.
@@ -195,7 +197,9 @@ def _note_attention(change: Change, compiled: CompiledSaga, attention: Attention
         observe(
             change, "parked", f"step {change.instance.step!r}", error="its outcome is not known"
         )
-    update(change, attention=attention.reason, actions=attention.actions, reconcile_at=None)
+    update(
+        change, doubt=None, attention=attention.reason, actions=attention.actions, reconcile_at=None
+    )
     supervision = compiled.saga.supervision
     if supervision and supervision.reconciler:
         key = attention.uncertainties[0].idempotency_key

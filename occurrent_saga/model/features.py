@@ -150,13 +150,15 @@ class Action(Struct, frozen=True, array_like=True, omit_defaults=True):
 
 @frozen(kw_only=True)
 class Attention:
-    """A state that calls nothing until an operator, or the reconciler, decides."""
+    """A state with a call that an operator, or the reconciler, must decide."""
 
     reason: str
     uncertainties: tuple[Uncertainty, ...]
     """At least one. The engine fills in their `version` and `since`."""
     actions: tuple[Action, ...]
     """The decisions and retries that the saga would act on."""
+    parks: bool = True
+    """False while other calls go on. Only the `reason` is then recorded, for operators to find."""
 
 
 @frozen(kw_only=True)

@@ -16,7 +16,7 @@ from ..codec import Serializer, with_masked_repr
 from ..engine import journal
 from ..engine.consequences import actions_of
 from ..engine.faults import Fault, plain_name
-from ..engine.instance import InstanceState, lane_of, read_requirements
+from ..engine.instance import InstanceState, lane_of, read_requirements, side_of
 from ..engine.messages import checked_id, is_addressed, is_event, metadata_of
 from ..engine.reading import compiled_for
 from ..engine.registry import CompiledSaga, Registry
@@ -90,7 +90,7 @@ class Reader:
         """Instances in order of saga and id, from the one that follows `after`, fetched as read.
 
         `after` is the `(saga, id)` of the last instance seen.
-        `stalled_for` keeps those unchanged for that long, and not completed unless that is asked.
+        `stalled_for` keeps those with no progress for that long, and not completed unless asked.
         `overdue` and `backlog` keep those that `stats` counts as such, and `retrying` those with a
         command that has failed or was postponed, and will be tried again.
         """
@@ -104,12 +104,12 @@ class Reader:
         )
         is_narrowed = status is not None or outcome is not None
         now = to_micros(self.clock.now())
-        changed_by = None
+        stalled_by = None
         backlog |= retrying
         if backlog and not is_narrowed:
             statuses = _SENDING
         if stalled_for is not None:
-            changed_by = before(now, stalled_for)
+            stalled_by = before(now, stalled_for)
             statuses = tuple(it for it in statuses if is_narrowed or it not in ENDED)
         name = saga.name if isinstance(saga, Saga) else saga
         if not all(is_storable(text) for text in (name, step, id_prefix, *(after or ())) if text):
@@ -119,13 +119,17 @@ class Reader:
             saga=name,
             step=step,
             id_prefix=id_prefix,
-            changed_by=changed_by,
+            stalled_by=stalled_by,
             due_by=now if overdue else None,
             ready_by=FOREVER if backlog else None,
             delayed=True if retrying else None,
         )
         rows = scan(self.store, query, after, min(limit or _PAGE, _PAGE))
         return (self._instance(row, eager=False) for row in islice(rows, limit))
+
+    def instance_in(self, row: Row) -> Instance:
+        """The instance that a row of its store holds, for a tool that makes its own queries."""
+        return self._instance(row, eager=False)
 
     def actions(self, saga: str | Saga, saga_id: SagaId) -> list[Action]:
         """What an operator can ask of an instance now, the likeliest first.
@@ -324,6 +328,13 @@ class Reader:
             retry_at=None if instance.retry_at is None else to_moment(instance.retry_at),
             started=to_moment(row.born),
             changed=to_moment(row.changed),
+            progressed=to_moment(row.stalled_since),
+            failures=tuple(
+                _trouble(side_of(name), lane.failure)
+                for name, lane in instance.open_lanes().items()
+                if lane.attempts and lane.failure
+            ),
+            doubt=progress.doubt,
             saga_version=instance.requirements.version,
             fingerprint=instance.requirements.fingerprint,
             run=progress.run + 1,

@@ -78,6 +78,12 @@ class Instance(Generic[S_co]):
     changed: datetime = field(repr=False)
     saga_version: int = field(repr=False)
     fingerprint: str = field(repr=False)
+    progressed: datetime = field(repr=False)
+    """When it last made progress. Failed attempts and inputs that were not applied are none."""
+    failures: tuple[Trouble, ...] = field(default=(), repr=False)
+    """The last error of each command that has failed and will be tried again."""
+    doubt: str | None = field(default=None, repr=False)
+    """Why the outcome of a fan-out's item is not known, while other items are still called."""
     run: int = field(default=1, repr=False)
     """Counts from 1, and grows with each restart."""
     subscriptions: tuple[tuple[str, str], ...] = field(default=(), repr=False)

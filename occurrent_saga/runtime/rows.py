@@ -38,6 +38,7 @@ from ..stores.values import (
     Row,
     Span,
 )
+from .troubles import last_progress, progressed_column, trouble_of
 
 T = TypeVar("T")
 
@@ -91,13 +92,14 @@ def is_spent(saga: SagaVersions, instance: InstanceState) -> bool:
 
 def row_of(
     saga: SagaVersions,
+    before: InstanceState,
     instance: InstanceState,
     old: Row | None,
     now: int,
     turn: int,
     claim: Ownership,
 ) -> Row:
-    """The row that follows `old`. `turn` is its place, if it has work to do at once."""
+    """The row that follows `old`, which holds `before`. `turn` is its place if it has work now."""
     owner, repeatable = claim
     ready = None
     queue = ""
@@ -109,6 +111,8 @@ def row_of(
         ready = turn if due is None else due
     progress = to_json(instance.progress).decode()
     needs = instance.needs if instance.needs > saga.edition else 0
+    trouble = trouble_of(instance)
+    progressed = last_progress(old, before, instance, now) if old else now
     if old and old.version == instance.version:
         return replace(
             old,
@@ -118,6 +122,8 @@ def row_of(
             delayed=delayed,
             needs=needs,
             progress=progress,
+            trouble=trouble,
+            progressed=progressed_column(progressed, old.changed, trouble),
             owner=owner,
             repeatable=repeatable,
         )
@@ -142,6 +148,8 @@ def row_of(
         delayed,
         needs,
         progress,
+        trouble,
+        progressed_column(progressed, changed, trouble),
         owner,
         repeatable,
     )
@@ -150,7 +158,26 @@ def row_of(
 def bare_row(key: Key, now: int, status: str) -> Row:
     """A new row that is not an instance."""
     return Row(
-        *key, now, 1, 0, status, "", "[]", now, None, None, 0, None, "", False, 0, "{}", None, False
+        *key,
+        born=now,
+        revision=1,
+        version=0,
+        status=status,
+        step="",
+        requirements="[]",
+        changed=now,
+        due=None,
+        state=None,
+        held=0,
+        ready=None,
+        queue="",
+        delayed=False,
+        needs=0,
+        progress="{}",
+        trouble=None,
+        progressed=None,
+        owner=None,
+        repeatable=False,
     )
 
 

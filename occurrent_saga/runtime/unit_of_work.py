@@ -301,7 +301,7 @@ class UnitOfWork:
             else:
                 place = turn
             turn += 1
-            row = row_of(loaded.saga, instance, old, now, place, claim or UNCLAIMED)
+            row = row_of(loaded.saga, stored, instance, old, now, place, claim or UNCLAIMED)
             written.append(loaded)
             rows.append(row)
             if progress.ended and is_spent(loaded.saga, instance):

@@ -10,7 +10,23 @@ from typing import Protocol
 
 from ..model.errors import ConflictError, StoreError
 from ..model.events import Event, Key
-from .values import Batch, Edition, Entry, Group, Kept, Query, Quota, Row, Scope, Span, Work
+from .values import (
+    Batch,
+    Count,
+    Edition,
+    Entry,
+    Group,
+    Kept,
+    Order,
+    Place,
+    Query,
+    Queue,
+    Quota,
+    Row,
+    Scope,
+    Span,
+    Work,
+)
 
 
 class RewoundError(ConflictError):
@@ -122,7 +138,19 @@ class Listings(Protocol):
         `after` or beyond the last that it gives. So its cost does not grow with the store.
         """
 
+    def page(self, query: Query, order: Order, limit: int, after: Place | None = None) -> list[Row]:
+        """The rows that follow a place in an order. To sort by age, it may read all that match."""
+
     def count(self, query: Query) -> int: ...
+
+    def count_troubles(self) -> dict[tuple[str, str], Count]:
+        """For each saga and `trouble`, its rows and their earliest `progressed`."""
+
+    def count_ready(self, until: int) -> dict[Queue, Count]:
+        """For each queue, its rows and their earliest `ready`, whether they are claimed or not.
+
+        In a delayed queue, only those count that are ready by `until`.
+        """
 
     def count_held(self) -> dict[tuple[str, str], int]:
         """The sum of the rows' `held` for each saga and status, where that is above zero.

@@ -13,7 +13,25 @@ from ..model.errors import StoreError
 from ..model.events import Event, Key
 from . import version1
 from .sizes import KEPT_BYTES
-from .values import EARLY, ENDED, FORMAT, GONE, Edition, Entry, Group, Kept, Query, Row, Span
+from .values import (
+    EARLY,
+    ENDED,
+    FORMAT,
+    GONE,
+    IN_LANES,
+    Count,
+    Edition,
+    Entry,
+    Group,
+    IdPattern,
+    Kept,
+    Order,
+    Place,
+    Query,
+    Queue,
+    Row,
+    Span,
+)
 
 T = TypeVar("T")
 
@@ -35,6 +53,12 @@ _SAGAS_WITH_TIMERS = (
     f"WITH RECURSIVE sagas(name) AS (SELECT ({_NEXT_SAGA.format('')}) UNION ALL"
     f" SELECT ({_NEXT_SAGA.format('AND saga > name')}) FROM sagas WHERE name IS NOT NULL)"
     " SELECT name FROM sagas"
+)
+
+_LAST_PROGRESS = "coalesce(progressed, changed)"
+_STALLED_SINCE = (
+    f"CASE WHEN ready < {_LAST_PROGRESS} AND trouble IS NULL AND NOT delayed"
+    f" AND queue <> '{IN_LANES}' THEN ready ELSE {_LAST_PROGRESS} END"
 )
 
 _PRUNE_AT_ONCE = 2000
@@ -99,6 +123,10 @@ class SqlStore:
     def _join(self, table: str, alias: str, on: str, kind: str = "CROSS") -> str:
         """A join that looks up the rows on its left one by one, whatever the planner believes."""
         return f"{kind} JOIN {table} {alias} ON {on}"
+
+    def _id_matches(self, pattern: IdPattern) -> tuple[str, list[Any]]:
+        """A condition on rows, with its parameters."""
+        raise NotImplementedError
 
     def _read(self, sql: str, params: Sequence[Any] = (), *, often: bool = False) -> list[Any]:
         return self._in_any_format(lambda query: self._fetch(query, params, often), sql)
@@ -224,6 +252,7 @@ class SqlStore:
 
     def _where(self, query: Query, after: Key | None = None) -> tuple[str, list[Any]]:
         prefix = query.id_prefix or None
+        trouble = query.trouble_prefix or None
         tests = {
             "saga = ?": query.saga,
             "step = ?": query.step,
@@ -231,12 +260,19 @@ class SqlStore:
             "id >= ?": prefix,
             "id < ?": _end_of(prefix) if prefix else None,
             f"{self._FIND}(progress, ?) > 0": query.progress_contains,
+            "trouble >= ?": trouble,
+            "trouble < ?": _end_of(trouble) if trouble else None,
+            f"{_STALLED_SINCE} <= ?": query.stalled_by,
             "changed <= ?": query.changed_by,
             "due <= ?": query.due_by,
             "ready <= ?": query.ready_by,
             "delayed = ?": query.delayed,
         }
         given = {test: [value] for test, value in tests.items() if value is not None}
+        if query.id_pattern:
+            given.update([self._id_matches(query.id_pattern)])
+        if query.has_held:
+            given["held > 0"] = []
         marks = ", ".join("?" for _ in query.statuses) or "NULL"
         has_status = f"status IN ({marks})"
         if prefix:  # No index serves a CASE, so the planner is left with the one on the id.
@@ -264,6 +300,36 @@ class SqlStore:
         # them in order, and does not fetch and sort all that have the prefix.
         most = "(SELECT ?)" if query.id_prefix else "?"
         return self._rows(self._read(f"{sql} ORDER BY saga, id LIMIT {most}", [*params, limit]))
+
+    def page(self, query: Query, order: Order, limit: int, after: Place | None = None) -> list[Row]:
+        where, params = self._where(query)
+        columns = ["saga", "id"]
+        if order.by_age:
+            columns.insert(0, "progressed" if query.trouble_prefix else _STALLED_SINCE)
+        follows, direction = ("<", " DESC") if order.backwards else (">", "")
+        if after:
+            where += f" AND ({', '.join(columns)}) {follows} ({', '.join('?' * len(columns))})"
+            params += after[-len(columns) :]
+        sql = (
+            f"SELECT {ROW} FROM saga_instances i {self._index_for(query, not order.by_age)}"
+            f" WHERE {where} ORDER BY {', '.join(it + direction for it in columns)} LIMIT ?"
+        )
+        return self._rows(self._read(sql, [*params, limit]))
+
+    def count_troubles(self) -> dict[tuple[str, str], Count]:
+        found = self._read(
+            "SELECT saga, trouble, count(*), min(progressed) FROM saga_instances i"
+            " WHERE trouble IS NOT NULL GROUP BY trouble, saga"
+        )
+        return {(saga, trouble): Count(*count) for saga, trouble, *count in found}
+
+    def count_ready(self, until: int) -> dict[Queue, Count]:
+        found = self._read(
+            "SELECT saga, queue, delayed, count(*), min(ready) FROM saga_instances i"
+            " WHERE ready IS NOT NULL AND (ready <= ? OR NOT delayed) GROUP BY 1, 2, 3",
+            [until],
+        )
+        return {Queue(row[0], row[1], bool(row[2])): Count(*row[3:]) for row in found}
 
     def count(self, query: Query) -> int:
         where, params = self._where(query)

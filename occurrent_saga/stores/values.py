@@ -1,6 +1,8 @@
 """What goes into a store and comes out of it. Times are microseconds since 1970."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from attrs import frozen
@@ -44,8 +46,25 @@ LIMITS = ":limits"
 ANY_SAGA = ""
 """Stands for a saga's name, for an event that was kept while the store knew of no saga."""
 
+UNKNOWN = "unknown"
+RETRYING = "retrying"
+TROUBLES = (UNKNOWN, PARKED, RETRYING)
+"""The kinds of trouble, the most urgent first. A call of unknown outcome may have moved money."""
+
 Scope: TypeAlias = Mapping[str, int]
 """The sagas that a worker has, each with its edition. It serves rows that need no higher one."""
+
+
+def trouble_text(*parts: str) -> str:
+    """A row's `trouble` has a kind, a subject, an error's class and its message, or the first few.
+
+    Each part ends with a bar, so the text of the first few is a prefix of no other parts' text.
+    """
+    return "".join(part.replace("|", "/").replace("\0", "") + "|" for part in parts)
+
+
+def trouble_parts(text: str) -> list[str]:
+    return text.split("|")[:-1]
 
 
 class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
@@ -77,6 +96,10 @@ class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
     needs: int
     """The lowest edition that may claim it or fire its timers."""
     progress: str
+    trouble: str | None
+    """What is wrong with it, as a `trouble_text`. Few rows have one."""
+    progressed: int | None
+    """When it last made progress. Without a `trouble` it may be None, which means `changed`."""
 
     owner: str | None
     repeatable: bool
@@ -85,6 +108,14 @@ class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
     @property
     def key(self) -> Key:
         return self.saga, self.id
+
+    @property
+    def stalled_since(self) -> int:
+        """Its last progress or, if that is earlier, since when its work has waited for a worker."""
+        since = self.changed if self.progressed is None else self.progressed
+        if self.ready is None or self.trouble or self.delayed or self.queue == IN_LANES:
+            return since
+        return min(since, self.ready)
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -193,13 +224,36 @@ class Work(NamedTuple):
     """The sagas that have kept events, in order of name. `ANY_SAGA` is in every scope."""
 
 
+@frozen
+class IdPattern:
+    """Matches an id that has one character of each of `choices`, in a row."""
+
+    choices: tuple[str, ...]
+    whole: bool = False
+    """Whether the id may have nothing before or after them."""
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        """Its text means the same to PostgreSQL."""
+        spelled = ("".join(f"\\U{ord(char):08x}" for char in chars) for chars in self.choices)
+        text = "".join(f"[{chars}]" for chars in spelled)
+        return re.compile(rf"\A{text}\Z" if self.whole else text)
+
+
 @frozen(kw_only=True)
 class Query:
+    """The rows that meet every condition which is given. A time is an upper bound."""
+
     statuses: tuple[str, ...] = VISIBLE
     saga: str | None = None
     step: str | None = None
     requirements: str | None = None
     id_prefix: str | None = None
+    id_pattern: IdPattern | None = None
+    """The store may read every id."""
+    trouble_prefix: str | None = None
+    has_held: bool = False
+    stalled_by: int | None = None
     progress_contains: str | None = None
     """No index serves this, so the store may read every row."""
     changed_by: int | None = None
@@ -207,6 +261,50 @@ class Query:
     ready_by: int | None = None
     delayed: bool | None = None
     """Only given along with `ready_by`."""
+
+    def matches(self, row: Row) -> bool:
+        return (
+            row.status in self.statuses
+            and self.saga in (None, row.saga)
+            and self.step in (None, row.step)
+            and self.requirements in (None, row.requirements)
+            and self.delayed in (None, row.delayed)
+            and row.id.startswith(self.id_prefix or "")
+            and (self.id_pattern is None or self.id_pattern.regex.search(row.id) is not None)
+            and (row.trouble or "").startswith(self.trouble_prefix or "")
+            and (row.held > 0 or not self.has_held)
+            and (self.progress_contains or "") in row.progress
+            and (self.stalled_by is None or row.stalled_since <= self.stalled_by)
+            and _is_by(row.changed, self.changed_by)
+            and _is_by(row.due, self.due_by)
+            and _is_by(row.ready, self.ready_by)
+        )
+
+
+def _is_by(time: int | None, bound: int | None) -> bool:
+    return bound is None or (time is not None and time <= bound)
+
+
+Place: TypeAlias = tuple[int, str, str]
+"""What an `Order` sorts a row by: a time, its saga and its id."""
+
+
+@frozen(kw_only=True)
+class Order:
+    """By saga and id, or with `by_age` first by `stalled_since`."""
+
+    by_age: bool = False
+    backwards: bool = False
+
+    def place_of(self, row: Row) -> Place:
+        return row.stalled_since if self.by_age else 0, row.saga, row.id
+
+
+class Count(NamedTuple):
+    """A number of rows, and the earliest of their times."""
+
+    rows: int
+    earliest: int
 
 
 class Group(NamedTuple):

@@ -7,7 +7,17 @@ fails from then on, as does each statement that `translate` made.
 import re
 from functools import lru_cache
 
-from .values import CANCELLED, COMPLETED, EARLY, FAILED, RECONCILE
+from .values import (
+    CANCELLED,
+    COMPLETED,
+    EARLY,
+    FAILED,
+    PARKED,
+    RECONCILE,
+    RETRYING,
+    UNKNOWN,
+    trouble_text,
+)
 
 # Version 1 marked work that is not delayed by taking 2**59 from its `ready`.
 _AT_ONCE = f"ready < {-(2**58)}"
@@ -17,6 +27,15 @@ _QUEUE = f"CASE WHEN review THEN '{RECONCILE}' ELSE '' END"
 _HELD = f"CASE WHEN status = '{EARLY}' THEN version ELSE 0 END"
 # Version 1 does not say on what terms a row was claimed, so its call may have begun unrecorded.
 _REPEATABLE = "(owner IS NOT NULL)"
+# Only the kind of a trouble can be told without reading its JSON. The next write gives the rest.
+_TROUBLE = (
+    f"CASE WHEN status = '{PARKED}' THEN"
+    """ CASE WHEN replace(replace(ledger, '"attention":"', ''), '"calling":true', '') <> ledger"""
+    f" THEN '{trouble_text(UNKNOWN)}' ELSE '{trouble_text(PARKED)}' END"
+    """ WHEN ready IS NOT NULL AND replace(ledger, '"attempts":', '') <> ledger"""
+    f" THEN '{trouble_text(RETRYING)}' END"
+)
+_PROGRESSED = f"CASE WHEN {_TROUBLE} IS NOT NULL THEN changed END"
 _EDITIONS = (
     "SELECT saga, number, doc, row_number() OVER (ORDER BY saga, number) AS generation,"
     " false AS retired FROM editions"
@@ -40,6 +59,7 @@ _CREATED = (
     "instances_due",
     "instances_ready",
     "instances_held",
+    "instances_trouble",
     "kept_saga",
     "kept_event",
 )
@@ -52,6 +72,7 @@ _TABLES = {
         "(SELECT saga, id, born, revision, version, status, step, shape AS requirements, changed,"
         f" due, state, {_HELD} AS held, {_READY} AS ready, {_QUEUE} AS queue,"
         f" {_DELAYED} AS delayed, needs, ledger AS progress, owner,"
+        f" {_TROUBLE} AS trouble, {_PROGRESSED} AS progressed,"
         f" {_REPEATABLE} AS repeatable FROM instances)"
     ),
     "saga_editions": f"({_EDITIONS})",
@@ -81,10 +102,14 @@ def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]
         "ALTER TABLE instances ADD COLUMN held bigint NOT NULL DEFAULT 0",
         f"ALTER TABLE instances ADD COLUMN queue {text} NOT NULL DEFAULT ''",
         f"ALTER TABLE instances ADD COLUMN repeatable {flag} NOT NULL DEFAULT false",
+        f"ALTER TABLE instances ADD COLUMN trouble {text}",
+        "ALTER TABLE instances ADD COLUMN progressed bigint",
         # To drop a column, SQLite rewrites every row. So `review` is used again, for `delayed`.
         f"UPDATE instances SET held = {_HELD}, ready = {_READY}, queue = {_QUEUE},"
-        f" review = {_DELAYED}, repeatable = {_REPEATABLE}"
-        f" WHERE ready IS NOT NULL OR review OR status = '{EARLY}' OR {_REPEATABLE}",
+        f" review = {_DELAYED}, repeatable = {_REPEATABLE},"
+        f" trouble = {_TROUBLE}, progressed = {_PROGRESSED}"
+        f" WHERE ready IS NOT NULL OR review OR status IN ('{EARLY}', '{PARKED}')"
+        f" OR {_REPEATABLE}",
         *(
             f"UPDATE instances SET status = '{outcome}',"
             f""" ledger = '{{"{outcome}":true,' || substr(ledger, 2)"""

@@ -11,9 +11,10 @@ from bisect import bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from heapq import nlargest, nsmallest
 from itertools import islice, starmap, takewhile
 from math import inf
-from operator import attrgetter, itemgetter
+from operator import attrgetter, gt, itemgetter, lt
 from threading import Lock
 from typing import TypeVar
 from uuid import uuid4
@@ -31,10 +32,13 @@ from ..values import (
     PARKED,
     Batch,
     Claim,
+    Count,
     Edition,
     Entry,
     Group,
     Kept,
+    Order,
+    Place,
     Query,
     Queue,
     Quota,
@@ -427,23 +431,30 @@ class MemoryStore:
             return sum(1 for _ in self._matching(query, keys))
 
     def _matching(self, query: Query, keys: Iterable[str]) -> Iterator[Row]:
-        def by(time: int | None, bound: int | None) -> bool:
-            return bound is None or (time is not None and time <= bound)
+        return filter(query.matches, map(self._rows.__getitem__, keys))
 
-        return (
-            row
-            for row in map(self._rows.__getitem__, keys)
-            if row.status in query.statuses
-            and query.saga in (None, row.saga)
-            and query.step in (None, row.step)
-            and query.requirements in (None, row.requirements)
-            and query.delayed in (None, row.delayed)
-            and row.id.startswith(query.id_prefix or "")
-            and (query.progress_contains or "") in row.progress
-            and by(row.changed, query.changed_by)
-            and by(row.due, query.due_by)
-            and by(row.ready, query.ready_by)
-        )
+    def page(self, query: Query, order: Order, limit: int, after: Place | None = None) -> list[Row]:
+        follows, first = (lt, nlargest) if order.backwards else (gt, nsmallest)
+        with self._lock:
+            self._finish()
+            rows = self._matching(query, self._rows)
+            later = (row for row in rows if after is None or follows(order.place_of(row), after))
+            return first(limit, later, key=order.place_of)
+
+    def count_troubles(self) -> dict[tuple[str, str], Count]:
+        with self._lock:
+            self._finish()
+            rows = self._rows.values()
+            return _counts(((it.saga, it.trouble), it.stalled_since) for it in rows if it.trouble)
+
+    def count_ready(self, until: int) -> dict[Queue, Count]:
+        with self._lock:
+            self._finish()
+            return _counts(
+                (Queue(row.saga, row.queue, row.delayed), row.ready)
+                for row in self._rows.values()
+                if row.ready is not None and (row.ready <= until or not row.delayed)
+            )
 
     def count_held(self) -> dict[tuple[str, str], int]:
         with self._lock:
@@ -554,3 +565,11 @@ def _discard_nested(outer: dict[K, dict[int, T]], key: K, position: int) -> None
     inner.pop(position, None)
     if not inner:
         outer.pop(key, None)
+
+
+def _counts(times: Iterable[tuple[T, int]]) -> dict[T, Count]:
+    counts: dict[T, Count] = {}
+    for group, time in times:
+        rows, earliest = counts.get(group, (0, time))
+        counts[group] = Count(rows + 1, min(earliest, time))
+    return counts

@@ -34,7 +34,7 @@ CREATE TABLE saga_instances (
     ready bigint, needs bigint NOT NULL, delayed boolean NOT NULL, progress text NOT NULL,
     owner text COLLATE "C", orphaned boolean, claim bigint,
     held bigint NOT NULL DEFAULT 0, queue text COLLATE "C" NOT NULL DEFAULT '',
-    repeatable boolean NOT NULL DEFAULT false,
+    repeatable boolean NOT NULL DEFAULT false, trouble text COLLATE "C", progressed bigint,
     PRIMARY KEY (saga, id)
 ) WITH (
     fillfactor = 50, vacuum_index_cleanup = on,
@@ -47,6 +47,8 @@ CREATE INDEX instances_due ON saga_instances (saga, due) WHERE due IS NOT NULL;
 CREATE INDEX instances_ready ON saga_instances (saga, queue, delayed, ready)
     WHERE ready IS NOT NULL;
 CREATE INDEX instances_held ON saga_instances (saga, status, held) WHERE held > 0;
+CREATE INDEX instances_trouble ON saga_instances (trouble, saga, progressed, status)
+    WHERE trouble IS NOT NULL;
 
 -- Keyed by birth first, so that the entries of one batch land on the same few pages.
 CREATE TABLE saga_journal (

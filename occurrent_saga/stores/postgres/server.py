@@ -20,6 +20,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from ...model.errors import StoreError
+from ..patience import LONGEST_OUTAGE
 from ..sql import Run
 from .connection import Connection
 from .faults import fault, is_lock_timeout, summary, wrapped_interrupt
@@ -105,12 +106,14 @@ class Server:
         often: bool = False,
         wait: bool = True,
         timeout: float | None = None,
+        writes: bool = True,
     ) -> list[Any]:
         """Run a statement that does no harm when it is run twice, or late."""
         return self.attempt(
             lambda connection: self.execute(connection, sql, params, often=often),
             wait=wait,
             timeout=timeout,
+            writes=writes,
         )
 
     def transact(self, work: Callable[[Run], T]) -> T:
@@ -132,6 +135,7 @@ class Server:
         wait: bool = True,
         repeat: bool = True,
         timeout: float | None = None,
+        writes: bool = True,
     ) -> T:
         """Call `work` until it gets its locks and keeps its connection, for up to `timeout`.
 
@@ -146,13 +150,14 @@ class Server:
             try:
                 return self._pool.use(partial(self._noting_drops, work), RECONNECT)
             except psycopg.Error as error:
+                timeout = min(timeout, LONGEST_OUTAGE.get())
                 retries = retries or Retries(timeout)
                 if interrupt := wrapped_interrupt(error):
                     raise interrupt from None
                 if isinstance(error, _DroppedError):
                     if not repeat:
                         raise CutOffError(f"{self} lost its connection. {IN_DOUBT}") from error
-                    doubt = f" {IN_DOUBT}"
+                    doubt = f" {IN_DOUBT}" if writes and not self.read_only else ""
                 elif not isinstance(error, NoConnectionError):
                     if wait and is_lock_timeout(error) and retries.pause(_LONGEST_LOCK_PAUSE):
                         continue

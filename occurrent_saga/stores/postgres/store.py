@@ -13,7 +13,7 @@ from ...model.events import Key
 from ...model.moments import CENTURY, LONGEST_LOCK_WAIT, require_duration
 from ..sizes import too_large
 from ..sql import Run, SqlStore
-from ..values import FORMAT, Batch, Quota, Row, Scope, Work
+from ..values import FORMAT, Batch, IdPattern, Quota, Row, Scope, Work
 from . import commits, polls
 from .faults import locked
 from .joined import Joined
@@ -120,7 +120,7 @@ class PostgresStore(SqlStore):
 
     def _format(self, *, refresh: bool = False) -> int:
         if refresh:
-            self._server.attempt(self._schema.refresh)
+            self._server.attempt(self._schema.refresh, writes=False)
         return self._schema.format
 
     def _migrate(self) -> None:
@@ -138,7 +138,7 @@ class PostgresStore(SqlStore):
         if self._joined:
             return self._joined.run(sql, params)
         self._writer.settle_interrupted()
-        return self._server.run(sql, params, often=often)
+        return self._server.run(sql, params, often=often, writes=False)
 
     def _transact(self, work: Callable[[Run], T]) -> T:
         self._migrate()
@@ -150,6 +150,9 @@ class PostgresStore(SqlStore):
     def _join(self, table: str, alias: str, on: str, kind: str = "INNER") -> str:
         found = f"SELECT * FROM {table} {alias} WHERE {on} OFFSET 0"
         return f"{kind} JOIN LATERAL ({found}) {alias} ON true"
+
+    def _id_matches(self, pattern: IdPattern) -> tuple[str, list[Any]]:
+        return "id ~ ?", [pattern.regex.pattern]
 
     def _unless_locked(self, condition: str) -> str:
         unlocked = f"SELECT ctid FROM saga_instances WHERE {condition} FOR UPDATE SKIP LOCKED"

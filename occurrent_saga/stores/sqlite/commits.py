@@ -29,15 +29,17 @@ _SET_CONTENT = (
     f" due = {_MAYBE}, state = {_MAYBE}, held = ?"
 )
 _SET_WORK = (
-    f"ready = {_MAYBE}, queue = ?, delayed = ?, needs = ?, progress = ?, revision = revision + 1"
+    f"ready = {_MAYBE}, queue = ?, delayed = ?, needs = ?, progress = ?,"
+    f" trouble = {_MAYBE}, progressed = {_MAYBE}, revision = revision + 1"
 )
 
 # Any error rolls the transaction back. OR FAIL spares SQLite preparing to undo just one statement.
 _CREATE = (
     "INSERT OR FAIL INTO saga_instances (owner, repeatable,"
     " version, status, step, requirements, changed, due, state, held,"
-    " ready, queue, delayed, needs, progress, saga, id, born, revision)"
-    f" VALUES ({_MAYBE}, ?, ?, ?, ?, ?, ?, {_MAYBE}, {_MAYBE}, ?, {_MAYBE}, ?, ?, ?, ?, ?, ?, ?, ?)"
+    " ready, queue, delayed, needs, progress, trouble, progressed, saga, id, born, revision)"
+    f" VALUES ({_MAYBE}, ?, ?, ?, ?, ?, ?, {_MAYBE}, {_MAYBE}, ?, {_MAYBE}, ?, ?, ?, ?,"
+    f" {_MAYBE}, {_MAYBE}, ?, ?, ?, ?)"
 )
 _CHANGE = f"UPDATE saga_instances SET {_SET_CONTENT}, {_SET_WORK} WHERE {_FOLLOWED}"
 _WORK = (
@@ -164,6 +166,8 @@ def _work(row: Row) -> tuple[Any, ...]:
         +row.delayed,
         row.needs,
         row.progress,
+        row.trouble or "",
+        "" if row.progressed is None else row.progressed,
         row.saga,
         row.id,
         row.born,

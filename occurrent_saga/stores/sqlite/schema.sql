@@ -19,7 +19,7 @@ CREATE TABLE saga_instances (
     version INTEGER NOT NULL, status TEXT NOT NULL, step TEXT NOT NULL, requirements TEXT NOT NULL,
     changed INTEGER NOT NULL, due INTEGER, state TEXT, held INTEGER NOT NULL,
     ready INTEGER, queue TEXT NOT NULL, delayed INTEGER NOT NULL, needs INTEGER NOT NULL,
-    progress TEXT NOT NULL, owner TEXT, repeatable INTEGER NOT NULL
+    trouble TEXT, progressed INTEGER, progress TEXT NOT NULL, owner TEXT, repeatable INTEGER NOT NULL
 );
 CREATE UNIQUE INDEX instances_id ON saga_instances (saga, id);
 CREATE INDEX instances_group ON saga_instances (status, saga, step, requirements);
@@ -27,6 +27,8 @@ CREATE INDEX instances_due ON saga_instances (saga, due) WHERE due IS NOT NULL;
 CREATE INDEX instances_ready ON saga_instances (saga, queue, delayed, ready)
     WHERE ready IS NOT NULL;
 CREATE INDEX instances_held ON saga_instances (saga, status, held) WHERE held > 0;
+CREATE INDEX instances_trouble ON saga_instances (trouble, saga, progressed, status)
+    WHERE trouble IS NOT NULL;
 
 -- Entries are appended, and keyed by birth first, so that one batch writes only a few pages.
 -- In a migrated file it is WITHOUT ROWID, where each entry over 1,000 bytes takes a page of its own.

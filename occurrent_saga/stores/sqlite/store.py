@@ -19,7 +19,7 @@ from ...model.moments import LONGEST_LOCK_WAIT, require_duration
 from ...model.text import to_json
 from ..sizes import take_rows
 from ..sql import Run, SqlStore
-from ..values import Batch, Query, Quota, Row, Scope, Work
+from ..values import Batch, IdPattern, Query, Quota, Row, Scope, Work
 from . import commits, polls
 from .database import Database
 
@@ -80,17 +80,27 @@ class SqliteStore(SqlStore):
     def _rows(self, found: list[Any]) -> list[Row]:
         return list(map(_row, found))
 
+    def _id_matches(self, pattern: IdPattern) -> tuple[str, list[Any]]:
+        glob = "".join(map(_one_of, pattern.choices))
+        return "id GLOB ?", [glob if pattern.whole else f"*{glob}*"]
+
     def _index_for(self, query: Query, ordered: bool) -> str:
         """Few rows are found by what sets them apart, and sorted. Many turn up soon by id."""
         if query.id_prefix or query.progress_contains:
             return "INDEXED BY instances_id"
-        if query.due_by is not None:
+        if query.trouble_prefix:
+            hint = "INDEXED BY instances_trouble"
+        elif query.has_held:
+            hint = "INDEXED BY instances_held"
+        elif query.due_by is not None:
             hint = "INDEXED BY instances_due"
         elif query.ready_by is not None:
             hint = "INDEXED BY instances_ready"
+        elif query.id_pattern:
+            return "INDEXED BY instances_id"
         else:
             hint = "INDEXED BY instances_group"
-            query = evolve(query, changed_by=None)
+            query = evolve(query, changed_by=None, stalled_by=None)
         if ordered:
             where, params = self._where(query)
             some = f"SELECT 1 FROM saga_instances i {hint} WHERE {where} LIMIT {_FEW}"
@@ -210,6 +220,13 @@ class SqliteStore(SqlStore):
 
 def _run(db: Connection, sql: str, params: Sequence[Any]) -> list[Any]:
     return db.execute(sql, params).fetchall()
+
+
+def _one_of(chars: str) -> str:
+    """A GLOB has no escapes. Between brackets, "]" is plain if first, and "^" and "-" if last."""
+    if len(chars) == 1 and chars not in "*?[":
+        return chars
+    return f"[{''.join(sorted(chars, key=lambda char: (char != ']', char in '^-', char == '-')))}]"
 
 
 _DELAYED = Row.__struct_fields__.index("delayed")

@@ -5,7 +5,22 @@ from msgspec.structs import replace
 
 from ...model.errors import ConflictError
 from ...stores.interface import Store
-from ...stores.values import ACTIVE, COMPLETED, EARLY, ENDED, GONE, PARKED, Batch, Query, Row
+from ...stores.values import (
+    ACTIVE,
+    COMPLETED,
+    EARLY,
+    ENDED,
+    GONE,
+    IN_LANES,
+    PARKED,
+    Batch,
+    Count,
+    IdPattern,
+    Order,
+    Query,
+    Queue,
+    Row,
+)
 from .samples import (
     ODD_TEXT,
     Opener,
@@ -74,6 +89,53 @@ class Queries:
         for start in range(0, len(expected) + 7, 7):
             after = expected[:start][-1].key if start else None
             assert store.select(query, 7, after) == expected[start : start + 7]
+
+    def test_a_pattern_takes_every_character_as_plain_text(self, open_store: Opener) -> None:
+        texts = [*ODD_TEXT, *"*?[]^-.\\", "a]", "x\n", "xA\u3000y"]
+        store = filled(open_store, *map(row, set(texts)))
+        patterns = [tuple(text) for text in texts] + [
+            ("^]-",),
+            ("^a",),
+            ("z-A",),
+            ("aA", " \u3000"),
+        ]
+        for choices in patterns:
+            for whole in (False, True):
+                query = Query(id_pattern=IdPattern(choices, whole))
+                expected = sorted(text for text in set(texts) if query.matches(row(text)))
+                assert ids(store.select(query, 100)) == expected, query
+        assert (
+            ids(store.select(Query(id_pattern=IdPattern(("aA", " \u3000", "y"))), 9)) == texts[-1:]
+        )
+
+    def test_rows_are_found_and_paged_by_their_last_progress(self, open_store: Opener) -> None:
+        rows = [
+            row("parked", changed=9, trouble="parked|a|", progressed=1),
+            row("unsent", changed=9, ready=2),
+            row("idle", changed=3, held=1),
+            row("retry", changed=9, ready=1, delayed=True, trouble="retrying|", progressed=3),
+            row("z", changed=9, trouble="parked|a|", progressed=3),
+            row("idle", saga="t", changed=3),
+            row("lanes", changed=4, ready=1, queue=IN_LANES),
+            row("sent", changed=1, progressed=5),
+        ]
+        store = filled(open_store, *rows)
+        assert store.count(Query(stalled_by=3)) == 6
+        assert store.select(Query(has_held=True), 9) == [rows[2]]
+        for query, by_age, expected in (
+            (Query(), True, rows),
+            (Query(), False, sorted(rows)),
+            (Query(trouble_prefix="parked|"), True, [rows[0], rows[4]]),
+        ):
+            for backwards in (False, True):
+                order = Order(by_age=by_age, backwards=backwards)
+                listed = expected[::-1] if backwards else expected
+                for start, after in enumerate([None, *map(order.place_of, listed)]):
+                    assert store.page(query, order, 2, after) == listed[start : start + 2]
+        assert store.count_troubles() == {("s", "parked|a|"): (2, 1), ("s", "retrying|"): (1, 3)}
+        at_once = {Queue("s", "", False): Count(1, 2), Queue("s", IN_LANES, False): Count(1, 1)}
+        assert store.count_ready(0) == at_once
+        assert store.count_ready(1) == at_once | {Queue("s", "", True): Count(1, 1)}
 
     def test_a_prefix_is_plain_text(self, open_store: Opener) -> None:
         store = filled(open_store, *map(row, ODD_TEXT))

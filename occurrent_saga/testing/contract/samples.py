@@ -61,6 +61,8 @@ def row(id: str, **fields: Any) -> Row:
         delayed=False,
         needs=0,
         progress="{}",
+        trouble=None,
+        progressed=None,
         owner=None,
         repeatable=False,
     )
