@@ -1,11 +1,26 @@
 """A store's counts of instances and events, saga by saga."""
 
+from collections import Counter
+
 from attrs import frozen
 
 from .. import Outline, Reader, Stats, Status
 from ..operations.editions import outlines
+from ..stores.values import trouble_parts
 
-INSTANCE_COUNTS = ("parked", "overdue", "backlog", "active", "completed")
+INSTANCE_COUNTS = (
+    "parked",
+    "overdue",
+    "backlog",
+    "active",
+    "completed",
+    "succeeded",
+    "failed",
+    "cancelled",
+    "unknown",
+    "retrying",
+)
+"""Those that succeeded, failed or were cancelled add up to the completed ones."""
 EVENT_COUNTS = ("waiting", "held", "unapplied")
 
 
@@ -32,12 +47,24 @@ def count_sagas(reader: Reader) -> list[SagaCounts]:
     newest = {name: outline for (name, _), outline in sorted(outlines(reader.store).items())}
     names = {tally.saga for tally in stats.tallies}
     names.update(newest, stats.waiting, stats.held, stats.unapplied)
-    return [_counts_of(name, newest.get(name), stats) for name in sorted(names)]
+    troubled = Counter[tuple[str, str]]()
+    for (saga, trouble), count in reader.store.count_troubles().items():
+        troubled[saga, trouble_parts(trouble)[0]] += count.rows
+    return [_counts_of(name, newest.get(name), stats, troubled) for name in sorted(names)]
 
 
-def _counts_of(name: str, outline: Outline | None, stats: Stats) -> SagaCounts:
+def _counts_of(
+    name: str, outline: Outline | None, stats: Stats, troubled: Counter[tuple[str, str]]
+) -> SagaCounts:
     instances = dict.fromkeys(INSTANCE_COUNTS, 0)
-    instances.update(overdue=stats.overdue.get(name, 0), backlog=stats.backlog.get(name, 0))
+    instances.update(
+        overdue=stats.overdue.get(name, 0),
+        backlog=stats.backlog.get(name, 0),
+        failed=stats.failed.get(name, 0),
+        cancelled=stats.cancelled.get(name, 0),
+        unknown=troubled[name, "unknown"],
+        retrying=troubled[name, "retrying"],
+    )
     steps = {step.name: {"parked": 0, "active": 0} for step in (outline.steps if outline else ())}
     for tally in stats.tallies:
         if tally.saga != name:
@@ -46,6 +73,7 @@ def _counts_of(name: str, outline: Outline | None, stats: Stats) -> SagaCounts:
         if tally.step and tally.status is not Status.COMPLETED:
             live = steps.setdefault(tally.step, {"parked": 0, "active": 0})
             live[tally.status.value] += tally.count
+    instances["succeeded"] = instances["completed"] - instances["failed"] - instances["cancelled"]
     events = {
         "waiting": stats.waiting.get(name, 0),
         "held": stats.held.get(name, 0),

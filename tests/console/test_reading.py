@@ -70,14 +70,21 @@ def test_stats_counts_by_status_and_step(cli):
         "parked": 2,
         "active": 23,
         "completed": 40,
+        "succeeded": 39,
+        "failed": 0,
+        "cancelled": 1,
+        "unknown": 0,
+        "retrying": 1,
         "overdue": 0,
         "backlog": 1,
+        "due": [],
+        "workers": 0,
         "waiting": 0,
         "held": 1,
         "unapplied": 0,
         "steps": {"packing": {"parked": 1, "active": 8}, "in-transit": {"parked": 1, "active": 15}},
     }
-    assert re.search(r"^dunning +\(all\) +0 +1 +0 +2 +2$", cli("stats").out, re.M)
+    assert re.search(r"^dunning +\(all\) +0 +1 +0 +2 +2 +2 +0 +0 +0 +0$", cli("stats").out, re.M)
 
 
 @pytest.mark.parametrize("command", ["list", "show checkout c-unknown", "stats", "export", "check"])
@@ -146,7 +153,8 @@ def test_a_postgres_store_is_read_and_operated_by_its_url(cli, postgres_dsn):
     for _ in range(2):  # The first try created nothing.
         assert schema in cli("cancel delivery d-1050 --yes --store", url).error
     showcase.fill(PostgresStore(postgres_dsn, schema=schema), datetime.now(UTC))
-    assert cli("stats --store", url).out == cli("stats").out
+    # The two stores were filled at different times, which shows in the ages after these tables.
+    assert cli("stats --store", url).out.split("\n\n")[:2] == cli("stats").out.split("\n\n")[:2]
     assert cli("retry delivery d-refused --store", url).status == 0
     assert [it["id"] for it in cli("list --status parked --json --store", url).objects] == PARKED[
         :3

@@ -62,8 +62,9 @@ def test_the_overview_puts_what_needs_attention_first_on_every_store(open_store)
     showcase.fill(store, datetime.now(UTC))
     page = ask(trace_window(open_store()), "/")
     assert ids(page) == ["c-unknown", "c-unrefunded", "d-poisoned", "d-refused", "d-retrying"]
-    assert "4 Parked 1 Timer overdue 3 Work to send 26 Active 86 Completed" in text(page)
-    assert "delivery flow v1 2 0 1 23 40 packing 1 8 in-transit 1 15" in text(page)
+    assert "2 Unknown 4 Parked 1 Retrying 1 Timer overdue 3 Work to send" in text(page)
+    assert "26 Active 82 Succeeded 3 Failed 1 Cancelled" in text(page)
+    assert "delivery flow v1 0 2 1 0 1 23 39 0 1 packing 1 8 in-transit 1 15" in text(page)
 
 
 def test_the_overview_counts_events_that_no_instance_has_taken(open_store):

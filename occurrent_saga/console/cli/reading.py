@@ -1,21 +1,22 @@
 """Commands that need only the store, and change nothing."""
 
 import sys
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from ... import Instance, Status
-from ..actions import needing_attention
-from ..counts import EVENT_COUNTS, INSTANCE_COUNTS, count_sagas
-from ..formatting import RequestError, clipped, counted, relative, stamp
-from ..timeline import (
-    status_label,
-    status_note,
-)
+from ... import Reader
+from ...stores.values import VISIBLE, Row
+from ..attention import delays, error_groups, workers_note
+from ..counts import EVENT_COUNTS, INSTANCE_COUNTS, SagaCounts, count_sagas
+from ..formatting import RequestError, counted, relative, stamp
+from ..lines import Line, line_of
+from ..listing import Condition, Filters, Listing
+from ..queues import Backlog, backlogs
 from .options import Json, StoreAt, duration_option, open_reader
 from .terminal import Part, print_json, print_line, print_note, progress, table
 
@@ -24,17 +25,22 @@ _SCREENFUL = 100
 
 def list_(
     store: StoreAt,
+    search: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="Any part of an id, in either case, or a subscribed key."),
+    ] = None,
     saga: Annotated[str | None, Option(help="Only this saga's.")] = None,
     status: Annotated[
-        Status | None, Option(case_sensitive=False, help="Only these. An unknown run is parked.")
+        Condition | None,
+        Option(case_sensitive=False, metavar="NAME", help=f"One of {', '.join(Condition)}."),
     ] = None,
     step: Annotated[str | None, Option(help="Only those in this step.")] = None,
     id: Annotated[str | None, Option(metavar="PREFIX", help="Only ids that begin so.")] = None,
     stalled_for: Annotated[
-        timedelta | None, duration_option("Only those unchanged for this long, such as 2h.")
+        timedelta | None, duration_option("Only those with no progress for this long, such as 2h.")
     ] = None,
     attention: Annotated[
-        bool, Option("--attention", help="Only those parked, or with a command that is failing.")
+        bool, Option("--attention", help="Only those unknown, parked, or with a failing command.")
     ] = False,
     overdue: Annotated[bool, Option("--overdue", help="Only those with a late timer.")] = False,
     limit: Annotated[
@@ -42,54 +48,122 @@ def list_(
     ] = None,
     json: Json = False,
 ) -> None:
-    """List instances, in order of saga and id.
+    """List instances, or search for them.
+
+    Exact matches come first. With --attention or --stalled-for, so do those that have been stuck
+    the longest. Others are in order of saga and id.
 
     \b
     occurrent-saga list --attention
+    occurrent-saga list --search 1001
     occurrent-saga list --saga delivery --step packing --stalled-for 2d --json
     """
-    filters = dict[str, Any](step=step, id_prefix=id, stalled_for=stalled_for, overdue=overdue)
-    cut = limit is None and sys.stdout.isatty() and not json
+    conditions = status, attention and Condition.ATTENTION, overdue and Condition.OVERDUE
+    filters = Filters(
+        conditions=frozenset(it for it in conditions if it),
+        saga=saga,
+        step=step,
+        id_prefix=id,
+        search=search or "",
+        stalled_for=stalled_for,
+    )
+    if limit is None and sys.stdout.isatty() and not json:
+        limit = _SCREENFUL
     with open_reader(store, saga, step) as reader:
-        found = reader.instances(saga, status=status, **filters)
-        if attention:
-            troubled = needing_attention(reader, saga, **filters)
-            found = (it for it in troubled if status in (None, it.status))
-        shown = islice(found, _SCREENFUL if cut else limit)
-        now = reader.clock.now()
+        listing = Listing(reader, filters)
+        rows = iter(listing)
         if json:
-            for instance in shown:
-                print_json(instance)
-            return
-        table(["saga", "id", "status", "step", "changed", "why"], (_row(it, now) for it in shown))
-        if cut and next(found, None):
-            print_note(f"These are the first {_SCREENFUL}. For more, add --limit or use a pipe.")
+            for row in islice(rows, limit):
+                print_json(_as_data(reader, row))
+        else:
+            now = reader.clock.now()
+            lines = (_cells(line_of(reader, row), now) for row in islice(rows, limit))
+            table(["saga", "id", "status", "step", "progress", "why"], lines)
+            sys.stdout.flush()
+            if next(rows, None):
+                print_note(
+                    f"These are the first {limit:,} of {listing.total():,}. "
+                    "For more, give a higher --limit."
+                )
+            if id and not listing.page(1):
+                print_note("--id is only a prefix. --search finds any part of an id, in either case.")
+            if Condition.ATTENTION in filters.conditions:
+                for note in _attention_notes(reader, count_sagas(reader), saga, least=2):
+                    print_note(note)
+        if listing.note:
+            print_note(listing.note)
 
 
-def _row(instance: Instance, now: datetime) -> list[Part]:
-    status = status_label(instance)
-    changed = relative(instance.changed, now)
-    why = clipped(status_note(instance), 120)
-    return [instance.saga, instance.id, (status, status), instance.step or "-", changed, why]
+def _as_data(reader: Reader, row: Row) -> object:
+    if row.status in VISIBLE:
+        return reader.instance_in(row)
+    line = line_of(reader, row)
+    return {"saga": line.saga, "id": line.id, "status": None, "held": row.held}
+
+
+def _cells(line: Line, now: datetime) -> list[Part]:
+    parent = [f"Child of {' '.join(line.parent)}."] if line.parent else []
+    why = " · ".join([*line.why, *parent])
+    status = line.status, line.status
+    return [
+        line.saga,
+        line.id or "-",
+        status,
+        line.step or "-",
+        relative(line.progressed, now),
+        why,
+    ]
+
+
+def _attention_notes(
+    reader: Reader, sagas: list[SagaCounts], only: str | None = None, least: int = 1
+) -> Iterator[str]:
+    """The groups of `least` or more like errors, the work that is late, and the workers."""
+    errors = error_groups(reader, only)
+    for group in errors.shown:
+        if group.count >= least:
+            line = group.oldest
+            yield f"{group.size}: {line.saga} {line.id}, {line.status}. {' '.join(line.why[:1])}"
+    if errors.others:
+        yield f"Other errors hold up {counted(errors.others, 'more instance')}."
+    workers = reader.live_workers()
+    for delay in delays(reader, sagas, backlogs(reader, workers), workers):
+        if only in (None, delay.saga):
+            yield f"Warning: {delay.text}"
+    yield workers_note(workers)
 
 
 def stats(store: StoreAt, json: Json = False) -> None:
-    """Count instances by saga, status and step, and events not yet applied.
+    """Count instances and events, and sum up what needs attention.
 
     "overdue" counts instances with a timer past its time, and "backlog" those with work to send.
-    Events are "waiting" for a worker that has the saga, "held" until their instance starts or
-    subscribes, or "unapplied" because they belong before its start, or came after its end and found
-    no on_late.
+    Each completed one has "succeeded", "failed" or been "cancelled". Events are "waiting" for a
+    worker that has the saga, "held" until their instance starts or subscribes, or "unapplied"
+    because they belong before its start, or came after its end and found no on_late.
 
     \b
     occurrent-saga stats --json | jq 'select(.parked > 0)'
     """
     with open_reader(store) as reader:
         sagas = count_sagas(reader)
-    if json:
-        for saga in sagas:
-            print_json({"saga": saga.name, **saga.instances, **saga.events, "steps": saga.steps})
-        return
+        workers = reader.live_workers()
+        due = backlogs(reader, workers)
+        if json:
+            for saga in sagas:
+                calls = [_backlog_data(it) for it in due if it.saga == saga.name]
+                more = {"steps": saga.steps, "due": calls, "workers": workers}
+                print_json({"saga": saga.name, **saga.instances, **saga.events, **more})
+            return
+        _print_counts(sagas)
+        if due:
+            now = reader.clock.now()
+            table(["calls of", "call", "due", "oldest", "limit"], (_due(it, now) for it in due))
+            print_line()
+        for note in _attention_notes(reader, sagas):
+            print_line(note)
+
+
+def _print_counts(sagas: list[SagaCounts]) -> None:
     rows: list[list[Part]] = []
     for saga in sagas:
         rows.append([saga.label, "(all)", *map(str, saga.instances.values())])
@@ -99,6 +173,17 @@ def stats(store: StoreAt, json: Json = False) -> None:
     print_line()
     event_rows = ([saga.label, *map(str, saga.events.values())] for saga in sagas)
     table(["events for", *EVENT_COUNTS], event_rows)
+    print_line()
+
+
+def _due(backlog: Backlog, now: datetime) -> list[Part]:
+    limits = "; ".join(limit.description for limit in backlog.limits) or "-"
+    return [backlog.saga, backlog.name, str(backlog.count), relative(backlog.since, now), limits]
+
+
+def _backlog_data(backlog: Backlog) -> dict[str, object]:
+    limits = [limit.description for limit in backlog.limits]
+    return {"call": backlog.name, "count": backlog.count, "since": backlog.since, "limits": limits}
 
 
 def erasures(store: StoreAt, json: Json = False) -> None:

@@ -24,8 +24,8 @@ _STYLES: dict[str, dict[str, Any]] = {
     **{name: {"fg": "yellow"} for name in ("cancelled", "cancelling")},
     **{name: {"fg": "green"} for name in ("good", "completed")},
     **{name: {"bold": True} for name in ("plain", "heading")},
-    **{name: {"fg": "blue"} for name in ("active", "postponed")},
-    "operator": {"fg": "magenta"},
+    **{name: {"fg": "blue"} for name in ("active", "postponed", "held")},
+    **{name: {"fg": "magenta"} for name in ("operator", "cancelled", "cancelling")},
     "quiet": {"dim": True},
 }
 _PASSWORD = re.compile(r"(?<=://)([^:/@\s]*:).*(?=@)|(password\s*=\s*)(?:'[^']*'|\S+)", re.I)

@@ -1,77 +1,132 @@
-"""What the overview and the list show. Lists are read a page at a time."""
+"""What the overview and the list show. A list is read a page at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
-from ... import Reader, Status
+from markupsafe import Markup
+from msgspec import DecodeError, Meta, json
+
+from ... import Reader
+from ...model.text import is_storable
 from ...operations.editions import outlines
-from ..actions import needing_attention
+from ...stores.patience import impatiently
+from ..attention import delays, error_groups, workers_note
 from ..counts import INSTANCE_COUNTS, count_sagas
 from ..formatting import RequestError, duration
-from ..transactions import uncertain_calls
+from ..lines import line_of
+from ..listing import Condition, Filters, Listing, Position
+from ..queues import backlogs
 
 PAGE_SIZE = 50
-URGENT_SHOWN = 8
-URGENT_SEARCHED = 500
+DELAYS_SHOWN = 6
 
-SHOW: dict[str, tuple[str, dict[str, Any]]] = {
-    **{status.value: (status.value.capitalize(), {"status": status}) for status in Status},
-    "overdue": ("Timer overdue", {"overdue": True}),
-    "backlog": ("Work to send", {"backlog": True}),
+LABELS = {
+    Condition.ATTENTION: "Needs attention",
+    Condition.UNKNOWN: "Unknown",
+    Condition.PARKED: "Parked",
+    Condition.RETRYING: "Retrying",
+    Condition.OVERDUE: "Timer overdue",
+    Condition.BACKLOG: "Work to send",
+    Condition.ACTIVE: "Active",
+    Condition.COMPLETED: "Ended in any way",
+    Condition.SUCCEEDED: "Succeeded",
+    Condition.FAILED: "Failed",
+    Condition.CANCELLED: "Cancelled",
+    Condition.HELD: "Held events",
+    Condition.UNAPPLIED: "Unapplied events",
 }
+_COUNTED = {
+    condition.value: label
+    for condition, label in LABELS.items()
+    if condition in INSTANCE_COUNTS and condition is not Condition.COMPLETED
+}
+_FIELDS = "id", "saga", "show", "step", "stalled", "error"
+_Number: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
+@impatiently()
 def overview(reader: Reader) -> dict[str, Any]:
     sagas = count_sagas(reader)
-    totals = {name: sum(saga.instances[name] for saga in sagas) for name in INSTANCE_COUNTS}
-    # A call of unknown outcome may have moved money, so it comes first. Then the longest wait.
-    urgent = sorted(
-        needing_attention(reader, among=URGENT_SEARCHED),
-        key=lambda instance: (
-            not uncertain_calls(instance),
-            instance.status is not Status.PARKED,
-            instance.changed,
-        ),
-    )
+    workers = reader.live_workers()
+    ready = backlogs(reader, workers)
+    late = delays(reader, sagas, ready, workers)
     return {
+        "kinds": _COUNTED,
         "sagas": sagas,
-        "totals": totals,
-        "urgent": urgent[:URGENT_SHOWN],
-        "more": urgent[URGENT_SHOWN:],
+        "totals": {name: sum(saga.instances[name] for saga in sagas) for name in _COUNTED},
+        "errors": error_groups(reader),
+        "delays": late[:DELAYS_SHOWN],
+        "more_delays": len(late[DELAYS_SHOWN:]),
+        "backlogs": ready,
+        "workers": workers_note(workers),
     }
 
 
+@impatiently()
 def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
-    filters = {name: query.get(name, "") for name in ("saga", "show", "step", "stalled", "id")}
-    saga, show, step, stalled, id = filters.values()
-    if show and show not in SHOW:
-        raise RequestError(f"There is no filter {show!r}. There are {', '.join(SHOW)}.")
-    after = (query.get("after_saga", ""), query["after"]) if "after" in query else None
-    found = list(
-        reader.instances(
-            saga or None,
-            step=step or None,
-            stalled_for=duration(stalled) if stalled else None,
-            id_prefix=id.strip() or None,
-            after=after,
-            limit=PAGE_SIZE + 1,
-            **(SHOW[show][1] if show else {}),
-        )
-    )
+    fields = {name: query.get(name, "") for name in _FIELDS}
+    listing = Listing(reader, _filters(fields))
+    saga, step = fields["saga"], fields["step"]
     known = outlines(reader.store).values()
-    steps = [step.name for outline in known if saga in ("", outline.name) for step in outline.steps]
+    steps = [it.name for outline in known if saga in ("", outline.name) for it in outline.steps]
     return {
-        "filters": filters,
+        "filters": fields,
+        "verbatim": _verbatim,
         "choices": {
             "saga": {name: name for name in sorted({saga, *(it.name for it in known)}) if name},
-            "show": {name: label for name, (label, _) in SHOW.items()},
-            "step": {it: it for it in (*steps, step) if it},
-            "stalled": {age: age for age in ("5m", "1h", "1d", "7d", "30d", stalled) if age},
+            "show": {condition.value: label for condition, label in LABELS.items()},
+            "step": {name: name for name in (*steps, step) if name},
         },
-        "found": found[:PAGE_SIZE],
-        "has_next": len(found) > PAGE_SIZE,
-        "has_previous": after is not None,
+        "listing": listing,
+        **_page(reader, listing, query),
     }
+
+
+def _filters(fields: Mapping[str, str]) -> Filters:
+    show = fields["show"]
+    if show and show not in LABELS:
+        raise RequestError(f"There is no filter {show!r}. There are {', '.join(LABELS)}.")
+    return Filters(
+        conditions=frozenset([Condition(show)] if show else []),
+        saga=fields["saga"] or None,
+        step=fields["step"] or None,
+        search=fields["id"] if fields["id"].strip(" ") else "",
+        stalled_for=duration(fields["stalled"]) if fields["stalled"].strip() else None,
+        trouble=fields["error"] or None,
+    )
+
+
+def _page(reader: Reader, listing: Listing, query: Mapping[str, str]) -> dict[str, Any]:
+    """A page follows or precedes a position, so that no row is missed as others come and go."""
+    after = _position(query["after"]) if "after" in query else None
+    if "before" in query:
+        earlier = listing.page(PAGE_SIZE + 1, _position(query["before"]), backwards=True)
+        after = earlier[-1][0] if len(earlier) > PAGE_SIZE else None
+    found = listing.page(PAGE_SIZE + 1, after)
+    shown = found[:PAGE_SIZE]
+    has_next = len(found) > PAGE_SIZE
+    first = shown[0][0] if shown else after
+    return {
+        "lines": [line_of(reader, row) for _, row in shown],
+        "total": listing.total() if after or has_next else len(shown),
+        "previous": json.encode(first).decode() if after else None,
+        "next": json.encode(shown[-1][0]).decode() if has_next else None,
+    }
+
+
+def _position(text: str) -> Position:
+    try:
+        position: Position = json.decode(text, type=tuple[_Number, _Number, str, str])
+        if all(map(is_storable, position[2:])):
+            return position
+    except DecodeError:
+        pass
+    raise RequestError("This address names no page of a list. Start from the first.")
+
+
+def _verbatim(text: str) -> Markup:
+    """For a form's value, which must come back as it was. Other text is shown with escapes."""
+    return Markup().join(char if char.isprintable() else Markup(f"&#{ord(char)};") for char in text)
 
 
 def number(text: str, name: str) -> int:
