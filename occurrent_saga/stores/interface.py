@@ -42,6 +42,8 @@ class RefusedError(StoreError):
 
 
 class Instances(Protocol):
+    """The rows, and their journals."""
+
     def commit(self, batch: Batch) -> None:
         """Raises `ConflictError` if a row or event exists, or a condition of the batch fails."""
 
@@ -70,6 +72,8 @@ class Instances(Protocol):
 
 
 class EventLog(Protocol):
+    """The published events, and those of them that are kept for a saga."""
+
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         """Those of these events that were stored, pruned ones included."""
 
@@ -97,10 +101,13 @@ class EventLog(Protocol):
 
 
 class Claims(Protocol):
+    """Which workers are alive, and which rows each of them has."""
+
     def join(self) -> str:
         """Register a worker. Its claims hold until it leaves or dies."""
 
-    def leave(self, worker: str) -> None: ...
+    def leave(self, worker: str) -> None:
+        """End a worker, so that others may claim its rows."""
 
     def holds(self, worker: str) -> bool:
         """Whether the worker's claims are sure to hold still. Asked before every call."""
@@ -131,6 +138,8 @@ class Claims(Protocol):
 
 
 class Listings(Protocol):
+    """Finding and counting rows, for operators and release checks."""
+
     def select(self, query: Query, limit: int, after: Key | None = None) -> list[Row]:
         """Rows in order of saga and id.
 
@@ -141,7 +150,8 @@ class Listings(Protocol):
     def page(self, query: Query, order: Order, limit: int, after: Place | None = None) -> list[Row]:
         """The rows that follow a place in an order. To sort by age, it may read all that match."""
 
-    def count(self, query: Query) -> int: ...
+    def count(self, query: Query) -> int:
+        """The number of rows that match."""
 
     def count_troubles(self) -> dict[tuple[str, str], Count]:
         """For each saga and `trouble`, its rows and their earliest `progressed`."""
@@ -163,6 +173,8 @@ class Listings(Protocol):
 
 
 class Editions(Protocol):
+    """The definitions that releases have registered."""
+
     def editions(self) -> list[Edition]:
         """Every registration, in order of generation."""
 
@@ -171,6 +183,8 @@ class Editions(Protocol):
 
 
 class Store(Instances, EventLog, Claims, Listings, Editions, Protocol):
+    """All that a runner needs of a store."""
+
     def prune(
         self, before: int, forget_before: int | None, early_before: Mapping[str, int] | None = None
     ) -> int:
@@ -189,4 +203,5 @@ class Store(Instances, EventLog, Claims, Listings, Editions, Protocol):
         What is stored does not change. It may take long, and keep writers waiting.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of its files and connections. The workers that joined through it leave."""

@@ -107,6 +107,7 @@ class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
 
     @property
     def key(self) -> Key:
+        """Its saga and id."""
         return self.saga, self.id
 
     @property
@@ -119,6 +120,8 @@ class Row(Struct, frozen=True, gc=False, array_like=True, order=True):
 
 
 class Entry(Struct, frozen=True, gc=False):
+    """One entry of a row's journal."""
+
     saga: str
     id: str
     born: int
@@ -200,6 +203,8 @@ class Quota(NamedTuple):
 
 
 class Claim(Struct, frozen=True, gc=False):
+    """A row that a poll has given to a worker."""
+
     saga: str
     id: str
     born: int
@@ -263,6 +268,7 @@ class Query:
     """Only given along with `ready_by`."""
 
     def matches(self, row: Row) -> bool:
+        """Whether a row meets the query. A store's own answer must agree."""
         return (
             row.status in self.statuses
             and self.saga in (None, row.saga)
@@ -297,6 +303,7 @@ class Order:
     backwards: bool = False
 
     def place_of(self, row: Row) -> Place:
+        """What the row is sorted by."""
         return row.stalled_since if self.by_age else 0, row.saga, row.id
 
 
@@ -308,6 +315,8 @@ class Count(NamedTuple):
 
 
 class Group(NamedTuple):
+    """The rows that have these four values in common."""
+
     status: str
     saga: str
     step: str
