@@ -190,6 +190,8 @@ class StartTimeout(ShortRepr):
     """Arm the timer `name`, or arm it anew, to fire `after` the runner's present time.
 
     Each `key` is a timer of its own under that name, whose handler reads `timeout.key`.
+
+    A key is a str, an int or a UUID.
     """
 
     name: str
@@ -203,7 +205,7 @@ class StartTimeout(ShortRepr):
 
 @frozen(repr=False)
 class StartTimeoutAt(ShortRepr):
-    """Arm the timer `name`, or arm it anew, to fire at an instant."""
+    """Arm the timer `name`, or arm it anew, to fire at an instant, which must have a zone."""
 
     name: str
     at: datetime

@@ -37,6 +37,11 @@ def stored(
       other programs, it finds each present field under both its name and its alias.
     - `downcasters[n]` turns version n into n - 1, so that old code can read a newer release's
       values. Fields that the old code does not change keep their newer values.
+
+    When old code saves a state that has fields it does not know, they stay with their record. A
+    changed record is matched to the one that it replaces by its place, or in a collection by its
+    first field. If that leaves a doubt, the input is left for newer code. After a transaction's
+    step, whose effect has happened, the run is `UNKNOWN`.
     """
     if not isinstance(name, str | None):
         raise TypeError("stored needs its parentheses: write @stored(...).")
@@ -100,6 +105,10 @@ class Codec:
     In the stored JSON, keys that begin with `$` are the library's own. A value carries its type, as
     `{"$type": "Decimal", "$value": "9.90"}`, only where its annotation does not say it. A mapping
     whose keys are not strings, or begin with `$`, is a list of pairs.
+
+    A class is declared by the arguments of a declared generic too, as `Filter` is by
+    `Paged[Filter]`. Under `from __future__ import annotations`, an annotation does not declare a
+    class that is defined inside a function, or imported only for type checking.
     """
 
     conversions: Mapping[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = field(

@@ -171,6 +171,13 @@ class Runner(Reader):
         """Store an event, or an `Envelope`, with all that follows from it, in one durable commit.
 
         `within` is an open database transaction to join, where the store supports that.
+
+        - An event whose `source` and `id` were seen before is a duplicate, and changes nothing.
+        - `time` is when it happened. It decides whether the event came before a deadline.
+        - `headers` and `correlation_id` pass on to its commands, their replies and its timers.
+
+        It calls no handler. If it raises `StoreError`, publish again under the same `id`. A store's
+        very first sagas also get the events from before their first runner.
         """
         given = enveloped(event, id, source, time, headers, correlation_id, causation_id)
         return self._publisher.publish(given, within)
@@ -304,7 +311,12 @@ class Runner(Reader):
         until: waits.Stage = "dispatched",
         timeout: timedelta | float = WAIT,
     ) -> None:
-        """Wait until an event's commands have left; if "settled", those of their replies too."""
+        """Wait until an event's commands have left; if "settled", those of their replies too.
+
+        Replies count as far as they share the event's correlation id. It does no work itself, so
+        some runner must be started. Raises `TimeoutError`, or `ParkedError` if an operator is
+        needed.
+        """
         self._poll(lambda: waits.has_reached(self.services, receipt, until), timeout)
 
     def wait_for(

@@ -84,6 +84,8 @@ async def feed(runner: AsyncRunner, *sources: Source) -> AsyncIterator[None]:
     it. To feed such a saga, name its classes in the source's `types`. The readable events of a
     batch are applied all the same. If a dead letter's headers leave no room, the largest are left
     out, and `dead-letter-omitted` counts them.
+
+    A plain message's `correlation_id` and headers become the event's.
     """
     if runner.running:
         raise SagaError(

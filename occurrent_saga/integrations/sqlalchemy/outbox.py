@@ -49,6 +49,8 @@ class Outbox:
     Python's SQLite driver begins a transaction only at the first write, so a savepoint before that
     would commit by itself. Once an `Outbox` exists, SQLite engines send BEGIN before such a
     savepoint.
+
+    Your database decides when a deleted row's bytes go: see VACUUM, or SQLite's `secure_delete`.
     """
 
     def __init__(

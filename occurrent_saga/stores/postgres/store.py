@@ -46,6 +46,12 @@ class PostgresStore(SqlStore):
     Leases run on the database's clock, and are renewed five times in their length. Behind a pooler,
     the store leaves no setting, lock, prepared statement or LISTEN on a session. If the connection
     drops during `prune`, its count may be too low.
+
+    A database that is set read-only gives `StoreError`. PostgreSQL applies that setting to new
+    sessions only, so end the open ones too. A commit, or a duplicate, is acknowledged only once any
+    synchronous standby has it. Its own connections wait 10 ms for a lock, and then give up their
+    other locks and try again. An idle worker looks for work once a second, in case it missed a
+    notice.
     """
 
     _BYTES = "octet_length({})"

@@ -35,7 +35,12 @@ _DUE = (
 
 
 class SqliteStore(SqlStore):
-    """Waits up to `busy_timeout` for another writer. `read_only` creates and changes nothing."""
+    """A durable store in one file, for any number of processes on one machine.
+
+    The file must be on a local disk. A call waits up to `busy_timeout` (24 days at most) for
+    another writer. A dead worker is noticed at the next look for work, through a lock on a small
+    "-worker-" file beside the database. `read_only` creates and changes nothing.
+    """
 
     _BYTES = "length(CAST({} AS BLOB))"
     _FIND = "instr"
