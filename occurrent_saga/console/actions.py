@@ -1,13 +1,12 @@
 """Finding the instances that need an operator, and acting on them through `Admin`."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from attrs import frozen
 from msgspec import DecodeError, json
-from msgspec.structs import replace
 from returns.result import Failure, Result
 
 from .. import (
@@ -26,14 +25,14 @@ from ..dsl.fan_out import ItemName
 from ..dsl.items import decisions
 from ..model.features import ActionName
 from .formatting import RequestError
-from .timeline import in_plain_words
-from .transactions import UncertainCall, uncertain_calls
+from .transactions import UncertainCall, calls_to_decide, uncertain_calls
 from .values import type_of
 
 T = TypeVar("T")
 
 DECISIONS = ("succeeded", "no-effect")
-PROGRAM = ContextVar("program", default="occurrent-saga")
+STANDALONE = "occurrent-saga"
+PROGRAM = ContextVar("program", default=STANDALONE)
 """What an operator types to reach the command line."""
 ITEMS_SHOWN = 20
 
@@ -51,30 +50,30 @@ class Offer:
 
 
 def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) -> list[Offer]:
-    """The instance's actions, with the decisions once for each of its first unknown items."""
-    allowed = [
-        replace(action, consequence=in_plain_words(action.consequence, instance))
-        for action in reader.actions(instance.saga, instance.id)
-    ]
+    """The instance's actions, with the decisions once for each of its first unknown items.
+
+    Given a runner as `reader`, a cancel names the calls that would follow.
+    """
+    allowed = reader.actions(instance.saga, instance.id)
     general = {action.name: action for action in allowed if action.name in DECISIONS}
     found = []
-    for call in uncertain_calls(instance)[:limit]:
-        own = (
-            general.values()
-            if call.item is None
-            else decisions(call.name, undoing=call.undo, has_undo=True)
-        )
+    for call in calls_to_decide(reader, instance)[:limit]:
+        own = decisions(call.name, undoing=call.undo, has_undo=not call.by_hand)
         # An instance lists no decision for as long as other items are still being called.
-        found += [Offer(action, call) for action in own if action.name in (general or DECISIONS)]
+        found += [Offer(it, call) for it in (general.values() if call.item is None else own)]
     return found + [Offer(action) for action in allowed if not (found and action.name in general)]
 
 
-def command_line(action: Action, instance: Instance, item: ItemName | None = None) -> str:
-    """The same request on the command line, ready to paste."""
+def command_line(
+    action: Action, instance: Instance, item: ItemName | None = None, shared: Sequence[str] = ()
+) -> str:
+    """The same request on the command line, ready to paste. `shared` is further options."""
     decides = action.name in DECISIONS
     names = [instance.saga, instance.id, *([action.name] if decides else [])]
     options = [] if item is None else ["--item", str(item)]
     options += ["--at-version", str(instance.version)]
+    options += ["--etag", instance.etag] if action.name == "cancel" and instance.unsent else []
+    options += shared
     dashed = any(name.startswith("-") for name in names)
     rest = [*options, "--", *names] if dashed else [*names, *options]
     verb = "resolve" if decides else action.name
@@ -98,35 +97,46 @@ def needing_attention(
     yield from (instance for instance in delayed if instance.attempts)
 
 
-def perform(
-    runner: Runner,
-    actor: str,
-    action: ActionName,
-    saga: str,
-    id: str,
-    version: int | None,
-    entity: str = "",
-    item: str | None = None,
-) -> None:
-    """Carry out an action. `entity` is JSON for the fields that a successful step changed."""
-    admin = Admin(runner, actor=actor)
-    if action in ("retry", "skip", "cancel"):
-        unwrap_answer(getattr(admin, action)(saga, id, at_version=version))
-        return
-    assert version is not None
-    instance = Reader(runner.store).instance(saga, id)
-    call = call_to_decide(instance, item) if instance else None
-    decision: Decision = FailedNoEffect()
-    if action == "succeeded":
-        # With nothing to resolve, Admin refuses the request, and gives the reason.
-        changed = (
-            _entity(runner, instance, call, entity)
-            if instance and call and entity.strip()
-            else None
-        )
-        decision = Succeeded(changed)
-    named = call.item if call else item
-    unwrap_answer(admin.resolve(saga, id, decision, at_version=version, item=named))
+@frozen(kw_only=True)
+class ActionRequest:
+    """What an operator asks of an instance, which was at `version` and had `etag` when shown."""
+
+    action: ActionName
+    saga: str
+    id: str
+    version: int | None
+    etag: str | None = None
+    entity: str = ""
+    """JSON for the fields that a successful step changed."""
+    item: str | None = None
+
+
+def perform(runner: Runner, admin: Admin, request: ActionRequest) -> None:
+    key = request.saga, request.id
+    match request.action:
+        case "retry":
+            unwrap_answer(admin.retry(*key, at_version=request.version))
+        case "skip":
+            unwrap_answer(admin.skip(*key, at_version=request.version))
+        case "cancel":
+            unwrap_answer(admin.cancel(*key, at_version=request.version, etag=request.etag))
+        case _:
+            _resolve(runner, admin, request)
+
+
+def _resolve(runner: Runner, admin: Admin, request: ActionRequest) -> None:
+    assert request.version is not None
+    instance = Reader(runner.store).instance(request.saga, request.id)
+    # If it has changed, or has nothing to resolve, Admin refuses the request and gives the reason.
+    is_as_shown = instance and instance.version == request.version
+    call = call_to_decide(instance, request.item) if instance and is_as_shown else None
+    decision: Decision = FailedNoEffect() if request.action == "no-effect" else Succeeded()
+    if request.action == "succeeded" and instance and call and request.entity.strip():
+        decision = Succeeded(_entity(runner, instance, call, request.entity))
+    item = call.item if call else request.item
+    unwrap_answer(
+        admin.resolve(request.saga, request.id, decision, at_version=request.version, item=item)
+    )
 
 
 def call_to_decide(instance: Instance, item: str | None) -> UncertainCall | None:

@@ -1,9 +1,8 @@
 """Describing an instance and its timeline, for both the terminal and the browser."""
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any, Literal, TypeAlias, assert_never
 
 from attrs import evolve, frozen
@@ -26,8 +25,11 @@ from .. import (
     Unsubscribe,
     Withdraw,
 )
+from ..engine.faults import plain_name
+from ..operations.commands import CommandStatus, commands_of
 from .formatting import clipped, counted, span, stamp, visible
-from .transactions import RUN, SUMMARY, FanOutProgress, call_name, progress_of, run_of
+from .sending import standing, tone_of
+from .transactions import RUN, SUMMARY, FanOutProgress, call_name, is_undoing, progress_of, run_of
 from .values import Change, compare, inline, name_of, type_of
 
 Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
@@ -44,16 +46,16 @@ _VERBS = {
     "saga.UndoStep": "undo",
     "saga.UndoItem": "undo",
 }
-_SUBJECTS = {
-    "saga.RunStep": ("a step", "step"),
-    "saga.UndoStep": ("an undo", "the undo of"),
-    "saga.RunItem": ("a call", "a call of"),
-    "saga.UndoItem": ("an undo", "an undo of"),
-    "saga.ItemSucceeded": ("a call's outcome", "a call's outcome in"),
-    "saga.ItemUndone": ("an undo's outcome", "an undo's outcome in"),
-    "saga.ChildEnded": ("a child's end", "a child's end in"),
-}
-"""For each class: its name alone, and the words to put before the name of its step."""
+_COMMANDS_AT_ONCE = 250
+
+
+@frozen
+class EffectLine:
+    verb: str
+    what: str
+    fate: str = ""
+    """Of a command: what became of it, or what it is waiting for."""
+    tone: str = ""
 
 
 @frozen
@@ -61,6 +63,9 @@ class Entry:
     record: Record
     title: str
     tone: Tone
+    before: Any = None
+    """The state to compare with."""
+    commands: tuple[CommandStatus, ...] = ()
 
     @property
     def input(self) -> str | None:
@@ -82,11 +87,18 @@ class Entry:
         return None if input is None or is_in_title else inline(input)
 
     @property
-    def effects(self) -> list[tuple[str, str]]:
-        effects = list(map(_effect, self.record.effects))
-        if self.record.kind == "withdrawn":
-            return [("drop", what) for _, what in effects]
-        return effects
+    def effects(self) -> list[EffectLine]:
+        commands = iter(self.commands)
+        lines = []
+        for effect in self.record.effects:
+            verb, what = effect_words(effect)
+            if self.record.kind == "withdrawn":
+                lines.append(EffectLine("drop", what))
+            elif isinstance(effect, Issue) and (command := next(commands, None)):
+                lines.append(EffectLine(verb, what, standing(command), tone_of(command)))
+            else:
+                lines.append(EffectLine(verb, what))
+        return lines
 
     @property
     def attempt(self) -> str | None:
@@ -113,7 +125,7 @@ class Entry:
     def state(self) -> list[Change]:
         if type_of(self.record.state) == SUMMARY:
             return []
-        return compare(self.record.before, self.record.state)
+        return compare(self.before, self.record.state)
 
     @property
     def changes(self) -> list[Change]:
@@ -143,19 +155,28 @@ def read_records(reader: Reader, saga: str, id: str, first: int, last: int) -> I
 
 
 def read_entries(reader: Reader, saga: str, id: str, first: int, last: int) -> Iterator[Entry]:
-    """The same, described. A state that follows summaries is compared with the last whole one."""
-    whole = run = None
-    for record in read_records(reader, saga, id, first - _LOOK_BACK, last):
-        if type_of(record.before) == SUMMARY:
-            record = evolve(record, before=whole)
+    """The same, described, and with how each command stands."""
+    commands = commands_of(reader, saga, id)
+    entries = _described(read_records(reader, saga, id, first - _LOOK_BACK, last), first)
+    while commands and (some := list(islice(entries, _COMMANDS_AT_ONCE))):
+        issued = commands.issued(some[0].record.version, some[-1].record.version)
+        by_version = {at: tuple(alike) for at, alike in groupby(issued, lambda it: it.version)}
+        yield from (evolve(it, commands=by_version.get(it.record.version, ())) for it in some)
+
+
+def _described(records: Iterator[Record], first: int) -> Iterator[Entry]:
+    """A state that follows summaries is compared with the last whole one."""
+    whole = run = state = None
+    for record in records:
+        if record.version >= first:
+            before = whole if type_of(record.before) == SUMMARY else record.before
+            entry = evolve(describe(record, state), before=before)
+            if run not in (None, record.run):
+                entry = evolve(entry, title=f"{entry.title} began run {record.run}")
+            yield entry
         if type_of(record.state) == RUN:
             whole = record.state
-        if record.version >= first:
-            entry = describe(record)
-            restarts = run not in (None, record.run)
-            yield (
-                evolve(entry, title=f"{entry.title} began run {record.run}") if restarts else entry
-            )
+        state = state if record.state is None else record.state
         run = record.run
 
 
@@ -164,12 +185,13 @@ def timeline_length(reader: Reader, saga: str, id: str, instance: Instance | Non
     return instance.version if instance else sum(1 for _ in reader.timeline(saga, id))
 
 
-def describe(record: Record) -> Entry:
-    subject = subject_name(record.trouble.subject, record.step) if record.trouble else ""
+def describe(record: Record, state: Any) -> Entry:
+    """`state` is the one that the instance had until then, or None if that is not known."""
+    subject = record.trouble.subject if record.trouble else ""
     name = input_name(record.input)
     match record.kind:
         case "applied":
-            title, tone = _applied(record.input, record.step_before or "the step")
+            title, tone = _applied(record.input, record.step_before or "the step", state)
             is_late = type_of(record.before) == _FLOW and record.step_before is None
             return Entry(record, f"{title}, after the end" if is_late else title, tone)
         case "waiting":
@@ -181,7 +203,9 @@ def describe(record: Record) -> Entry:
         case "ignored":
             return Entry(record, f"{name} was ignored", "quiet")
         case "late":
-            return Entry(record, f"{name} came after the end, and was not applied", "warn")
+            is_running = type_of(state) in (RUN, SUMMARY) and state["step"] is not None
+            when = "the wait for it was over" if is_running else "the end"
+            return Entry(record, f"{name} came after {when}, and was not applied", "warn")
         case "rejected":
             return Entry(record, f"{name} was rejected: {record.reason}", "quiet")
         case "withdrawn":
@@ -202,6 +226,7 @@ def describe(record: Record) -> Entry:
         case "audit":
             assert record.audit
             detail = f" ({record.audit.detail})" if record.audit.detail else ""
+            detail += f" of entry #{record.about[0]}" if record.about else ""
             return Entry(record, f"{record.audit.actor}: {record.audit.action}{detail}", "operator")
         case "migrated":
             return Entry(record, "Migrated", "operator")
@@ -212,22 +237,6 @@ def describe(record: Record) -> Entry:
     assert_never(record.kind)
 
 
-def subject_name(subject: str, step: str | None = None) -> str:
-    """What an error or a postponement is about, without the names of a transaction's classes."""
-    if subject not in _SUBJECTS:
-        return subject.removeprefix("saga.")
-    alone, of_step = _SUBJECTS[subject]
-    return f"{of_step} {step}" if step else alone
-
-
-def in_plain_words(text: str, instance: Instance) -> str:
-    """An instance's reason, or an action's consequence, with `subject_name` for its subjects."""
-    for subject in {trouble.subject for trouble in instance.troubles} & _SUBJECTS.keys():
-        name = subject_name(subject)
-        text = re.sub(rf"(?m)(^|(?<= )(input|command) ){re.escape(subject)}\b", name, text)
-    return text
-
-
 def input_name(input: Any) -> str:
     match input:
         case Timeout():
@@ -236,10 +245,18 @@ def input_name(input: Any) -> str:
             return f"The end of child {_child_name(child)}"
         case {"$type": "saga.ItemSucceeded" | "saga.ItemUndone"}:
             return f"The outcome of {_call_name(input)}"
+        case {"$type": "saga.StepSucceeded"}:
+            return f"The outcome of step {input['step']}"
+        case {"$type": "saga.StepUndone"}:
+            return f"The outcome of the undo of {input['step']}"
+        case {"$type": "saga.CommandFailed", "command": command}:
+            return f"The failure of {_command_name(command)}"
+        case {"$type": "saga.CancelRequested" | "saga.RetryRequested" | "saga.Resolved" as name}:
+            return _sentence(plain_name(name))
     return name_of(input) or "An input"
 
 
-def _applied(input: Any, step: str) -> tuple[str, Tone]:
+def _applied(input: Any, step: str, state: Any) -> tuple[str, Tone]:
     match input:
         case Timeout():
             return f"Timer {input.name} fired", "plain"
@@ -256,16 +273,33 @@ def _applied(input: Any, step: str) -> tuple[str, Tone]:
         case {"$type": "saga.ChildEnded", "$value": child}:
             return f"Child {_child_name(child)} failed", "warn"
         case {"$type": "saga.CommandFailed", "command": command, "certain": certain}:
-            verb = _VERBS.get(type_of(command))
-            call = f"{verb} {_call_name(command)}" if verb else name_of(command)
+            call = _command_name(command)
             return (f"Refused: {call}", "warn") if certain else (f"Outcome unknown: {call}", "bad")
         case {"$type": "saga.Resolved", "decision": decision}:
-            effect = "took effect" if name_of(decision) == "Succeeded" else "had no effect"
+            call = call_name(step, input.get("item"))
             return (
-                f"Resolved: the call for {call_name(step, input.get('item'))} {effect}",
+                f"Resolved: {_decided(call, name_of(decision) == 'Succeeded', state)}",
                 "operator",
             )
+        case {"$type": "saga.CancelRequested"}:
+            return "It was told to wind down", "operator"
+        case {"$type": "saga.RetryRequested"}:
+            return "It was told to call again", "operator"
     return input_name(input), "plain"
+
+
+def _decided(call: str, succeeded: bool, state: Any) -> str:
+    effect = "took effect" if succeeded else "had no effect"
+    if not isinstance(state, dict):
+        return f"the call or undo that was in doubt {effect}"
+    if not is_undoing(state):
+        return f"the call for {call} {effect}"
+    return f"{call} has been undone" if succeeded else f"the undo of {call} had no effect"
+
+
+def _command_name(command: Any) -> str:
+    verb = _VERBS.get(type_of(command))
+    return f"{verb} {_call_name(command)}" if verb else name_of(command)
 
 
 def _sentence(text: str) -> str:
@@ -293,7 +327,8 @@ def _timer_name(effect: StartTimeout | StartTimeoutAt | CancelTimeout) -> str:
     return effect.name if effect.key is None else f"{effect.name}[{effect.key}]"
 
 
-def _effect(effect: Effect) -> tuple[str, str]:
+def effect_words(effect: Effect) -> tuple[str, str]:
+    """A verb, and its object."""
     match effect:
         case Issue():
             command = effect.command
@@ -357,7 +392,7 @@ def lane_notes(instance: Instance) -> list[tuple[str, str]]:
 def status_note(instance: Instance) -> str:
     """One line on why an instance is stuck, being undone or still sending. Empty if it is not."""
     if instance.reason:
-        return in_plain_words(instance.reason, instance).partition("\n")[0]
+        return instance.reason.partition("\n")[0]
     if instance.attempts and instance.retry_at:
         return f"A command has failed {counted(instance.attempts, 'time')}, and will be retried."
     if reason := run_of(instance).get("reason"):

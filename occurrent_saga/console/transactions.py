@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from .. import Instance
+from .. import Instance, Issue, Reader
 from ..dsl.fan_out import ItemName, item_key
+from ..operations.editions import outlines
 from .values import type_of
 
 RUN = "saga.Run"
@@ -75,6 +76,8 @@ class UncertainCall:
     undo: bool
     key: str
     item: ItemName | None = None
+    by_hand: bool = False
+    """It has no undo, so no call was made under `key`. An operator must reverse it."""
 
     @property
     def name(self) -> str:
@@ -94,3 +97,52 @@ def uncertain_calls(instance: Instance) -> list[UncertainCall]:
         ]
     is_unknown = run["phase"] == "unknown"
     return [UncertainCall(step=run["step"], undo=undo, key=run["key"])] if is_unknown else []
+
+
+def calls_to_decide(reader: Reader, instance: Instance) -> list[UncertainCall]:
+    """Its uncertain calls, with those marked that are to be reversed `by_hand`."""
+    calls = uncertain_calls(instance)
+    if not (calls and calls[0].undo):
+        return calls
+    if calls[0].item is None:
+        allowed = [action.name for action in reader.actions(instance.saga, instance.id)]
+        return [evolve(calls[0], by_hand="no-effect" not in allowed)]
+    outline = outlines(reader.store)[instance.saga, instance.saga_version]
+    steps = [step for step in outline.steps if step.name == instance.step]
+    lacking = {call for step in steps for call in step.calls if call not in step.undos}
+    return [evolve(call, by_hand=call.item in lacking) for call in calls]
+
+
+def keys_to_check(
+    reader: Reader, instance: Instance, calls: list[UncertainCall], limit: int
+) -> list[tuple[str, str]]:
+    """The first calls that an operator must look up, each with the key that it was made under."""
+    found = []
+    to_reverse: list[ItemName | None] = []
+    for call in calls[:limit]:
+        if not call.by_hand:
+            found.append((f"the undo of {call.name}" if call.undo else call.name, call.key))
+        elif call.item is None and (items := run_of(instance)["finished"][-1].get("items")):
+            to_reverse += [item["name"] for item in items[:limit]]
+        else:
+            to_reverse.append(call.item)
+    keys = _forward_keys(reader, instance, set(to_reverse)) if to_reverse else {}
+    return found + [
+        (f"{call_name(calls[0].step, item)}, to reverse", keys.get(item, "(see the timeline)"))
+        for item in to_reverse
+    ]
+
+
+def _forward_keys(
+    reader: Reader, instance: Instance, items: set[ItemName | None]
+) -> dict[ItemName | None, str]:
+    """Those under which the present step's calls were made, unless a migration has renamed it."""
+    keys = {}
+    for record in reader.timeline(instance.saga, instance.id):
+        for effect in record.effects:
+            match effect:
+                case Issue({"$type": "saga.RunStep" | "saga.RunItem", "step": instance.step}):
+                    keys[effect.command.get("item")] = effect.request_id or ""
+        if items <= keys.keys():
+            break
+    return keys

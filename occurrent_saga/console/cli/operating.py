@@ -3,16 +3,17 @@
 One that shows an instance before it asks is refused if the instance changes in the meantime.
 """
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Annotated, Literal, TypeAlias
 
+from attrs import evolve
 from typer import Argument, Option
 
-from ... import Admin, Reader, Runner, Status
-from ...model.features import ActionName
-from ..actions import DECISIONS, call_to_decide, offers, perform, unwrap_answer
+from ... import Admin, Instance, Reader, Runner, Status
+from ..actions import DECISIONS, ActionRequest, call_to_decide, offers, perform, unwrap_answer
 from ..formatting import RequestError, counted, span
+from ..reports import act_after, report
+from ..situation import Situation
 from .options import (
     Actor,
     App,
@@ -24,7 +25,7 @@ from .options import (
     open_reader,
     open_runner,
 )
-from .showing import summary
+from .showing import consequence, summary
 from .terminal import confirm, print_line, progress
 
 AtVersion: TypeAlias = Annotated[
@@ -53,7 +54,8 @@ def retry(
     if all == (id is not None) or (all and at_version is not None):
         raise RequestError("Give either an instance's id, or --all with no --at-version.")
     if id is not None:
-        return _request("retry", saga, id, at_version, store, app, actor, yes=True)
+        request = ActionRequest(action="retry", saga=saga, id=id, version=at_version)
+        return _request(request, store, app, actor, yes=True)
     with open_runner(app, store) as runner:
         confirm(f"Retry every parked instance of {saga} that is not in doubt?", yes)
         with progress("Retrying"):
@@ -68,26 +70,46 @@ def retry(
         )
 
 
-def _confirmed_command(action: ActionName, help: str) -> Callable[..., None]:
-    def command(
-        saga: SagaName,
-        id: Id,
-        *,
-        at_version: AtVersion = None,
-        store: StoreAt,
-        app: App,
-        actor: Actor,
-        yes: Yes = False,
-    ) -> None:
-        _request(action, saga, id, at_version, store, app, actor, yes)
+def skip(
+    saga: SagaName,
+    id: Id,
+    *,
+    at_version: AtVersion = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """Drop what parked an instance, and go on.
 
-    command.__name__ = action
-    command.__doc__ = f"{help}\n\n\b\noccurrent-saga {action} delivery d-4"
-    return command
+    \b
+    occurrent-saga skip delivery d-4
+    """
+    request = ActionRequest(action="skip", saga=saga, id=id, version=at_version)
+    _request(request, store, app, actor, yes)
 
 
-skip = _confirmed_command("skip", "Drop what parked an instance, and go on.")
-cancel = _confirmed_command("cancel", "End an instance. A transaction is undone.")
+def cancel(
+    saga: SagaName,
+    id: Id,
+    *,
+    at_version: AtVersion = None,
+    etag: Annotated[
+        str | None,
+        Option(help="Refuse if a command has left, or been begun, since `show` printed this."),
+    ] = None,
+    store: StoreAt,
+    app: App,
+    actor: Actor,
+    yes: Yes = False,
+) -> None:
+    """End an instance. A transaction is undone.
+
+    \b
+    occurrent-saga cancel delivery d-4
+    """
+    request = ActionRequest(action="cancel", saga=saga, id=id, version=at_version, etag=etag)
+    _request(request, store, app, actor, yes)
 
 
 def resolve(
@@ -123,7 +145,10 @@ def resolve(
         raise RequestError("With --yes, add --at-version: the version that `show` printed.")
     if entity and decision != "succeeded":
         raise RequestError("A call that had no effect changed nothing. Leave out --entity.")
-    _request(decision, saga, id, at_version, store, app, actor, yes, entity, item)
+    request = ActionRequest(
+        action=decision, saga=saga, id=id, version=at_version, entity=entity, item=item
+    )
+    _request(request, store, app, actor, yes)
 
 
 def reconcile(
@@ -136,8 +161,10 @@ def reconcile(
     """
     with open_runner(app, store) as runner:
         confirm(f"Ask the reconciler about {saga} {id}, and act on its answer?", yes)
+        reader = Reader(runner.store)
+        before = reader.instance(saga, id)
         unwrap_answer(Admin(runner, actor=actor).reconcile(saga, id))
-        _report(runner, saga, id)
+        _report(reader, saga, id, before.version if before else 0)
 
 
 def prune(
@@ -210,43 +237,50 @@ def retire(saga: SagaName, *, store: StoreAt, app: App, actor: Actor, yes: Yes =
         print_line(f"Retired {saga}, and dropped {counted(dropped, 'event')}.")
 
 
-def _request(
-    action: ActionName,
-    saga: str,
-    id: str,
-    version: int | None,
-    store: str,
-    app: str,
-    actor: str,
-    yes: bool,
-    entity: str = "",
-    item: str | None = None,
-) -> None:
+def _request(request: ActionRequest, store: str, app: str, actor: str, yes: bool) -> None:
+    saga, id = request.saga, request.id
     with open_reader(store, saga) as reader:
         instance = reader.instance(saga, id)
-    if instance is None:
-        raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
-    with open_runner(app, store) as runner:
-        if not yes:
-            summary(instance, runner.clock.now())
-            call = call_to_decide(instance, item) if action in DECISIONS else None
-            questions = (
-                f"{offer.action.consequence} Go ahead?"
-                for offer in offers(runner, instance, limit=None)
-                if (offer.action.name, offer.call) == (action, call)
-            )
-            confirm(next(questions, f"Ask for {action}?"), yes)
-            version = instance.version if version is None else version
-        perform(runner, actor, action, saga, id, version, entity, item)
-        _report(runner, saga, id)
+        if instance is None:
+            raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
+        with open_runner(app, store) as runner:
+            if not yes and request.version in (None, instance.version):
+                summary(reader, instance)
+                confirm(_question(runner, request, instance), yes)
+                request = evolve(
+                    request, version=instance.version, etag=request.etag or instance.etag
+                )
+            try:
+                perform(runner, Admin(runner, actor=actor), request)
+            except RequestError as refusal:
+                act = (
+                    None
+                    if request.version is None
+                    else act_after(reader, saga, id, request.version)
+                )
+                raise RequestError(
+                    f"{refusal} Since then: {act}" if act else str(refusal)
+                ) from None
+        _report(reader, saga, id, instance.version)
 
 
-def _report(runner: Runner, saga: str, id: str) -> None:
-    # Read with no classes, as `show` does, so that the same fields are masked.
-    if after := Reader(runner.store).instance(saga, id):
-        print_line(
-            ("Done.", "good"), " A worker will send what comes next." if after.unsent else ""
-        )
-        summary(after, runner.clock.now())
+def _question(runner: Runner, request: ActionRequest, instance: Instance) -> str:
+    call = call_to_decide(instance, request.item) if request.action in DECISIONS else None
+    for offer in offers(runner, instance, limit=None):
+        if (offer.action.name, offer.item) == (request.action, call.item if call else None):
+            return f"{consequence(offer, Situation(runner, instance))} Go ahead?"
+    return f"Ask for {request.action}?"
+
+
+def _report(reader: Reader, saga: str, id: str, version: int) -> None:
+    """`version` is the one that the instance had before."""
+    after = reader.instance(saga, id)
+    if act := act_after(reader, saga, id, version):
+        result = report(reader, saga, id, act, after)
+        print_line((result.headline, "bad" if result.is_bad else "good"), f" {result.text}")
     else:
-        print_line(("Done.", "good"), f" Nothing is left of {saga} {id}.")
+        print_line(("Done.", "good"))
+    if after:
+        summary(reader, after)
+    else:
+        print_line(f"Nothing is left of {saga} {id} but its timeline.")

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import typer
 from typer import Argument, Option
 
-from ... import Reader, Runner, Saga, SqliteStore, Store
+from ... import Reader, Runner, Saga, SqliteStore, Store, StoreError
 from ...operations.editions import outlines
 from ..formatting import RequestError, duration
 
@@ -30,6 +30,13 @@ def _login() -> str:
         return f"uid {os.getuid()}"
 
 
+def _ask_for_app() -> str:
+    """A suggested command lacks --app if whoever suggested it had only the store."""
+    if not sys.stdin.isatty():
+        raise RequestError(f"Missing option '--app'. {_APP}")
+    return str(typer.prompt("The definitions, as module:attribute", err=True))
+
+
 STORE = Option(
     "--store",
     envvar="OCCURRENT_SAGA_STORE",
@@ -38,7 +45,17 @@ STORE = Option(
 )
 StoreAt: TypeAlias = Annotated[str, STORE]
 APP = Option("--app", envvar="OCCURRENT_SAGA_APP", metavar="MODULE:NAME", help=_APP)
-App: TypeAlias = Annotated[str, APP]
+App: TypeAlias = Annotated[
+    str,
+    Option(
+        "--app",
+        envvar="OCCURRENT_SAGA_APP",
+        metavar="MODULE:NAME",
+        help=_APP,
+        default_factory=_ask_for_app,
+        show_default=False,
+    ),
+]
 Definitions: TypeAlias = Annotated[
     str, Argument(envvar="OCCURRENT_SAGA_APP", metavar="MODULE:NAME", help=_APP)
 ]
@@ -84,14 +101,24 @@ def is_postgres_url(address: str) -> bool:
 
 def open_store(address: str, *, read_only: bool) -> Store:
     if is_postgres_url(address):
-        from ...stores.postgres import PostgresStore
-
-        # The schema is our own parameter, and libpq refuses any that it does not know.
-        if named := re.search(r"(?<=[?&])schema=([^&]*)&?", address):
-            dsn = (address[: named.start()] + address[named.end() :]).rstrip("?&")
-            return PostgresStore(dsn, schema=unquote(named[1]), read_only=read_only)
-        return PostgresStore(address, read_only=read_only)
+        try:
+            return _open_postgres(address, read_only)
+        except StoreError as error:
+            if "no password supplied" not in str(error) or not sys.stdin.isatty():
+                raise
+        os.environ["PGPASSWORD"] = typer.prompt("Password", hide_input=True, err=True)
+        return _open_postgres(address, read_only)
     return SqliteStore(os.path.expanduser(address), read_only=read_only)
+
+
+def _open_postgres(address: str, read_only: bool) -> Store:
+    from ...stores.postgres import PostgresStore
+
+    # The schema is our own parameter, and libpq refuses any that it does not know.
+    if named := re.search(r"(?<=[?&])schema=([^&]*)&?", address):
+        dsn = (address[: named.start()] + address[named.end() :]).rstrip("?&")
+        return PostgresStore(dsn, schema=unquote(named[1]), read_only=read_only)
+    return PostgresStore(address, read_only=read_only)
 
 
 @contextmanager

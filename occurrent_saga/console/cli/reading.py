@@ -86,7 +86,9 @@ def list_(
                     "For more, give a higher --limit."
                 )
             if id and not listing.page(1):
-                print_note("--id is only a prefix. --search finds any part of an id, in either case.")
+                print_note(
+                    "--id is only a prefix. --search finds any part of an id, in either case."
+                )
             if Condition.ATTENTION in filters.conditions:
                 for note in _attention_notes(reader, count_sagas(reader), saga, least=2):
                     print_note(note)

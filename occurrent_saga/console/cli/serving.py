@@ -68,4 +68,4 @@ def ui(
     with ExitStack() as stack:
         reader = stack.enter_context(open_reader(store))
         runner = stack.enter_context(open_runner(app, store)) if app and allow_actions else None
-        serve(reader.store, runner, actor, port)
+        serve(reader.store, runner, actor, port, app)

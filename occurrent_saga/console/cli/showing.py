@@ -6,22 +6,22 @@ from typing import Annotated
 
 from typer import Option
 
-from ... import Instance
-from ..actions import ITEMS_SHOWN, command_line, offers
+from ... import Instance, Reader
+from ..actions import ITEMS_SHOWN, Offer, command_line, offers
 from ..formatting import RequestError, counted, relative, stamp, visible
+from ..situation import NO_WORKER, Situation
+from ..suggestions import shared_options
 from ..timeline import (
     Entry,
-    in_plain_words,
     lane_notes,
     read_entries,
-    read_records,
     status_label,
     status_note,
     timeline_length,
 )
-from ..transactions import progress_of, run_of, uncertain_calls
-from ..values import inline
-from .options import Id, Json, SagaName, StoreAt, open_reader
+from ..transactions import calls_to_decide, keys_to_check, progress_of, run_of, uncertain_calls
+from ..values import inline, masked
+from .options import APP, Id, Json, SagaName, StoreAt, open_reader
 from .terminal import Part, print_json, print_line, print_lines
 
 
@@ -33,11 +33,13 @@ def show(
         int | None, Option(min=0, metavar="N", help="Only the last N entries of the timeline.")
     ] = None,
     tracebacks: Annotated[bool, Option("--tracebacks", help="Print them too.")] = False,
+    app: Annotated[str | None, APP] = None,
     json: Json = False,
 ) -> None:
     """Show an instance's timeline, and what can be done.
 
-    With --json, the first line is the instance and each further line an entry.
+    With --json, the first line is the instance and each further line an entry. --app is
+    only copied into the suggested commands.
 
     \b
     occurrent-saga show checkout c-17
@@ -51,8 +53,8 @@ def show(
         first = 1 if last is None else total - last + 1
         if json:
             print_json(instance or {"saga": saga, "id": id, "status": None})
-            for record in read_records(reader, saga, id, first, total):
-                print_json(record)
+            for entry in read_entries(reader, saga, id, first, total):
+                print_json(masked(entry.record) | {"commands": entry.commands})
             return
         for entry in read_entries(reader, saga, id, first, total):
             _entry(entry, tracebacks)
@@ -61,12 +63,29 @@ def show(
             return print_line(
                 f"{saga} {id} has not started, or nothing is left of it but this record."
             )
-        summary(instance, reader.clock.now())
+        summary(reader, instance)
         if instance.reason or instance.attempts or uncertain_calls(instance):
-            for offer in offers(reader, instance):
-                print_line()
-                print_line((f"{offer.action.label}: ", "heading"), offer.action.consequence)
-                print_line("  ", command_line(offer.action, instance, offer.item))
+            _suggest(reader, instance, app)
+
+
+def _suggest(reader: Reader, instance: Instance, app: str | None) -> None:
+    shared = shared_options(reader.store, app)
+    situation = Situation(reader, instance)
+    for offer in offers(reader, instance):
+        print_line()
+        print_line((f"{offer.action.label}: ", "heading"), consequence(offer, situation))
+        print_line("  ", command_line(offer.action, instance, offer.item, shared.words))
+    for note in shared.notes:
+        print_line()
+        print_line((note, "quiet"))
+
+
+def consequence(offer: Offer, situation: Situation) -> str:
+    action = offer.action
+    if not action.version:
+        return action.consequence
+    subject = situation.subject_at(action.version)
+    return f"{action.consequence} This is about entry #{action.version}{subject and ': '}{subject}."
 
 
 def _entry(entry: Entry, tracebacks: bool) -> None:
@@ -83,29 +102,37 @@ def _entry(entry: Entry, tracebacks: bool) -> None:
     for change in entry.changes:
         before: list[Part] = [(change.before, "bad"), " → "] if change.before else []
         print_line(indent, f"{change.path}: ", *before, (change.after or "gone", "good"))
-    for verb, what in entry.effects:
-        print_line(indent, (verb, "active"), f" {what}")
+    for line in entry.effects:
+        fate: list[Part] = [" — ", (line.fate, line.tone)] if line.fate else []
+        print_line(indent, (line.verb, "active"), f" {line.what}", *fate)
     print_line()
 
 
-def summary(instance: Instance, now: datetime) -> None:
+def summary(reader: Reader, instance: Instance) -> None:
+    """`reader` must have no definitions, so that every value is masked in the same way."""
+    now = reader.clock.now()
     status = status_label(instance)
     step = f" in step {instance.step}" if instance.step else ""
     since = f"{step}, at version {instance.version}, changed {relative(instance.changed, now)}"
     print_line(
         (f"{instance.saga} {instance.id}", "heading"), " is ", (status.upper(), status), since
     )
-    for label, text in _facts(instance, now):
+    for label, text in _facts(reader, instance, now):
         print_lines(f"  {label:<8}", text, "bad" if label == "why" and instance.reason else "")
 
 
-def _facts(instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
+def _facts(reader: Reader, instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
     run = run_of(instance)
-    yield "why", in_plain_words(instance.reason or "", instance) or status_note(instance)
+    situation = Situation(reader, instance)
+    yield "why", instance.reason or status_note(instance)
+    if situation.is_cancelling:
+        yield "cancel", "pending: it has been cancelled, and has not ended yet"
     if progress := progress_of(run):
         yield "calls", str(progress)
-    for call in uncertain_calls(instance)[:ITEMS_SHOWN]:
-        yield "key", call.key if call.item is None else visible(f"{call.key} for {call.name}")
+    for name, key in keys_to_check(
+        reader, instance, calls_to_decide(reader, instance), ITEMS_SHOWN
+    ):
+        yield "key", visible(f"{key} for {name}")
     if "entity" in run:
         yield "entity", inline(run["entity"])
         if run["hints"]:
@@ -116,20 +143,32 @@ def _facts(instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
         yield "state", inline(instance.state)
     if instance.run > 1:
         yield "run", str(instance.run)
-    if instance.parent:
-        yield "parent", visible(" ".join(instance.parent))
+    if situation.parent:
+        yield "parent", visible(str(situation.parent))
     if instance.children:
         yield (
             "spawned",
             f"{instance.children:,} live {'child' if instance.children == 1 else 'children'}",
         )
+    for child in situation.children:
+        yield "child", visible(str(child))
     for event, key in instance.subscriptions:
         yield "awaits", visible(f"{event} with key {key}")
     for name, due in instance.timers.items():
         yield "timer", f"{visible(name)}, due {relative(due, now)} ({stamp(due)}Z)"
     for name, note in lane_notes(instance):
         yield "lane", f"{name}: {note}"
+    for command in situation.commands:
+        yield "unsent", visible(f"#{command.version} {command.what} — {command.note}")
+    if (more := instance.unsent - len(situation.commands)) > 0:
+        yield "unsent", f"and {more:,} more"
     if instance.retry_at:
         yield "retry", f"due {relative(instance.retry_at, now)}"
     if instance.waiting:
         yield "waiting", counted(instance.waiting, "input")
+    for input in situation.inputs:
+        yield "input", visible(f"#{input.version} {input.what}")
+    for note in situation.notes:
+        yield "events", note
+    if situation.lacks_worker:
+        yield "workers", NO_WORKER

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -16,10 +17,10 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from ... import AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
-from ...model.features import ActionName
+from ... import Admin, AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
 from .. import formatting, timeline, values
 from ..actions import perform
+from ..reports import act_after
 from . import instance_page, pages
 
 _HERE = Path(__file__).parent
@@ -42,16 +43,19 @@ def trace_window(
     actor: str | Callable[[Request], str | None] = "trace window",
     hosts: Sequence[str] = LOOPBACK,
     clock: Clock | None = None,
+    app: str | None = None,
 ) -> Starlette:
     """An ASGI app that shows a store. It has no login: mount it behind yours.
 
     With a runner as `actions`, it offers retry, skip, cancel and resolve. `actor` is the name for
     their audit records, or a function of the request that gives it, or None for someone who may
-    only look. `hosts` are the names that it answers to.
+    only look. `hosts` are the names that it answers to. `app` is the command line's `--app`, for
+    the commands that it suggests.
     """
     if isinstance(hosts, str):
         raise TypeError(f"hosts takes a list of names. Write hosts=[{hosts!r}].")
     reader = Reader(store, clock=clock)
+    runner = actions.sync if isinstance(actions, AsyncRunner) else actions
     templates = _templates()
 
     def actor_of(request: Request) -> str | None:
@@ -70,33 +74,32 @@ def trace_window(
     def instances(request: Request) -> Response:
         return render(request, "instances", **pages.instances(reader, request.query_params))
 
-    def instance(request: Request, code: int = 200, refusal: str | None = None) -> Response:
-        context = instance_page.instance(reader, request.query_params)
-        return render(request, "instance", code, refusal=refusal, **context)
+    def instance(request: Request, refused: instance_page.Refused | None = None) -> Response:
+        context = instance_page.instance(reader, runner, app, request.query_params, refused)
+        return render(request, "instance", 409 if refused else 200, **context)
 
-    def operate(request: Request, action: str, version: str, entity: str, item: str) -> Response:
+    def operate(request: Request, form: FormData) -> Response:
         name = actor_of(request)
-        if actions is None or not name:
+        if runner is None or not name:
             raise HTTPException(403, "Actions are not switched on for you.")
-        if action not in get_args(ActionName):
-            raise HTTPException(400, f"There is no action {action!r}.")
-        runner = actions if isinstance(actions, Runner) else actions.sync
-        (saga, id) = instance_page.key(request.query_params)
-        shown = pages.number(version, "version")
+        asked = instance_page.action_request(request.query_params, form)
+        page = {"saga": asked.saga, "id": asked.id, "after": asked.version}
         try:
-            perform(runner, name, cast(ActionName, action), saga, id, shown, entity, item or None)
+            # This process may have been running since before the workers' code was fixed.
+            perform(runner, Admin(runner, actor=name, apply_inputs=False), asked)
         except StoreError:
             raise
         except SagaError as refusal:
-            return instance(request, 409, str(refusal))
-        return RedirectResponse(_link("instance", saga=saga, id=id, after=shown), 303)
+            earlier = act_after(reader, asked.saga, asked.id, asked.version or 0)
+            if earlier and earlier.is_same_as(name, asked.action, asked.item or ""):
+                return RedirectResponse(_link("instance", **page, repeated=1), 303)
+            return instance(request, instance_page.Refused(asked, str(refusal), earlier))
+        return RedirectResponse(_link("instance", **page), 303)
 
     async def act(request: Request) -> Response:
         if not _is_from_own_page(request):
             raise HTTPException(403, "This form was not sent from the trace window.")
-        form = await request.form(max_files=0)
-        fields = (str(form.get(name, "")) for name in ("action", "version", "entity", "item"))
-        return await run_in_threadpool(operate, request, *fields)
+        return await run_in_threadpool(operate, request, await request.form(max_files=0))
 
     def problem(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -155,7 +158,6 @@ def _templates() -> Environment:
     templates.filters["number"] = "{:,}".format
     for function in (
         *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),
-        *(timeline.in_plain_words, timeline.subject_name),
         *(timeline.status_label, timeline.status_note, values.inline, values.leaves),
     ):
         templates.filters[function.__name__] = function

@@ -1,80 +1,125 @@
-"""What an instance's page shows. Its timeline is read a page at a time."""
+"""What an instance's page shows, and what its forms ask. Its timeline is read a page at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast, get_args
 
+from attrs import frozen
 from msgspec import json
 from starlette.exceptions import HTTPException
 
-from ... import Reader, Record, Spawn
+from ... import Instance, Reader, Runner
 from ...model.diagram import notes
+from ...model.features import ActionName
 from ...operations.editions import outlines
-from ..actions import ITEMS_SHOWN, command_line, offers
+from ..actions import ITEMS_SHOWN, ActionRequest, command_line, offers
 from ..formatting import RequestError
+from ..reports import Act, act_after, report
+from ..situation import NO_WORKER, Situation
+from ..suggestions import shared_options
 from ..timeline import lane_notes, read_entries, read_records, timeline_length
-from ..transactions import progress_of, run_of, uncertain_calls
+from ..transactions import calls_to_decide, keys_to_check, progress_of, run_of
 from .pages import PAGE_SIZE, number
 from .picture import draw
 from .route import route
 
 PATH_ENTRIES = 1000
 PATH_BYTES = 4 * 2**20
+_MOST_RELOADS = 20
+"""How often the page reloads by itself after an action, while a worker has work for it."""
 
 
-def instance(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
-    saga, id = key(query)
+@frozen
+class Refused:
+    request: ActionRequest
+    reason: str
+    earlier: Act | None
+    """What an operator has done since the page was shown."""
+
+
+def instance(
+    reader: Reader,
+    runner: Runner | None,
+    app: str | None,
+    query: Mapping[str, str],
+    refused: Refused | None,
+) -> dict[str, Any]:
+    saga, id = _key(query)
     found = reader.instance(saga, id)
     total = timeline_length(reader, saga, id, found)
     if not (found or total):
         raise HTTPException(404, f"Saga {saga!r} has no instance {id!r}.")
     last = min(total, number(query["to"], "to") or 1) if "to" in query else total
     first = max(1, last - PAGE_SIZE + 1)
+    after = number(query["after"], "after") if "after" in query else None
+    act = None if after is None else act_after(reader, saga, id, after)
+    result = report(reader, saga, id, act, found) if act else None
+    reloads = number(query.get("reloads", "0"), "reloads")
     context: dict[str, Any] = {
         "saga": saga,
         "id": id,
         "instance": found,
         "entries": list(read_entries(reader, saga, id, first, last)),
         "paging": {"first": first, "last": last, "total": total, "size": PAGE_SIZE},
-        "acted": "after" in query,
+        "refused": refused,
+        "report": result,
+        "repeated": "repeated" in query,
+        "following": bool(result and result.is_under_way and reloads < _MOST_RELOADS),
+        "reload": {"after": after, "repeated": "repeated" in query, "reloads": reloads + 1},
     }
     if found:
-        # Each entry holds a whole state, so read fewer entries of a large one. A transaction is
-        # exempt: few of its entries have a whole state, and its picture needs them all.
-        size = 1 if run_of(found) else len(json.encode(found.state))
-        depth = max(PAGE_SIZE, min(PATH_ENTRIES, PATH_BYTES // size))
-        recent = list(read_records(reader, saga, id, total - depth + 1, total))
-        outline = outlines(reader.store).get((saga, found.saga_version))
-        failures = (record.trouble for record in reversed(recent) if record.kind == "failed")
-        context |= {
-            "outline": outline,
-            "picture": draw(*route(found, outline, recent)),
-            "path_limit": depth if total > depth else None,
-            "offers": offers(reader, found),
+        calls = calls_to_decide(reader, found)
+        context |= _path(reader, found, total) | {
+            "offers": offers(runner or reader, found),
             "command_line": command_line,
-            "uncertain": uncertain_calls(found),
+            "shared": shared_options(reader.store, app),
+            "uncertain": calls,
+            "keys": keys_to_check(reader, found, calls, ITEMS_SHOWN),
             "items_shown": ITEMS_SHOWN,
             "progress": progress_of(found.state),
-            "children": _children(recent),
-            "notes": notes(outline) if outline else [],
+            "situation": Situation(reader, found),
+            "no_worker": NO_WORKER,
             "run": run_of(found),
             "lanes": lane_notes(found),
-            "failure": next(failures, None) if found.attempts else None,
         }
     return context
 
 
-def _children(records: list[Record]) -> list[tuple[str, str]]:
-    """The latest children whose ids these entries give: as they are spawned, or when they end."""
-    found = []
-    for record in records:
-        match record.input:
-            case {"$type": "saga.ChildEnded", "$value": child}:
-                found.append((child["saga"], child["saga_id"]))
-        found += [(it.saga, it.id) for it in record.effects if isinstance(it, Spawn)]
-    return [(saga, id) for saga, id in dict.fromkeys(found) if id][-PAGE_SIZE:]
+def _path(reader: Reader, found: Instance, total: int) -> dict[str, Any]:
+    # Each entry holds a whole state, so read fewer entries of a large one. A transaction is
+    # exempt: few of its entries have a whole state, and its picture needs them all.
+    size = 1 if run_of(found) else len(json.encode(found.state))
+    depth = max(PAGE_SIZE, min(PATH_ENTRIES, PATH_BYTES // size))
+    recent = list(read_records(reader, found.saga, found.id, total - depth + 1, total))
+    outline = outlines(reader.store).get((found.saga, found.saga_version))
+    failures = (record.trouble for record in reversed(recent) if record.kind == "failed")
+    return {
+        "outline": outline,
+        "picture": draw(*route(found, outline, recent)),
+        "path_limit": depth if total > depth else None,
+        "notes": notes(outline) if outline else [],
+        "failure": next(failures, None) if found.attempts else None,
+    }
 
 
-def key(query: Mapping[str, str]) -> tuple[str, str]:
+def action_request(query: Mapping[str, str], form: Mapping[str, object]) -> ActionRequest:
+    action, version, etag, entity, item = (
+        str(form.get(name, "")) for name in ("action", "version", "etag", "entity", "item")
+    )
+    if action not in get_args(ActionName):
+        raise RequestError(f"There is no action {action!r}.")
+    saga, id = _key(query)
+    return ActionRequest(
+        action=cast(ActionName, action),
+        saga=saga,
+        id=id,
+        version=number(version, "version"),
+        etag=etag or None,
+        entity=entity,
+        item=item or None,
+    )
+
+
+def _key(query: Mapping[str, str]) -> tuple[str, str]:
     if not (query.get("saga") and query.get("id")):
         raise RequestError("The address must name a saga and an id.")
     return query["saga"], query["id"]

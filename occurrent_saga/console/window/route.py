@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import frozen
 
-from ... import BranchOutline, Instance, Outline, Record, Status, StepOutline
+from ... import BranchOutline, Instance, Outcome, Outline, Record, Status, StepOutline
 from ...model.diagram import branch_label, step_details
-from ..timeline import input_name
+from ..timeline import input_name, status_label
 from ..transactions import is_undoing, progress_of, run_of
 from ..values import name_of
 
@@ -62,6 +62,8 @@ def route(instance: Instance, outline: Outline | None, timeline: list[Record]) -
 
 def _present(instance: Instance) -> tuple[Look, str]:
     if instance.status is Status.COMPLETED:
+        if instance.outcome in (Outcome.CANCELLED, Outcome.FAILED):
+            return "failed", status_label(instance)
         return "past", "ended here"
     return ("stuck", "parked") if instance.status is Status.PARKED else ("here", "now")
 
@@ -102,7 +104,7 @@ def _transaction(
     ]
     endings: dict[str, Look] = {"completed": "end", "failed": "failed"}
     ending = endings.get(run["phase"])
-    places.append(Place(run["phase"], ending) if ending else Place("end", "ahead"))
+    places.append(Place(status_label(instance), ending) if ending else Place("end", "ahead"))
     links = {(at, at + 1): Link(at, at + 1, "open") for at in range(end)}
     for (source, _), (target, back) in pairwise([(0, False), *path] if is_whole else path):
         if source != target:
@@ -144,7 +146,10 @@ def _flow(instance: Instance, steps: tuple[StepOutline, ...], moves: list[Record
             return Place(step.name, *_present(instance), exits)
         return Place(step.name, "past" if step.name in visited else "ahead", "", exits)
 
-    return [*map(place, steps), Place("end", "end" if None in visited else "ahead")], []
+    end = Place("end", "end" if None in visited else "ahead")
+    if None in visited and instance.outcome in (Outcome.CANCELLED, Outcome.FAILED):
+        end = Place("end", *_present(instance))
+    return [*map(place, steps), end], []
 
 
 def _branch(branches: tuple[BranchOutline, ...], move: Record) -> BranchOutline | None:

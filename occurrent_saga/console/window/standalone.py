@@ -17,13 +17,15 @@ with needs_extra("ui"):
     import uvicorn
 
 
-def serve(store: Store, actions: Runner | None, actor: str, port: int) -> None:
+def serve(
+    store: Store, actions: Runner | None, actor: str, port: int, definitions: str | None
+) -> None:
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise RequestError(f"Cannot listen on port {port}: {error}. Use another --port.") from None
     secret = token_hex(16)
-    app = _behind(secret, trace_window(store, actions=actions, actor=actor))
+    app = _behind(secret, trace_window(store, actions=actions, actor=actor, app=definitions))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
     # A signal may come before uvicorn listens for it, and is passed on after it has stopped.
     for stop_signal in (signal.SIGTERM, signal.SIGINT):

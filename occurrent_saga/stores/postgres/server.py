@@ -41,6 +41,10 @@ _DEFAULTS = {
     "keepalives_interval": 2,
     "tcp_user_timeout": 15_000,
 }
+_PUBLIC = (
+    *("user", "host", "hostaddr", "port", "dbname", "service", "passfile"),
+    *("sslmode", "sslrootcert", "sslcert", "sslkey"),
+)
 IN_DOUBT = "A write that was under way may or may not be stored."
 
 
@@ -76,6 +80,9 @@ class Server:
         self._options |= {"client_encoding": "UTF8", "autocommit": True}
         given = [name for name in ("host", "port", "dbname") if name in self._options]
         self.address = " ".join(f"{name}={self._options[name]}" for name in given)
+        self.has_password = "password" in self._options
+        self.parameters = {name: self._options[name] for name in _PUBLIC if name in self._options}
+        """Enough of the DSN to find the database again, and no secret."""
         self._pid = os.getpid()
         self._pool = Pool(self.connect, connections)
         try:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, Self, TypeVar
+from urllib.parse import quote, urlencode
 
 from ...model.errors import StoreError
 from ...model.events import Key
@@ -96,6 +97,17 @@ class PostgresStore(SqlStore):
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._server.address!r}, schema={self._schema.name!r})"
+
+    @property
+    def url(self) -> str:
+        """The store's address as the command line takes it, without its password."""
+        parameters = {**self._server.parameters, "schema": self._schema.name}
+        return f"postgresql://?{urlencode(parameters, quote_via=quote, safe='/')}"
+
+    @property
+    def has_password(self) -> bool:
+        """Whether the DSN held one."""
+        return self._server.has_password
 
     def within(self, transaction: object, loop: AbstractEventLoop | None = None) -> Self:
         """This store, reading and committing in a psycopg transaction that the caller will end.

@@ -1,0 +1,103 @@
+"""What came of an operator's action, as the instance's timeline tells it."""
+
+from attrs import frozen
+
+from .. import Audit, Instance, Reader, Record
+from ..operations.commands import commands_of
+from .formatting import stamp
+from .situation import NO_WORKER, Situation
+from .timeline import Entry, read_entries
+from .values import name_of, type_of
+
+_ENTRIES = 100
+_DECISIONS = {"Succeeded": "succeeded", "FailedNoEffect": "no-effect"}
+
+
+@frozen
+class Act:
+    """What an operator did, with the first entries that followed."""
+
+    audit: Audit
+    about: tuple[int, ...]
+    later: list[Entry]
+
+    @property
+    def _decision(self) -> Entry | None:
+        first = self.later[0] if self.later else None
+        return first if first and type_of(first.record.input) == "saga.Resolved" else None
+
+    def is_same_as(self, actor: str, action: str, item: str) -> bool:
+        name, decided = self.audit.action, None
+        if decision := self._decision:
+            name = _DECISIONS[name_of(decision.record.input["decision"])]
+            decided = decision.record.input.get("item")
+        is_same_item = not item or item == str(decided)
+        return (self.audit.actor, name) == (actor, action) and is_same_item
+
+    def __str__(self) -> str:
+        audit = self.audit
+        detail = self._decision.title if self._decision else audit.detail
+        what = f"{audit.action.capitalize()} by {audit.actor} at {stamp(audit.at)} UTC"
+        return f"{what} ({detail.removeprefix('Resolved: ')})." if detail else f"{what}."
+
+
+@frozen
+class Report:
+    headline: str
+    text: str
+    is_bad: bool = False
+    is_under_way: bool = False
+    """A worker is running, and has more to do for the instance."""
+
+
+def act_after(reader: Reader, saga: str, id: str, version: int) -> Act | None:
+    """The first since the instance was at a version."""
+    entries = list(read_entries(reader, saga, id, version + 1, version + _ENTRIES))
+    for index, entry in enumerate(entries):
+        if audit := entry.record.audit:
+            return Act(audit, entry.record.about, entries[index + 1 :])
+    return None
+
+
+def report(reader: Reader, saga: str, id: str, act: Act, instance: Instance | None) -> Report:
+    """Read `instance` before `act`, so that no work seems done of which `act` knows nothing."""
+    is_retry = act.audit.action == "retry"
+    result = _result_of_retry(reader, saga, id, act) if is_retry else None
+    if result == "failed":
+        return Report("It failed again.", str(act), is_bad=True)
+    if instance:
+        has_work = Situation(reader, instance).has_work
+    else:  # An event that could not be routed is kept for a worker.
+        has_work = is_retry and saga in reader.store.count_kept()
+    if not has_work:
+        is_stuck = bool(instance and instance.reason)
+        return Report(
+            "Done.", f"{act} It now needs you for something else." if is_stuck else str(act)
+        )
+    if is_retry and result is None:
+        headline, text = "The retry is queued.", f"{act} A worker will make it."
+    else:
+        headline, text = "Done.", f"{act} A worker will send what comes next."
+    if reader.live_workers():
+        return Report(headline, text, is_under_way=True)
+    return Report(headline, f"{text} {NO_WORKER}")
+
+
+def _result_of_retry(reader: Reader, saga: str, id: str, act: Act) -> str | None:
+    """Either "failed" or "passed". None if no attempt is known to have ended."""
+    records = [entry.record for entry in act.later if _is_a_result(entry.record)]
+    if len(act.about) == 2:
+        version, number = act.about
+        commands = commands_of(reader, saga, id)
+        issued = commands.issued(version, version) if commands else []
+        if any((it.number, it.status) == (number, "sent") for it in issued):
+            return "passed"
+        return "failed" if any(record.trouble for record in records) else None
+    if not records:
+        return None
+    return "failed" if records[0].trouble else "passed"
+
+
+def _is_a_result(record: Record) -> bool:
+    is_the_request = type_of(record.input) == "saga.RetryRequested"
+    return record.kind in ("applied", "failed", "parked") and not is_the_request

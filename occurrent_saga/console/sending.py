@@ -1,0 +1,63 @@
+"""The words for how a command stands."""
+
+from datetime import timedelta
+from typing import assert_never
+
+from ..operations.commands import CommandStatus
+from .formatting import counted, span, stamp
+
+
+def standing(command: CommandStatus) -> str:
+    words = _words(command)
+    return f"{words}; an attempt may have had its effect" if _is_in_doubt(command) else words
+
+
+def tone_of(command: CommandStatus) -> str:
+    if command.status == "parked" or _is_in_doubt(command):
+        return "bad"
+    return "quiet" if command.status in ("sent", "requeued", None) else "warn"
+
+
+def _is_in_doubt(command: CommandStatus) -> bool:
+    return command.uncertain and command.status in ("withdrawn", "skipped", "dropped", "failed")
+
+
+def _words(command: CommandStatus) -> str:
+    at = f"{stamp(command.at)} UTC" if command.at else ""
+    match command.status:
+        case "sent":
+            assert command.at
+            delay = command.at - command.queued
+            return f"sent at {at}" + (
+                f", {span(delay)} later" if delay >= timedelta(seconds=1) else ""
+            )
+        case "failed" | "withdrawn":
+            return f"{command.status} at {at}"
+        case "skipped":
+            return f"skipped by an operator at {at}"
+        case "dropped":
+            return f"dropped by a cancel at {at}"
+        case "requeued":
+            return f"queued anew by a migration at {at}"
+        case "queued":
+            return "queued, not sent yet"
+        case "behind":
+            return "queued behind earlier commands"
+        case "limited":
+            assert command.limit
+            calls, period = command.limit
+            per = f"per {span(period)}" if period else "at once"
+            return f"queued, held back by the limit of {counted(calls, 'call')} {per}"
+        case "calling":
+            return "with a worker now"
+        case "retrying":
+            return f"queued, failed {counted(command.attempts, 'time')}, next attempt at {at}"
+        case "postponed":
+            return f"queued, postponed until {at}"
+        case "parked":
+            return "parked"
+        case "withdrawing":
+            return "withdrawn, and gets no further attempt"
+        case None:
+            return "no longer queued"
+    assert_never(command.status)

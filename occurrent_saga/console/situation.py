@@ -1,0 +1,130 @@
+"""What an instance is waiting for, and who its relatives are, for the terminal and the browser."""
+
+from contextlib import suppress
+from functools import cached_property
+
+from attrs import frozen
+from msgspec import json
+
+from .. import Instance, Issue, Reader, Status, UnreadableError
+from ..engine.reading import inbox
+from ..model.events import Key
+from ..operations.children import children_of
+from ..operations.commands import Commands
+from ..runtime.rows import instance_of, read
+from .formatting import counted
+from .sending import standing, tone_of
+from .timeline import effect_words, input_name, status_label
+from .values import inline
+
+SHOWN = 20
+NO_WORKER = "No worker is running, so nothing is sent or applied until one starts."
+
+
+@frozen
+class Pending:
+    """An unsent command or a waiting input, with the version of the entry that has it."""
+
+    version: int
+    what: str
+    note: str = ""
+    tone: str = ""
+
+
+@frozen
+class Relative:
+    key: Key
+    status: str
+    """As `status_label` gives it. Empty if the store has no such instance."""
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.key)} ({self.status or 'not in the store'})"
+
+
+class Situation:
+    """Each list has the first `SHOWN`."""
+
+    def __init__(self, reader: Reader, instance: Instance) -> None:
+        self._reader = reader
+        self._instance = instance
+        self._row = next(iter(reader.store.load([(instance.saga, instance.id)])), None)
+
+    @cached_property
+    def commands(self) -> list[Pending]:
+        found = Commands(self._reader, self._row).unsent(SHOWN) if self._row else []
+        return [
+            Pending(
+                version=it.version,
+                what=" ".join(effect_words(Issue(it.command, lane=it.lane or None))),
+                note=standing(it),
+                tone=tone_of(it),
+            )
+            for it in found
+        ]
+
+    @cached_property
+    def inputs(self) -> list[Pending]:
+        with suppress(UnreadableError):
+            if self._row:
+                found = read(self._reader.store, None, self._row, lambda it: [*inbox(it, SHOWN)])
+                return [Pending(it.position, _input(it.event.body)) for it in found if it.event]
+        return []
+
+    def subject_at(self, version: int) -> str:
+        """The first waiting input, or the parked command, that has this entry."""
+        parked = (it for it in self.commands if it.note == "parked")
+        return next((it.what for it in (*self.inputs, *parked) if it.version == version), "")
+
+    @cached_property
+    def parent(self) -> Relative | None:
+        return self._relative(self._instance.parent) if self._instance.parent else None
+
+    @cached_property
+    def children(self) -> list[Relative]:
+        keys = children_of(self._reader.store, self._row, SHOWN) if self._row else []
+        return list(map(self._relative, keys))
+
+    def _relative(self, key: Key) -> Relative:
+        instance = self._reader.instance(*key)
+        return Relative(key, status_label(instance) if instance else "")
+
+    @cached_property
+    def has_work(self) -> bool:
+        """Whether a worker has something to do for it now."""
+        if not self._row:
+            return False
+        state = instance_of(self._row)
+        now = self._reader.clock.now().timestamp() * 10**6
+        return any(due is not None and due <= now for due in (state.ready_at, state.due))
+
+    @cached_property
+    def lacks_worker(self) -> bool:
+        return self.has_work and not self._reader.live_workers()
+
+    @property
+    def is_cancelling(self) -> bool:
+        return self._instance.cancelled and self._instance.status is not Status.COMPLETED
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """On events that it has not applied, and does not have in line."""
+        notes = []
+        if self._row and (held := self._row.held):
+            fate = "held for its start" if self._row.state is None else "never applied"
+            notes.append(f"{counted(held, 'event')} in its timeline {_are(held)} {fate}.")
+        if kept := self._reader.store.count_kept().get(self._instance.saga):
+            notes.append(
+                f"{counted(kept, 'event')} for this saga {_are(kept)} waiting for a worker, "
+                "which alone can tell the instance."
+            )
+        return notes
+
+
+def _are(count: int) -> str:
+    return "is" if count == 1 else "are"
+
+
+def _input(body: str) -> str:
+    data = json.decode(body)
+    is_ours = isinstance(data, dict) and str(data.get("$type")).startswith("saga.")
+    return input_name(data) if is_ours else inline(data)

@@ -1,0 +1,210 @@
+"""How each of an instance's commands stands: what became of it, or what it is waiting for."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import islice, zip_longest
+from typing import Any, Literal, TypeAlias
+
+from attrs import evolve, frozen
+from msgspec import json
+
+from ..codec import with_masked_repr
+from ..engine.change import Change
+from ..engine.instance import side_of
+from ..engine.journal import Applied, Departed, Departure, Fate, Outgoing, StoredEntry, read_entry
+from ..engine.reading import first_unsent, unsent
+from ..model.errors import UnreadableError
+from ..model.moments import MICROSECOND, to_micros, to_moment
+from ..runtime.lane_rows import lane_key
+from ..runtime.permits import Limit
+from ..runtime.rows import instance_of, read
+from ..stores.values import LIMITS, Queue, Row, Span
+from .editions import descriptions
+from .reader import Reader
+
+Standing: TypeAlias = Literal[
+    "queued", "behind", "limited", "calling", "retrying", "postponed", "parked", "withdrawing"
+]
+"""Of an unsent command. One that is `behind` waits for earlier commands."""
+
+_PAGE = 250
+_FARTHEST = 10_000
+"""How many later entries are searched for a command's fate."""
+
+
+@frozen(kw_only=True)
+class CommandStatus:
+    version: int
+    """That of the timeline's entry which issued it."""
+    number: int
+    command: Any
+    """As its JSON data."""
+    lane: str
+    queued: datetime
+    status: Standing | Fate | None = None
+    """None if it has left, and no record says how. Version 1 of the store's format kept none."""
+    at: datetime | None = None
+    """When it left, to the second; or when its next attempt is due."""
+    uncertain: bool = False
+    """It does not count as sent, but an attempt may have had its effect."""
+    attempts: int = 0
+    """How many have failed, if it is unsent."""
+    limit: tuple[int, timedelta | None] | None = None
+    """If it is `limited`: how many calls are allowed in a period, or with None at once."""
+
+
+class Commands:
+    """Those of one instance, as its row has them."""
+
+    def __init__(self, reader: Reader, row: Row) -> None:
+        self._reader = reader
+        self._store = reader.store
+        self._row = row
+        self._instance = instance_of(row)
+        self._exhausted: dict[str, Limit | None] = {}
+
+    def issued(self, first: int, last: int) -> list[CommandStatus]:
+        """Those of a stretch of the timeline, in order."""
+        found = [(it, stored) for stored in self._entries(first, last) for it in stored.commands]
+        left = self._departures({_place(it) for it, _ in found if not self._is_unsent(it)})
+        return [self._status(it, stored, left.get(_place(it))) for it, stored in found]
+
+    def unsent(self, limit: int) -> list[CommandStatus]:
+        """The first of each lane, then the second, and so on."""
+
+        def foremost(view: Change) -> list[CommandStatus]:
+            lanes = [unsent(view, name) for name in islice(self._instance.lanes, limit)]
+            in_turn = (it for turn in zip_longest(*lanes) for it in turn if it)
+            return [
+                self._status(it, stored, None)
+                for it in islice(in_turn, limit)
+                if (stored := view.history[it.position])
+            ]
+
+        with suppress(UnreadableError):
+            return read(self._store, None, self._row, foremost)
+        return []
+
+    def _entries(self, first: int, last: int) -> Iterator[StoredEntry]:
+        row = self._row
+        last = min(last, row.version)
+        for start in range(max(first, 1), last + 1, _PAGE):
+            span = Span(row.saga, row.id, row.born, start, min(start + _PAGE - 1, last))
+            page = self._store.journal([span])[0]
+            yield from (read_entry(it.position, it.doc, it.event) for it in page)
+
+    def _is_unsent(self, outgoing: Outgoing) -> bool:
+        lane = self._instance.lanes.get(outgoing.effect.lane)
+        place = _place(outgoing)
+        return lane is not None and place >= (lane.outbox, lane.sent) and place not in lane.dropped
+
+    def _departures(self, wanted: set[tuple[int, int]]) -> dict[tuple[int, int], Departure]:
+        """Of two records about one command, the later holds."""
+        latest = {_place(it): it for it in self._instance.progress.departures}
+        found: dict[tuple[int, int], Departure] = {}
+        if missing := wanted - latest.keys():
+            for stored in self._entries(min(missing)[0], max(missing)[0] + _FARTHEST):
+                if isinstance(stored.entry, Applied | Departed) and stored.entry.departures:
+                    found |= {_place(it): it for it in stored.entry.departures}
+                    missing.difference_update(map(_place, stored.entry.departures))
+                    if not missing:
+                        break
+        return found | latest
+
+    def _status(
+        self, outgoing: Outgoing, stored: StoredEntry, departure: Departure | None
+    ) -> CommandStatus:
+        status = CommandStatus(
+            version=outgoing.position,
+            number=outgoing.number,
+            command=with_masked_repr(json.decode(outgoing.effect.issue)),
+            lane=outgoing.effect.lane,
+            queued=to_moment(stored.entry.at),
+        )
+        if departure:
+            at = to_moment(departure.second * 10**6)
+            return evolve(status, status=departure.fate, at=at, uncertain=departure.uncertain)
+        if not self._is_unsent(outgoing):
+            return status
+        if self._heads.get(status.lane) != _place(outgoing):
+            return evolve(status, status="behind")
+        return self._as_first_of_its_lane(status)
+
+    def _as_first_of_its_lane(self, status: CommandStatus) -> CommandStatus:
+        progress = self._instance.progress
+        name = status.lane
+        lane = self._instance.lanes[name]
+        status = evolve(status, attempts=lane.attempts, uncertain=lane.may_have_happened)
+        if side_of(name) in progress.troubles:
+            return evolve(status, status="parked")
+        if lane.withdrawn:
+            return evolve(status, status="withdrawing")
+        if not progress.is_open(name, lane):
+            return evolve(status, status="behind")
+        if name in self._claimed_lanes:
+            return evolve(status, status="calling")
+        if lane.retry_at is not None:
+            status = evolve(status, at=to_moment(lane.retry_at))
+        is_due = lane.retry_at is None or lane.retry_at <= self._now
+        if is_due and (limit := self._exhausted_limit(lane.call)):
+            period = limit.period * MICROSECOND if limit.period else None
+            return evolve(status, status="limited", limit=(limit.size, period))
+        if lane.retry_at is None:
+            return evolve(status, status="queued")
+        return evolve(status, status="retrying" if lane.attempts else "postponed")
+
+    @cached_property
+    def _now(self) -> int:
+        return to_micros(self._reader.clock.now())
+
+    @cached_property
+    def _heads(self) -> dict[str, tuple[int, int]]:
+        def heads(view: Change) -> dict[str, tuple[int, int]]:
+            lanes = self._instance.lanes.items()
+            return {name: _place(first_unsent(view, name, lane)) for name, lane in lanes}
+
+        with suppress(UnreadableError):
+            return read(self._store, None, self._row, heads)
+        return {}
+
+    @cached_property
+    def _has_workers(self) -> bool:
+        return self._reader.live_workers() > 0
+
+    @cached_property
+    def _claimed_lanes(self) -> set[str]:
+        keys = {lane_key(self._row.key, name): name for name in self._instance.progress.lanes}
+        rows = [self._row, *(self._store.load(list(keys)) if keys else ())]
+        return {keys.get(row.key, "") for row in rows if row.owner and self._has_workers}
+
+    @cached_property
+    def _limits(self) -> dict[str, list[Limit]]:
+        return {
+            kind: [
+                Limit(Queue(LIMITS, name, period > 0), size, period) for name, size, period in sets
+            ]
+            for description in descriptions(self._store, self._row.saga)
+            for kind, sets in description.get("limits", {}).items()
+        }
+
+    def _exhausted_limit(self, kind: str) -> Limit | None:
+        if kind not in self._exhausted:
+            self._exhausted[kind] = next(filter(self._is_used_up, self._limits.get(kind, ())), None)
+        return self._exhausted[kind]
+
+    def _is_used_up(self, limit: Limit) -> bool:
+        permits = self._store.load([limit.key(number) for number in range(limit.size)])
+        return bool(permits) and all(
+            (row.owner and self._has_workers) or (row.ready or 0) > limit.last_used_by(self._now)
+            for row in permits
+        )
+
+
+def commands_of(reader: Reader, saga: str, id: str) -> Commands | None:
+    return next((Commands(reader, row) for row in reader.store.load([(saga, id)])), None)
+
+
+def _place(command: Outgoing | Departure) -> tuple[int, int]:
+    return command.position, command.number
