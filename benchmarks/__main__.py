@@ -8,41 +8,72 @@ from tests.servers.postgres import Postgres
 
 from .jobs import Job, measure
 
-ES, DBOS = ("peer_eventsourcing", "order"), ("peer_dbos", "checkout")
-ORDER, CHECKOUT = ("ours", "order"), ("ours", "checkout")
+ORDER = "ours", "order"
+CHECKOUT = "ours", "checkout"
+EVENTSOURCING = "peer_eventsourcing", "order"
+DBOS = "peer_dbos", "checkout"
+ABSURD = "peer_absurd", "checkout"
 
-# Each is a workload, our job, the rival's jobs of which the best counts, and the target ratio.
-COMPARISONS: list[tuple[str, Job, list[Job], float]] = [
+# Each is a workload, our job, and the jobs to compare it with by name. The fastest of those counts.
+COMPARISONS: list[tuple[str, Job, list[tuple[str, Job]]]] = [
     *(
         (
             f"order, pure, {style}",
             ("ours", "pure", f"by_{style}", 100_000),
-            [("peer_transitions", "order", 20_000)],
-            3,
+            [("transitions", ("peer_transitions", "order", 20_000))],
         )
         for style in ("flow", "core")
     ),
-    ("order, bulk, memory", (*ORDER, "memory", 10_000, 1000), [(*ES, "memory", 5000, 500)], 4),
     *(
-        row
-        for kind in ("sqlite", "postgres")
-        for row in (
-            (f"order, one, {kind}", (*ORDER, kind, 1000, 1), [(*ES, kind, 400, 1)], 2),
-            (f"order, bulk, {kind}", (*ORDER, kind, 10_000, 1000), [(*ES, kind, 1000, 500)], 10),
-            (f"checkout, one, {kind}", (*CHECKOUT, kind, 600, 1), [(*DBOS, kind, 200, 1)], 3),
-            (
-                f"checkout, bulk, {kind}",
-                (*CHECKOUT, kind, 5000, 1000),
-                [(*DBOS, kind, 200, window) for window in (1, 4, 50)],
-                10,
-            ),
+        (
+            f"order, {mode}, {kind}",
+            (*ORDER, kind, *ours),
+            [("eventsourcing", (*EVENTSOURCING, kind, *theirs))],
         )
+        for kind, mode, ours, theirs in (
+            ("memory", "bulk", (10_000, 1000), (5000, 500)),
+            ("sqlite", "one", (1000, 1), (400, 1)),
+            ("sqlite", "bulk", (10_000, 1000), (1000, 500)),
+            ("postgres", "one", (1000, 1), (400, 1)),
+            ("postgres", "bulk", (10_000, 1000), (1000, 500)),
+        )
+    ),
+    ("checkout, one, sqlite", (*CHECKOUT, "sqlite", 600, 1), [("DBOS", (*DBOS, "sqlite", 200, 1))]),
+    (
+        "checkout, bulk, sqlite",
+        (*CHECKOUT, "sqlite", 5000, 1000),
+        [("DBOS", (*DBOS, "sqlite", 200, window)) for window in (1, 4, 50)],
+    ),
+    (
+        "checkout, one, postgres",
+        (*CHECKOUT, "postgres", 600, 1),
+        [("DBOS", (*DBOS, "postgres", 200, 1)), ("Absurd", (*ABSURD, 300, 1, 1))],
+    ),
+    (
+        "checkout, bulk, postgres",
+        (*CHECKOUT, "postgres", 5000, 1000),
+        [
+            *(("DBOS", (*DBOS, "postgres", 200, window)) for window in (4, 50)),
+            *(("Absurd", (*ABSURD, 1200, 100, workers)) for workers in (2, 4)),
+        ],
+    ),
+    (
+        "order, bulk, postgres, as deployed",
+        ("deployed", "order", 20_000),
+        [("our plain bulk", (*ORDER, "postgres", 20_000, 1000))],
+    ),
+    *(
+        (
+            f"`publish` from 32 threads, {kind}",
+            ("deployed", "publish", kind, 8000, 32),
+            [("one thread", ("deployed", "publish", kind, 2000, 1))],
+        )
+        for kind in ("sqlite", "postgres")
     ),
     (
         "order, 200 async callers, sqlite",
         ("ours", "order_async", "sqlite", 10_000, 200),
-        [(*ORDER, "sqlite", 10_000, 1000)],
-        0.5,
+        [("our plain bulk", (*ORDER, "sqlite", 10_000, 1000))],
     ),
 ]
 
@@ -52,6 +83,8 @@ SCALE: list[Job] = [
     ("scale", "punctuality"),
     ("scale", "long_life"),
     ("scale", "workers"),
+    ("deployed", "delay", "sqlite"),
+    ("deployed", "delay", "postgres"),
     ("limits", "limited_rate"),
     ("limits", "limited_concurrency"),
     ("limits", "limited_backlog"),
@@ -70,18 +103,15 @@ SCALE: list[Job] = [
 
 
 def compare(only: str, rounds: int) -> None:
-    print("| Workload | Ours, per second | Against | Theirs | Ratio | Target |")
-    print("|---|--:|---|--:|--:|--:|")
-    for name, ours, rivals, target in COMPARISONS:
+    print("| Workload | Ours, per second | Against | Theirs | Ratio |\n|---|--:|---|--:|--:|")
+    for name, ours, rivals in COMPARISONS:
         if only in name:
-            samples = [[measure(job) for job in (ours, *rivals)] for _ in range(rounds)]
+            names, jobs = zip(*rivals, strict=True)
+            samples = [[measure(job) for job in (ours, *jobs)] for _ in range(rounds)]
             mine, *theirs = map(median, zip(*samples, strict=True))
-            rival, best = (
-                rivals[0][0].removeprefix("peer_").replace("ours", "our bulk"),
-                max(theirs),
-            )
-            row = f"{name} | {mine:,.0f} | {rival} | {best:,.0f} | {mine / best:.1f}x | {target}x"
-            print(f"| {row} |", flush=True)
+            best, rival = max(zip(theirs, names, strict=True))
+            ratio = f"{mine / best:.{1 if mine > best else 2}f}x"
+            print(f"| {name} | {mine:,.0f} | {rival} | {best:,.0f} | {ratio} |", flush=True)
 
 
 def scale(only: str) -> None:
