@@ -24,6 +24,7 @@ from ..stores.interface import LockedError, RefusedError, RewoundError, Store
 from ..stores.values import Claim, Queue, Row
 from .cache import Cache
 from .clock import Clock, microsecond_clock
+from .group_commit import GroupCommit
 from .observe import Observer, announce
 from .unit_of_work import BATCH_BYTES, UnitOfWork
 
@@ -62,6 +63,7 @@ class Repository:
         self.deliver: Callable[[UnitOfWork], None]
         """Delivers the events in `unit.published`. Set once, before any work."""
         self._cache = Cache()
+        self._commits = GroupCommit(store)
         self._turn = 0
         self._pid = os.getpid()
 
@@ -89,6 +91,7 @@ class Repository:
         """
         unit = None
         for attempt in count(1):
+            commits = self._commits
             cache = self._cache
             unit = UnitOfWork(
                 self.registry,
@@ -113,12 +116,12 @@ class Repository:
                 read = [loaded.row for loaded in unit.loaded.values()] if within else []
                 if unit.reaches_further and within is None:
                     unit.batch.wait = False
-                unit.commit(turn)
+                unit.commit(turn, within.commit if within else commits.commit)
                 break
             except ConflictError as error:
                 if isinstance(error, RewoundError):
                     unit.loaded.clear()
-                    if cache is self._cache:
+                    if commits is self._commits:
                         self.rewind()
                 if can_split and attempt >= _ATTEMPTS_BEFORE_SPLITTING:
                     self._keep_histories(unit, cache, within)
@@ -199,7 +202,9 @@ class Repository:
 
     def rewind(self) -> None:
         """The store may have lost its last commits."""
+        self._commits.is_rewound = True
         self._cache = Cache()
+        self._commits = GroupCommit(self.store)
         self.rewinds += 1
         self.on_news({})
 

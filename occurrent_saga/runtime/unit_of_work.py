@@ -1,6 +1,6 @@
 """One attempt at one commit: load instances, give them to the engine, and store what changed."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ..engine.change import Change, NeedHistory, Refusal
 from ..engine.inputs import Input
@@ -271,7 +271,7 @@ class UnitOfWork:
         self.observations.clear()
         self.batch = Batch()
 
-    def commit(self, turn: int) -> None:
+    def commit(self, turn: int, write: Callable[[Batch], None]) -> None:
         """`turn` is the first of the places to give to the instances that queue anew."""
         if self._resubscribed:
             write_keys(self, self._resubscribed)
@@ -332,7 +332,7 @@ class UnitOfWork:
             or batch.routed
             or batch.created
         ):
-            self.store.commit(batch)
+            write(batch)
         for loaded, row in zip(written, rows, strict=True):
             loaded.row = row
 
