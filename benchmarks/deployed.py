@@ -67,7 +67,7 @@ def basket_of(id: str) -> BasketOrdered:
 
 @contextmanager
 def running(*programs: tuple[Callable[..., None], tuple[Any, ...]]) -> Iterator[None]:
-    """Each gets a process, and a barrier to pass once it is ready. They pass as the block begins."""
+    """Each gets a process, and a barrier at which to wait, once ready, for the block to begin."""
     ready = _processes.Barrier(len(programs) + 1)
     processes = [
         _processes.Process(target=program, args=(ready, *arguments), daemon=True)
@@ -100,7 +100,11 @@ def _gateway(ready: Any, where: str, n: int, reserved: Any) -> None:
         for _ in range(n // BATCH):
             runner.publish_all(
                 Envelope(
-                    PaymentReserved(id), id=it.id, source=it.source, time=it.time, headers=it.headers
+                    PaymentReserved(id),
+                    id=it.id,
+                    source=it.source,
+                    time=it.time,
+                    headers=it.headers,
                 )
                 for id, it in zip(reserved.get(), payments, strict=False)
             )
@@ -177,14 +181,17 @@ def _timing_worker(ready: Any, kind: str, where: str, n: int, arrivals: Any) -> 
 def _delays(kind: str, rate: int, seconds: int = 4) -> list[float]:
     arrivals = _processes.Queue()
     published = {}
-    with place(kind) as where, order_runner(kind, where, dispatch=False) as runner:
-        with running((_timing_worker, (kind, where, rate * seconds, arrivals))):
-            began = monotonic() + 0.5
-            for at, id in enumerate(new_ids(rate * seconds)):
-                time.sleep(max(began + at / rate - monotonic(), 0))
-                published[id] = monotonic()
-                runner.publish(OrderPlaced(id, 100))
-            arrived = arrivals.get(timeout=60)
+    with (
+        place(kind) as where,
+        order_runner(kind, where, dispatch=False) as runner,
+        running((_timing_worker, (kind, where, rate * seconds, arrivals))),
+    ):
+        began = monotonic() + 0.5
+        for at, id in enumerate(new_ids(rate * seconds)):
+            time.sleep(max(began + at / rate - monotonic(), 0))
+            published[id] = monotonic()
+            runner.publish(OrderPlaced(id, 100))
+        arrived = arrivals.get(timeout=60)
     return [(arrived[id] - at) * 1000 for id, at in published.items()]
 
 

@@ -33,7 +33,7 @@ def purchase(params: dict[str, Any], task: TaskContext) -> bool:
 
 
 def checkout(n: int, window: int, workers: int) -> float:
-    """Each worker has a thread, a connection and a queue, and spawns `window` runs in one commit."""
+    """Each worker has a thread, a connection and a queue, and spawns `window` runs at once."""
     purchases = [{"id": id, "doomed": at % 10 == 9} for at, id in enumerate(new_ids(n))]
     with place("postgres") as where, ExitStack() as stack:
         connections = [

@@ -26,8 +26,7 @@ from .received import Received
 _Visits: TypeAlias = tuple[tuple[str, int], ...]
 
 
-@frozen
-class FlowState(HasSteps):
+class FlowState(Struct, HasSteps, frozen=True, repr_omit_defaults=True):
     """A flow's state: the `step` that it waits in, and the events that it has `received`.
 
     `step` is None once the flow has ended. `entered` counts the events before this step's.
@@ -39,7 +38,7 @@ class FlowState(HasSteps):
     step: str | None
     received: Received
     entered: int
-    visits: _Visits = field(default=(), repr=False)
+    visits: _Visits = ()
     """How often each step was entered. Only a flow that can enter one again counts."""
 
     def renamed(self, old: str, new: str) -> "FlowState":

@@ -6,12 +6,14 @@ from typing import Any, Generic, Protocol, TypeAlias, get_origin
 from uuid import UUID
 
 from attrs import field, frozen
+from msgspec import Struct
+from msgspec.structs import asdict
 from typing_extensions import TypeVar
 
 from .inputs import SagaId, checked_event
 from .moments import require_duration, require_zone
 from .outline import BranchOutline
-from .text import ShortRepr, id_text, plain
+from .text import id_text, plain
 from .types import COLLECTIONS, classes, event_classes, members
 
 C_co = TypeVar("C_co", covariant=True, default=Any)
@@ -21,8 +23,14 @@ MOST_LANES = 1000
 """How many named lanes of one instance may have unsent commands."""
 
 
-@frozen(repr=False)
-class Issue(Generic[C_co]):
+class _IssueOptions(Struct, frozen=True, kw_only=True):
+    target: str | None = None
+    request_id: str | None = None
+    headers: Mapping[str, str] | None = None
+    lane: str | None = None
+
+
+class Issue(_IssueOptions, Generic[C_co], frozen=True):
     """Send a command, with options. Flows and stateless sagas may also give a bare command.
 
     - `lane`: commands leave in order within a lane, and an instance's lanes run side by side. If a
@@ -33,10 +41,9 @@ class Issue(Generic[C_co]):
     """
 
     command: C_co
-    target: str | None = field(default=None, kw_only=True)
-    request_id: str | None = field(default=None, kw_only=True)
-    headers: Mapping[str, str] | None = field(default=None, kw_only=True, hash=False)
-    lane: str | None = field(default=None, kw_only=True)
+
+    def __hash__(self) -> int:
+        return hash((self.command, self.target, self.request_id, self.lane))
 
     def __repr__(self) -> str:
         options = {
@@ -185,8 +192,11 @@ def _check_timer(name: object, key: SagaId | None) -> None:
         )
 
 
-@frozen(repr=False)
-class StartTimeout(ShortRepr):
+class _Timer(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
+    key: SagaId | None = None
+
+
+class StartTimeout(_Timer, frozen=True):
     """Arm the timer `name`, or arm it anew, to fire `after` the runner's present time.
 
     Each `key` is a timer of its own under that name, whose handler reads `timeout.key`.
@@ -196,34 +206,29 @@ class StartTimeout(ShortRepr):
 
     name: str
     after: timedelta
-    key: SagaId | None = field(default=None, kw_only=True)
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         _check_timer(self.name, self.key)
         require_duration(self.after, "A timer's delay")
 
 
-@frozen(repr=False)
-class StartTimeoutAt(ShortRepr):
+class StartTimeoutAt(_Timer, frozen=True):
     """Arm the timer `name`, or arm it anew, to fire at an instant, which must have a zone."""
 
     name: str
     at: datetime
-    key: SagaId | None = field(default=None, kw_only=True)
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         _check_timer(self.name, self.key)
         require_zone(self.at, f"The deadline of timer {self.name!r}")
 
 
-@frozen(repr=False)
-class CancelTimeout(ShortRepr):
+class CancelTimeout(_Timer, frozen=True):
     """Disarm the timer `name`, if it is armed."""
 
     name: str
-    key: SagaId | None = field(default=None, kw_only=True)
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         _check_timer(self.name, self.key)
 
 
@@ -233,8 +238,7 @@ UntimedEffect: TypeAlias = Withdraw | Publish | Subscribe | Unsubscribe | Spawn
 Effect: TypeAlias = Issue[C_co] | UntimedEffect | TimerEffect
 
 
-@frozen
-class Transition(Generic[S_co, C_co]):
+class Transition(Struct, Generic[S_co, C_co], frozen=True, eq=False):
     """A saga's answer to one input: its next `state`, and its `effects`.
 
     `branch` is the part of the outline that gave the answer, if any did.
@@ -242,7 +246,21 @@ class Transition(Generic[S_co, C_co]):
 
     state: S_co
     effects: tuple[Effect[C_co], ...] = ()
-    branch: BranchOutline | None = field(default=None, eq=False, repr=False)
+    branch: BranchOutline | None = None
+
+    def _parts(self) -> dict[str, Any]:
+        """All but `branch`, so that a test can compare it with one that it makes itself."""
+        return {name: value for name, value in asdict(self).items() if name != "branch"}
+
+    def __eq__(self, other: object) -> bool:
+        return self._parts() == other._parts() if isinstance(other, Transition) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self.state, self.effects))
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in self._parts().items())
+        return f"{type(self).__name__}({shown})"
 
     @property
     def commands(self) -> tuple[C_co, ...]:
@@ -255,8 +273,7 @@ class Transition(Generic[S_co, C_co]):
         return tuple(effect for effect in self.effects if isinstance(effect, TimerEffect))
 
 
-@frozen
-class Rejection(Transition[S_co, C_co]):
+class Rejection(Transition[S_co, C_co], frozen=True, kw_only=True):
     """The answer to an event that a `reject` turned down. Nothing changes."""
 
-    reason: str = field(kw_only=True)
+    reason: str

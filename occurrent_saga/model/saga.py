@@ -8,6 +8,7 @@ from typing import Any, Generic
 from uuid import UUID
 
 from attrs import evolve, field, frozen
+from msgspec.structs import replace
 from returns.result import Result
 from typing_extensions import TypeVar
 
@@ -121,7 +122,7 @@ class Saga(Generic[E, S, C, R_co, B]):
     ) -> Transition[S, C]:
         if self.restarts_on(type(input)):
             answer = self.on_start(input, metadata, reacting)
-            return evolve(answer, state=state) if type(answer) is Rejection else answer
+            return replace(answer, state=state) if type(answer) is Rejection else answer
         if self.late and isinstance(input, self.late.types):
             return self.late.react(state, input, metadata, reacting)
         return Transition(state)

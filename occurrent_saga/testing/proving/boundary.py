@@ -11,6 +11,7 @@ from uuid import UUID
 
 from attrs import evolve
 from crosshair import ResumedTracing, deep_realize, realize
+from msgspec.structs import replace
 
 from ...codec import Serializer
 from ...codec.names import Names
@@ -167,9 +168,9 @@ class Boundary:
         answer = traced(decide, *state, input, self._metadata, reacting)
         if isinstance(answer, Rejection):
             self.rejected.append((input, answer.reason))
-            return evolve(answer, reason="rejected")
+            return replace(answer, reason="rejected")
         effects = traced(lambda: [*answer.effects])
-        told = evolve(answer, effects=tuple(filter(None, map(self._for_the_engine, effects))))
+        told = replace(answer, effects=tuple(filter(None, map(self._for_the_engine, effects))))
         self._decisions.append((told, input, answer))
         return told
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from attrs import evolve, fields
+from msgspec.structs import replace
 
 from ...dsl.run import Run, StepUndone, UndoStep
 from ...model.effects import Issue, Transition
@@ -53,8 +54,10 @@ def masked(path: Path, value: Any) -> Any:
     """A transaction's input, state or transition, with its id, keys and hints unknown."""
     if isinstance(value, Transition):
         effects = tuple(masked(path, effect) for effect in value.effects)
-        return evolve(value, state=masked(path, value.state), effects=effects)
-    if isinstance(value, Issue | CommandFailed):
+        return replace(value, state=masked(path, value.state), effects=effects)
+    if isinstance(value, Issue):
+        return replace(value, command=masked(path, value.command))
+    if isinstance(value, CommandFailed):
         value = evolve(value, command=masked(path, value.command))
     for cls, names in _OF_A_TRANSACTION.items():
         if isinstance(value, cls):
