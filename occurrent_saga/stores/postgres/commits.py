@@ -95,7 +95,7 @@ def statement(batch: Batch, uptime: str | None = None) -> tuple[str, list[Any]] 
         return None
     params: list[Any] = []
     for name, rows in parts.items():
-        params += parameters(rows)
+        params += parameters(_PARTS[name].columns, rows)
         if name.startswith("worked"):
             params.append(batch.worker or "")
     if uptime is not None:

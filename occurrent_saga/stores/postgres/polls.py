@@ -10,7 +10,6 @@ from ..values import ANY_SAGA, Claim, Queue, Quota, Scope, Work
 from .tables import parameters, subquery
 from .writer import NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, Receipt, receipt_query
 
-_SCOPE = subquery((("saga", str), ("edition", int)), False)
 _QUOTA = (
     ("saga", str),
     ("queue", str),
@@ -54,8 +53,9 @@ def _heads(also: str) -> str:
     from each head to the first row after that queue's last.
     """
     return f"""heads AS (
-        SELECT saga, edition, '' COLLATE "C" AS queue, false AS delayed, NULL::bigint AS ready
-        FROM {_SCOPE} k
+        SELECT key AS saga, value::bigint AS edition, '' COLLATE "C" AS queue, false AS delayed,
+            NULL::bigint AS ready
+        FROM json_each_text(?::json)
         UNION ALL
         SELECT h.saga, h.edition, next.* FROM heads h, LATERAL (
             SELECT queue, delayed, ready FROM saga_instances
@@ -98,7 +98,7 @@ def claim_and_look(single_quota: bool) -> str:
 
 
 def look_params(scope: Scope, uptime: str) -> list[Any]:
-    return [to_json([(ANY_SAGA, -1), *scope.items()]).decode(), uptime]
+    return [to_json({ANY_SAGA: -1, **scope}).decode(), uptime]
 
 
 def claim_params(worker: str, scope: Scope, quotas: Sequence[Quota], receipt: Receipt) -> list[Any]:
@@ -106,7 +106,7 @@ def claim_params(worker: str, scope: Scope, quotas: Sequence[Quota], receipt: Re
         (*quota.queue, scope[quota.queue.saga], quota.limit, quota.until, quota.repeatable)
         for quota in quotas
     ]
-    return [worker, receipt.serial, *parameters(asked), *receipt]
+    return [worker, receipt.serial, *parameters(_QUOTA, asked), *receipt]
 
 
 def read_work(found: list[Any]) -> Work:

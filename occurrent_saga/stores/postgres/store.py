@@ -163,7 +163,8 @@ class PostgresStore(SqlStore):
         return self._server.transact(work)
 
     def _table(self, rows: Sequence[Sequence[Any]], **columns: type) -> tuple[str, list[Any]]:
-        return subquery(tuple(columns.items()), len(rows) == 1), parameters(rows)
+        named = tuple(columns.items())
+        return subquery(named, len(rows) == 1), parameters(named, rows)
 
     def _join(self, table: str, alias: str, on: str, kind: str = "INNER") -> str:
         found = f"SELECT * FROM {table} {alias} WHERE {on} OFFSET 0"
