@@ -19,7 +19,7 @@ _FIELD = """
         raise ConversionError.of(error, {path!r}) from None"""
 _SMALL = f" and not (type(f{{at}}) is int and {INTS.start} <= f{{at}} < {INTS.stop})"
 _UNDECLARED = """
-    if not (record.plain and vars(value).keys() == names) and (name := record.undeclared(value)):
+    if ({may_hold_more}) and (name := record.undeclared(value)):
         raise ConversionError("it is not a field, so it would be lost; declare it", "." + name)"""
 _END = """
     data = {{{items}}}
@@ -62,7 +62,10 @@ def record_dumper(
     items = [f"{key!r}: header{at}" for at, key in enumerate(header)]
     items += [f"{name!r}: f{at}" for at, name in enumerate(names)]
     if cls.__dictoffset__:  # Without a __dict__, a value can hold nothing but its fields.
-        source += _UNDECLARED
+        may_hold_more = "vars(value).keys() != names" if record.plain else "True"
+        if record.tracks_unset:
+            may_hold_more += " or value.__pydantic_extra__"
+        source += _UNDECLARED.format(may_hold_more=may_hold_more)
     exec(source + _END.format(items=", ".join(items)), scope)
     compiled: Callable[[Any], Any] = scope["dump"]
     return compiled

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from copy import copy
 from enum import Enum
 from functools import cached_property, lru_cache
-from inspect import Parameter, signature
+from inspect import Parameter, isdatadescriptor, signature
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, TypeAlias, get_args
 
 import attrs
@@ -15,6 +16,7 @@ from msgspec import Struct
 
 Path: TypeAlias = tuple[str | int, ...]
 """The keys and indexes that lead to a value in JSON data."""
+_SLOTS = (GetSetDescriptorType, MemberDescriptorType)
 
 
 @frozen
@@ -37,7 +39,8 @@ class Record:
     make: Callable[[dict[str, Any]], Any]
     """Builds the value from its fields, without running their converters again."""
     plain: bool = False
-    """Frozen, compared by value, and built with no code of the user's."""
+    """Built with no code of the user's."""
+    is_frozen: bool = False
     tracks_unset: bool = False
     """Whether it is a pydantic model, which remembers the fields that it was not given."""
     tag: tuple[str, str | int] | None = None
@@ -131,13 +134,24 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
         lambda name, value: _attrs_default(by_name[name], value),
         {"_attrs_cached_hash": None} if cached else {},
     )
-    plain = (
-        cls.__setattr__ is _Frozen.__setattr__
-        and not hasattr(cls, "__attrs_post_init__")
-        and not converts
-    )
+    is_frozen = cls.__setattr__ is _Frozen.__setattr__
+    # A mutable value may have changed since its validators passed it.
+    is_unchecked = _sets_plainly(cls) and not any(it.validator for it in declared)
+    plain = (is_frozen or is_unchecked) and not (converts or hasattr(cls, "__attrs_post_init__"))
     own_init = hasattr(cls, "__attrs_init__")
-    return Record(fields=fields, make=restore if converts or own_init else build, plain=plain)
+    return Record(fields, restore if converts or own_init else build, plain, is_frozen)
+
+
+def _sets_plainly(cls: Any) -> bool:
+    """Whether a mutable class has a generated `__init__`, and nothing that acts on assignments."""
+    source = getattr(getattr(cls.__init__, "__code__", None), "co_filename", "")
+    has_descriptors = any(
+        isdatadescriptor(member) and not isinstance(member, _SLOTS)
+        for base in cls.__mro__
+        for member in vars(base).values()
+        if not isinstance(member, property) or member.fset
+    )
+    return cls.__setattr__ is object.__setattr__ and source.startswith("<") and not has_descriptors
 
 
 @frozen
@@ -182,8 +196,9 @@ def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
     )
     arguments = {it.name: it.name for it in declared if it.init}
     if signature(cls).parameters.keys() == arguments.keys():
-        plain = cls.__dataclass_params__.frozen and not hasattr(cls, "__post_init__")
-        return Record(fields=fields, make=_builder(cls, arguments), plain=plain)
+        is_frozen = cls.__dataclass_params__.frozen
+        plain = (is_frozen or _sets_plainly(cls)) and not hasattr(cls, "__post_init__")
+        return Record(fields, _builder(cls, arguments), plain, is_frozen)
 
     def default(name: str, _: object) -> Any:
         field = cls.__dataclass_fields__[name]
@@ -203,7 +218,7 @@ def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
         )
         for name in cls._fields
     )
-    return Record(fields, lambda values: cls(**values), plain=True)
+    return Record(fields, lambda values: cls(**values), plain=True, is_frozen=True)
 
 
 def _struct(cls: Any, hints: dict[str, Any]) -> Record:
@@ -221,9 +236,9 @@ def _struct(cls: Any, hints: dict[str, Any]) -> Record:
         for name, alias in zip(names, cls.__struct_encode_fields__, strict=True)
     )
     config = cls.__struct_config__
-    plain = config.frozen and not hasattr(cls, "__post_init__")
+    plain = not hasattr(cls, "__post_init__")
     tag = None if config.tag is None else (config.tag_field, config.tag)
-    return Record(fields=fields, make=lambda values: cls(**values), plain=plain, tag=tag)
+    return Record(fields, lambda values: cls(**values), plain, config.frozen, tag=tag)
 
 
 def _pydantic(cls: Any) -> Record:
@@ -235,7 +250,11 @@ def _pydantic(cls: Any) -> Record:
     if len(set(keys.values())) < len(keys):
         keys = {name: name for name in infos}
 
+    has_aliases = any(name != key for name, key in keys.items())
+
     def construct(given: dict[str, Any]) -> Any:
+        if len(given) == len(infos) and not has_aliases:
+            return cls.model_construct(_fields_set=set(given), **given)
         values = dict(given)
         for name, info in infos.items():
             if name not in values:
@@ -244,7 +263,10 @@ def _pydantic(cls: Any) -> Record:
             _fields_set=set(given), **{keys[name]: it for name, it in values.items()}
         )
 
-    return Record(fields, construct, tracks_unset=True)
+    builder = next(base for base in cls.__mro__ if "model_construct" in vars(base))
+    plain = builder.__module__.startswith("pydantic.") and not cls.__pydantic_post_init__
+    # Even a frozen model has a mutable part: the set of the fields that it was given.
+    return Record(fields, construct, plain, tracks_unset=True)
 
 
 def _construct_key(name: str, info: Any) -> str:

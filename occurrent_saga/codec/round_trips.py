@@ -22,6 +22,8 @@ JSON_EXACT = frozenset({str, int, bool, NoneType})
 _LEAVES = JSON_EXACT | {float, bytes, UUID, date, timedelta, Decimal}
 _TEXT = frozenset({str})
 _MAX_PROOFS = 10_000
+_MUTABLE = object()
+"""In a signature, it marks a record that is not frozen."""
 
 
 class _Unprovable(Exception):
@@ -85,12 +87,13 @@ class RoundTripCache(dict[type, Callable[[Any], Hashable]]):
             field.name for field in record.fields if not self._exact.issuperset(members(field.form))
         ]
 
-        if not names:
+        if not names and record.is_frozen:
             return type
         # It runs as often as the class's dumper does, and is compiled for the same reason.
         parts = [f"signers[type(part := {field_of_value(name)})](part)" for name in names]
+        scope = {"cls": cls if record.is_frozen else (cls, _MUTABLE), "signers": self}
         of_fields: Callable[[Any], Hashable] = eval(
-            f"lambda value: (cls, {', '.join(parts)})", {"cls": cls, "signers": self}
+            f"lambda value: (cls, {', '.join(parts)})", scope
         )
         return of_fields
 
@@ -98,4 +101,4 @@ class RoundTripCache(dict[type, Callable[[Any], Hashable]]):
 def _is_immutable(signature: Any) -> bool:
     if isinstance(signature, tuple | frozenset):
         return all(map(_is_immutable, signature))
-    return signature is not list and signature is not dict
+    return signature is not list and signature is not dict and signature is not _MUTABLE

@@ -44,8 +44,8 @@ class Serializer:
     def write(self, value: Any, *, learn: bool = False, copy: bool = True) -> tuple[str, Any]:
         """The value's text, and an equal value that the caller cannot change any more.
 
-        With `learn`, the value's own class need not have been declared. Without `copy`, the value
-        that is given back may be the caller's own.
+        With `learn`, the value's own class need not have been declared. Without `copy`, None is
+        given in place of a copy that was not needed to check the value.
         """
         cls = type(value)
         try:
@@ -70,8 +70,10 @@ class Serializer:
     def _checked(self, value: Any, text: bytes, copy: bool) -> Any:
         signature = self._round_trips.signature(value)
         immutable = self._round_trips.proven.get(signature)
-        if immutable or (immutable is not None and not copy):
+        if immutable:
             return value
+        if immutable is not None and not copy:
+            return None
         read = self._load(json.decode(text))
         if immutable is None:
             self._compare(value, read, 0)
@@ -101,7 +103,7 @@ class Serializer:
         checked = self.write(value, learn=True, copy=False)[1]
         dump, _ = self._wire
         try:
-            return json.decode(to_json(dump(checked)))
+            return json.decode(to_json(dump(value if checked is None else checked)))
         except Exception as error:
             failure = ConversionError.of(error)
             message = f"{type(value).__name__}{failure.path} cannot be sent: {failure.why}."

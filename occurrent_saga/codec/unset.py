@@ -16,7 +16,8 @@ def noting_unset(dump: Hook) -> Hook:
     def dump_model(model: Any) -> Data:
         data: Data = dump(model)
         given = model.model_fields_set
-        if unset := [name for name in model.__pydantic_fields__ if name not in given]:
+        if not given.issuperset(model.__pydantic_fields__):
+            unset = [name for name in model.__pydantic_fields__ if name not in given]
             # Those already listed are the fields of a newer release.
             data["$unset"] = unset + data.get("$unset", [])
         return data

@@ -73,7 +73,8 @@ def take_on(
     commands: list[Outgoing] = []
     for effect in transition.effects:
         if isinstance(effect, Issue):
-            body, command = compiled.serializer.write(effect.command, learn=True)
+            body, checked = compiled.serializer.write(effect.command, learn=True, copy=False)
+            command = effect.command if checked is None else checked
             if unknown:
                 body = compiled.serializer.restored(effect.command, unknown)
             name = stored_name(type(command))
@@ -82,7 +83,7 @@ def take_on(
                 types += (name,)
             stored = stored_issue(effect, body)
             has_lanes = has_lanes or effect.lane is not None
-            kept = command if command is effect.command and not unknown else UNREAD
+            kept = command if checked is effect.command and not unknown else UNREAD
             commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept, call))
         elif isinstance(effect, CancelTimeout):
             stored = stored_cancel(effect.name)

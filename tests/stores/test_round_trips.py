@@ -1,15 +1,17 @@
 """A serializer that has seen many values must treat each as one that has seen none does."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 import pytest
-from attrs import frozen
+from attrs import define, field, frozen, validators
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec import json
+from msgspec import defstruct, json
+from pydantic import BaseModel, ConfigDict, create_model
 
 from occurrent_saga import EncodingError
 from occurrent_saga.codec import Serializer
@@ -29,12 +31,24 @@ class Flat:
     it: int | None
 
 
-def holder(form):
-    @frozen
-    class Holder:
-        it: form
+def holder(form, kind=frozen):
+    return kind(type("Holder", (), {"__annotations__": {"it": form}}))
 
-    return Holder
+
+def model(cls):
+    config = ConfigDict(arbitrary_types_allowed=True)
+    return create_model("Holder", __config__=config, it=(cls.__annotations__["it"], ...))
+
+
+def struct(cls):
+    return defstruct("Holder", list(cls.__annotations__.items()))
+
+
+def make(cls, it):
+    return cls.model_construct(it=it) if issubclass(cls, BaseModel) else cls(it)
+
+
+MUTABLE_KINDS = [define, dataclass, struct, model]
 
 
 FORMS = [Any, int, float, str, Decimal, datetime, Literal[1, "a"], tuple[int, int], tuple[Any, ...]]
@@ -66,17 +80,74 @@ def written(serializer, value):
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
-@settings(max_examples=10)
-@given(st.lists(values, min_size=25))
-def test_experience_changes_no_answer(form, items):
-    cls = holder(form)
+@settings(max_examples=15)
+@given(st.lists(values, min_size=25), st.sampled_from([frozen, *MUTABLE_KINDS]))
+def test_experience_changes_no_answer(form, items, kind):
+    cls = holder(form, kind)
     types = [cls, Flat, Point, Colour]
     seasoned = Serializer(types)
     for item in [1, "a", 1.5, Decimal(2), (1, 2), *items]:
-        assert written(seasoned, cls(item)) == written(Serializer(types), cls(item))
+        value = make(cls, item)
+        assert written(seasoned, value) == written(Serializer(types), value)
 
 
 def test_a_mutable_part_is_copied_every_time():
     cls = holder(tuple[list[int], ...])
     serializer, value = Serializer([cls]), cls(([1],))
     assert all(serializer.write(value)[1].it[0] is not value.it[0] for _ in range(3))
+
+
+@pytest.mark.parametrize("kind", MUTABLE_KINDS)
+def test_a_mutable_record_is_copied_every_time(kind):
+    cls = holder(int, kind)
+    serializer, value = Serializer([cls]), make(cls, 1)
+    copies = [serializer.write(value)[1] for _ in range(3)]
+    value.it = 2
+    assert [copy.it for copy in copies] == [1, 1, 1]
+
+
+@dataclass
+class OwnInit:
+    it: int
+
+    def __init__(self, it):
+        self.it = max(it, 0)
+
+
+@dataclass
+class OwnSetter:
+    it: int
+
+    def __setattr__(self, name, value):
+        vars(self)[name] = max(value, 0)
+
+
+@define(slots=False)
+class Validated:
+    it: int = field(validator=validators.ge(0))
+
+
+class Adjusted(BaseModel):
+    it: int
+
+    def model_post_init(self, _):
+        self.it = max(self.it, 0)
+
+
+@pytest.mark.parametrize("cls", [OwnInit, OwnSetter, Validated, Adjusted])
+def test_a_value_that_a_users_code_builds_is_checked_every_time(cls):
+    serializer, value = Serializer([cls]), cls(it=1)
+    serializer.write(value, copy=False)
+    vars(value)["it"] = -1
+    with pytest.raises(EncodingError):
+        serializer.write(value, copy=False)
+
+
+def test_a_models_extra_field_is_refused_however_many_had_none():
+    class Open(BaseModel, extra="allow"):
+        it: int
+
+    serializer = Serializer([Open])
+    serializer.write(Open(it=1))
+    with pytest.raises(EncodingError, match="more"):
+        serializer.write(Open(it=1, more=2), copy=False)
