@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from .inputs import SagaId, checked_event
 from .moments import require_duration, require_zone
 from .outline import BranchOutline
-from .text import id_text, plain
+from .text import ShortRepr, id_text, plain
 from .types import COLLECTIONS, classes, event_classes, members
 
 C_co = TypeVar("C_co", covariant=True, default=Any)
@@ -23,14 +23,8 @@ MOST_LANES = 1000
 """How many named lanes of one instance may have unsent commands."""
 
 
-class _IssueOptions(Struct, frozen=True, kw_only=True):
-    target: str | None = None
-    request_id: str | None = None
-    headers: Mapping[str, str] | None = None
-    lane: str | None = None
-
-
-class Issue(_IssueOptions, Generic[C_co], frozen=True):
+@frozen(repr=False)
+class Issue(Generic[C_co]):
     """Send a command, with options. Flows and stateless sagas may also give a bare command.
 
     - `lane`: commands leave in order within a lane, and an instance's lanes run side by side. If a
@@ -41,9 +35,10 @@ class Issue(_IssueOptions, Generic[C_co], frozen=True):
     """
 
     command: C_co
-
-    def __hash__(self) -> int:
-        return hash((self.command, self.target, self.request_id, self.lane))
+    target: str | None = field(default=None, kw_only=True)
+    request_id: str | None = field(default=None, kw_only=True)
+    headers: Mapping[str, str] | None = field(default=None, kw_only=True, hash=False)
+    lane: str | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         options = {
@@ -192,11 +187,8 @@ def _check_timer(name: object, key: SagaId | None) -> None:
         )
 
 
-class _Timer(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
-    key: SagaId | None = None
-
-
-class StartTimeout(_Timer, frozen=True):
+@frozen(repr=False)
+class StartTimeout(ShortRepr):
     """Arm the timer `name`, or arm it anew, to fire `after` the runner's present time.
 
     Each `key` is a timer of its own under that name, whose handler reads `timeout.key`.
@@ -206,29 +198,34 @@ class StartTimeout(_Timer, frozen=True):
 
     name: str
     after: timedelta
+    key: SagaId | None = field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
+    def __attrs_post_init__(self) -> None:
         _check_timer(self.name, self.key)
         require_duration(self.after, "A timer's delay")
 
 
-class StartTimeoutAt(_Timer, frozen=True):
+@frozen(repr=False)
+class StartTimeoutAt(ShortRepr):
     """Arm the timer `name`, or arm it anew, to fire at an instant, which must have a zone."""
 
     name: str
     at: datetime
+    key: SagaId | None = field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
+    def __attrs_post_init__(self) -> None:
         _check_timer(self.name, self.key)
         require_zone(self.at, f"The deadline of timer {self.name!r}")
 
 
-class CancelTimeout(_Timer, frozen=True):
+@frozen(repr=False)
+class CancelTimeout(ShortRepr):
     """Disarm the timer `name`, if it is armed."""
 
     name: str
+    key: SagaId | None = field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
+    def __attrs_post_init__(self) -> None:
         _check_timer(self.name, self.key)
 
 

@@ -7,8 +7,7 @@ from functools import partial
 from operator import getitem
 from typing import Any, Generic, Literal
 
-from attrs import field, frozen
-from msgspec.structs import replace
+from attrs import evolve, field, frozen
 
 from ..codec import MASK_TEXT
 from ..engine.messages import Disposition
@@ -114,7 +113,7 @@ class Audit:
 def _without_header_values(effects: tuple[Effect, ...]) -> str:
     """A command's own header may be a credential."""
     masked = (
-        replace(effect, headers=dict.fromkeys(effect.headers, MASK_TEXT))
+        evolve(effect, headers=dict.fromkeys(effect.headers, MASK_TEXT))
         if isinstance(effect, Issue) and effect.headers
         else effect
         for effect in effects

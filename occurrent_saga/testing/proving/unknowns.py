@@ -55,9 +55,7 @@ def masked(path: Path, value: Any) -> Any:
     if isinstance(value, Transition):
         effects = tuple(masked(path, effect) for effect in value.effects)
         return replace(value, state=masked(path, value.state), effects=effects)
-    if isinstance(value, Issue):
-        return replace(value, command=masked(path, value.command))
-    if isinstance(value, CommandFailed):
+    if isinstance(value, Issue | CommandFailed):
         value = evolve(value, command=masked(path, value.command))
     for cls, names in _OF_A_TRANSACTION.items():
         if isinstance(value, cls):
