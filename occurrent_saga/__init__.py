@@ -80,6 +80,7 @@ from .model.outline import BranchOutline, Outline, StepOutline
 from .model.saga import Saga
 from .model.storage import Codec, stored
 from .operations.admin import Admin, MigrationReport
+from .operations.held import HeldEvent
 from .operations.reader import Reader
 from .operations.release import Finding, Report, check_release
 from .operations.views import (
@@ -133,6 +134,7 @@ __all__ = [
     "Finding",
     "FlowState",
     "Handler",
+    "HeldEvent",
     "Instance",
     "Issue",
     "ItemSucceeded",

@@ -27,6 +27,7 @@ from ..model.features import Action, Attention
 from ..model.handlers import Handler
 from ..model.inputs import (
     Begun,
+    BegunAgain,
     CancelRequested,
     CommandFailed,
     Direction,
@@ -67,7 +68,7 @@ class Rules:
         name: str,
         steps: tuple[Step, ...],
         entities: tuple[type, ...],
-        key: Callable[[str, str, Direction], str],
+        key: Callable[[str, str, Direction, int], str],
     ) -> None:
         self._name = name
         self._steps = steps
@@ -179,7 +180,8 @@ class Rules:
 
     def start(self, begun: Begun) -> Transition[Run]:
         entity = self.checked(begun.entity, "begin")
-        return self._forward(begun.saga_id, Phase.STARTED, entity, (), 0)
+        erasure = begun.erasure if isinstance(begun, BegunAgain) else 0
+        return self._forward(begun.saga_id, erasure, Phase.STARTED, entity, (), 0)
 
     def advance(self, run: Run, input: object) -> Transition[Run]:
         forward = run.reason is None
@@ -270,17 +272,24 @@ class Rules:
         if run.cancelled:
             return self._failed(evolve(run, entity=entity, finished=finished), "cancelled")
         following = self._positions[step.name] + 1
-        return self._forward(run.id, Phase.IN_PROGRESS, entity, finished, following)
+        return self._forward(run.id, run.erasure, Phase.IN_PROGRESS, entity, finished, following)
 
     def _forward(
-        self, id: str, phase: Phase, entity: object, finished: tuple[Finished, ...], position: int
+        self,
+        id: str,
+        erasure: int,
+        phase: Phase,
+        entity: object,
+        finished: tuple[Finished, ...],
+        position: int,
     ) -> Transition[Run]:
         for step in self._steps[position:]:
             if step.when is None or step.when(entity):
                 if step.wait:
-                    run = Run(id, phase, entity, step.name, "", finished)
+                    run = Run(id, phase, entity, step.name, "", finished, erasure=erasure)
                     return self._waiting(run, step, step.wait)
-                run = Run(id, phase, entity, step.name, self._key(id, step.name, FORWARD), finished)
+                key = self._key(id, step.name, FORWARD, erasure)
+                run = Run(id, phase, entity, step.name, key, finished, erasure=erasure)
                 if step.kind in ("each", "parallel"):
                     return self._after_items(items.begin(run, step, self._items(step, entity)))
                 return _calling(run)
@@ -377,7 +386,7 @@ class Rules:
         if not run.finished:
             return Transition(evolve(run, phase=Phase.FAILED, step=None, key=""))
         last = run.finished[-1]
-        key = key or self._key(run.id, last.step, UNDO)
+        key = key or self._key(run.id, last.step, UNDO, run.erasure)
         run = evolve(run, phase=Phase.COMPENSATING, step=last.step, key=key)
         step = self._step(last.step)
         if not step.is_undoable:

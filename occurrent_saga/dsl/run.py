@@ -76,6 +76,8 @@ class Run(HasSteps, Generic[T]):
     """Whether the undo may have run, so that only an idempotent one can be repeated."""
     fan_out: FanOut | None = field(default=None, repr=False)
     """The items of `step`, if that is an `each` or a `parallel`."""
+    erasure: int = field(default=0, repr=False)
+    """The number of the erasure that freed its id, if one did. It is part of its keys."""
 
     @property
     def direction(self) -> Direction:

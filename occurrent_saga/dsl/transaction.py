@@ -367,13 +367,14 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         if self._prefix is not None and not re.fullmatch("[A-Za-z0-9-]{1,64}", self._prefix):
             yield f"has the id prefix {self._prefix!r}. Use 1 to 64 letters, digits and hyphens."
 
-    def _key_of(self, saga_id: str, step: str, direction: Direction) -> str:
+    def _key_of(self, saga_id: str, step: str, direction: Direction, erasure: int) -> str:
         if self._key is None:
-            return digest(self._name, saga_id, step, direction.value)
+            parts = self._name, saga_id, step, direction.value
+            return digest(*parts, erasure) if erasure else digest(*parts)
         key = self._key(saga_id, step, direction)
         if not isinstance(key, str) or not key:
             raise ReactionError(f"The key function of {self._name!r} must return a string.")
-        return key
+        return f"{key}-again{erasure}" if erasure else key
 
     def _assemble(self) -> Saga[Any, Run[A], Any, Result[T, str], B]:
         def answer(command: RunStep, result: object) -> object:

@@ -5,12 +5,12 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ..model.events import Event
+from ..model.events import Event, Key
 from ..model.moments import MICROSECOND
 from .change import Change, append, observe, park, queue, update
 from .faults import Fault
 from .journal import Early, Unapplied, Waiting
-from .messages import HELD, Disposition, Message, metadata_of, time_of, type_name
+from .messages import HELD, RESERVED_PREFIX, Disposition, Message, metadata_of, time_of, type_name
 from .reading import compiled_for, entries, inbox
 
 DOUBT_WINDOW = timedelta(minutes=5)
@@ -31,14 +31,22 @@ def hold(change: Change, message: Message) -> Disposition:
     return HELD
 
 
+def held_events(change: Change) -> list[tuple[Event, bool]]:
+    """Those that an unstarted id or a key's row holds, each with whether it is in the log."""
+    held: dict[Key, tuple[Event, bool]] = {}
+    first = change.instance.progress.inbox if change.instance.id.startswith(RESERVED_PREFIX) else 1
+    for stored in entries(change, first, change.instance.version):
+        if stored.event and type(stored.entry) is Early:
+            held[stored.event.key] = stored.event, stored.logged
+        elif stored.event and type(stored.entry) is Unapplied:
+            held.pop(stored.event.key, None)
+    return list(held.values())
+
+
 def admit_early(change: Change, start: Message) -> None:
     """Queue the events that the start overtook, in time order, ahead of any that came later."""
     saga = compiled_for(change.saga, change.instance).saga
-    held = [
-        (stored.event, stored.logged)
-        for stored in entries(change, 1, change.instance.version)
-        if stored.event and type(stored.entry) is Early
-    ]
+    held = held_events(change)
     later = list(inbox(change))
     update(change, has_early=False, waiting=0, inbox=0)
     change.instance = replace(change.instance, held=0)

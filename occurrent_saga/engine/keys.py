@@ -1,8 +1,11 @@
 """Finding an instance by key.
 
-A key has a row of its own, which names its holder and keeps the events that came while it had none.
+A key has a row of its own, which keeps its events until it has a holder, and then names it.
 Both an event that finds no holder and an instance that takes the key write that row, so if they
 race, one of them is decided again. A key that many may hold has a row for each subscriber.
+
+Once the key is given up, the row still names its last holder. An event that comes then was meant
+for a wait that is over. So it goes to that instance as a late one, and never to the next holder.
 
 The functions here only combine steps. `Instances` is whatever keeps the instances between them.
 """
@@ -18,10 +21,13 @@ from ..model.errors import UnreadableError
 from ..model.events import Event, Key
 from ..model.ids import digest
 from .change import Change, append, observe, update
+from .early import held_events
 from .faults import describe
 from .inputs import (
+    DropHeld,
     EventArrived,
     EventRejected,
+    EventTooLate,
     ForwardHeld,
     HolderChanged,
     Input,
@@ -29,7 +35,7 @@ from .inputs import (
     TimerDue,
 )
 from .instance import InstanceState
-from .journal import Early, Forwarded
+from .journal import Early, Forwarded, Unapplied
 from .messages import HELD, RESERVED_PREFIX, decode, time_of, type_name
 from .reading import entries
 from .subscriptions import is_shared
@@ -45,16 +51,20 @@ def row_id(subscription: str) -> str:
 
 
 def on_holder_changed(change: Change, input: HolderChanged) -> None:
-    update(change, ended=True, holder=input.holder)
+    update(change, ended=True, holder=input.holder, run=input.run)
 
 
 def on_unheld(change: Change, input: KeyUnheld) -> None:
     message = input.message
-    position = append(change, Early(change.now), message.event, logged=True)
-    update(change, ended=True, holder="", inbox=change.instance.progress.inbox or position)
-    change.instance = replace(change.instance, held=change.instance.held + 1)
+    _hold(change, message.event)
     observe(change, "held", message.name, message.metadata)
     change.disposition = HELD
+
+
+def _hold(change: Change, event: Event) -> None:
+    position = append(change, Early(change.now), event, logged=True)
+    update(change, ended=True, holder="", inbox=change.instance.progress.inbox or position)
+    change.instance = replace(change.instance, held=change.instance.held + 1)
 
 
 def on_forward(change: Change, _: ForwardHeld) -> None:
@@ -64,6 +74,25 @@ def on_forward(change: Change, _: ForwardHeld) -> None:
     append(change, Forwarded(change.now), first.event, logged=True)
     update(change, inbox=first.position + 1 if instance.held > 1 else 0)
     change.instance = replace(change.instance, held=instance.held - 1)
+
+
+def on_drop(change: Change, input: DropHeld) -> None:
+    held = held_events(change)
+    kept = [event for event, _ in held if event.key not in input.events]
+    if change.instance.id.startswith(KEY_PREFIX):
+        # A key forwards every event from its `inbox` on, so those that stay are held anew.
+        for event, _ in held:
+            append(change, Forwarded(change.now), event, logged=True)
+        update(change, inbox=0)
+        change.instance = replace(change.instance, held=0)
+        for event in kept:
+            _hold(change, event)
+        return
+    for event, logged in held:
+        if event.key in input.events:
+            append(change, Unapplied(change.now), event, logged)
+    update(change, has_early=bool(kept))
+    change.instance = replace(change.instance, held=len(kept))
 
 
 class Instances(Protocol):
@@ -107,18 +136,20 @@ def take_keys(instances: Instances, change: Change) -> None:
 
     def note(change: Change) -> None:
         for subscription in _taken(change):
-            instances.step((saga.name, row_id(subscription)), HolderChanged(key[1]), change.now)
+            holder = HolderChanged(key[1], change.instance.progress.run)
+            instances.step((saga.name, row_id(subscription)), holder, change.now)
             taken.append(subscription)
 
     note(change)
     while taken:
         subscription = taken.popleft()
         row = saga.name, row_id(subscription)
-        while instances.instance(row).held and holder_of(instances, saga.name, subscription):
+        while instances.instance(row).held:
             event = instances.step(row, ForwardHeld(), change.now).entries[-1].event
             assert event
             try:
-                input: Input = EventArrived(decode(saga.events, event))
+                arrived = EventArrived(decode(saga.events, event))
+                input = _for_last_holder(instances, key, subscription, arrived)
             except UnreadableError as error:
                 input = EventRejected(event, "input", describe(error, type_name(event)))
             note(instances.step(key, input, change.now))
@@ -133,13 +164,29 @@ def _taken(change: Change) -> Iterable[str]:
 def target_of(
     instances: Instances, saga: str, subscription: str, input: EventArrived
 ) -> tuple[Key, Input]:
-    """Where an event goes now: to its key's holder, or else to that key's row."""
-    holder = holder_of(instances, saga, subscription)
-    if holder:
-        fire_earlier_timers(instances, (saga, holder), input.message.event)
-    if holder and holder_of(instances, saga, subscription):
-        return (saga, holder), input
-    return (saga, row_id(subscription)), KeyUnheld(input.message)
+    """Where an event goes now: to the last instance that took its key, or else to the key's row."""
+    row = saga, row_id(subscription)
+    holder = saga, instances.instance(row).progress.holder
+    if not holder[1] or not _exists(instances.instance(holder)):
+        return row, KeyUnheld(input.message)
+    if subscription in instances.instance(holder).progress.subscriptions:
+        fire_earlier_timers(instances, holder, input.message.event)
+    return holder, _for_last_holder(instances, holder, subscription, input)
+
+
+def _exists(instance: InstanceState) -> bool:
+    return instance.version > 0 or instance.progress.ended
+
+
+def _for_last_holder(
+    instances: Instances, holder: Key, subscription: str, input: EventArrived
+) -> Input:
+    """If it has given the key up, only the `on_late` of the run that had it may take the event."""
+    progress = instances.instance(holder).progress
+    if subscription in progress.subscriptions:
+        return input
+    is_same_run = progress.run == instances.instance((holder[0], row_id(subscription))).progress.run
+    return input if progress.ended and is_same_run else EventTooLate(input.message)
 
 
 def fire_earlier_timers(instances: Instances, key: Key, event: Event) -> None:

@@ -49,7 +49,9 @@ def _migrate(change: Change, request: MigrateRequest) -> None:
     if lost := sorted(set(instance.requirements.topics) - set(target.saga.outline.topics)):
         raise refuse(f"Version {request.to_version} has no correlate_by for its {lost[0]} keys.")
     queued = list(all_unsent(change))
-    cause = replace(origin(change), source="migration", id=digest(instance.id, request.to_version))
+    first = origin(change)
+    # With its first input's id, as an instance's own id may be used again.
+    cause = replace(first, source="migration", id=digest(instance.id, request.to_version, first.id))
     before = Snapshot(
         saga_id=instance.id,
         state=state_of(change, source),

@@ -84,6 +84,14 @@ class Begun(Signal):
     entity: Any
 
 
+@stored("saga.BegunAgain")
+@frozen
+class BegunAgain(Begun):
+    """It was begun under an id that was erased. `erasure` makes its idempotency keys differ."""
+
+    erasure: int
+
+
 @stored("saga.CommandFailed")
 @frozen
 class CommandFailed(Signal):

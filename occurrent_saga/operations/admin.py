@@ -47,6 +47,7 @@ from ..runtime.unit_of_work import BATCH, RequestRefused, UnitOfWork
 from ..stores.interface import LockedError, RefusedError
 from ..stores.values import ACTIVE, PARKED, VISIBLE, Kept, Query
 from .erasure import erase
+from .held import drop_held
 from .key_cleanup import drop_orphaned_keys
 from .reader import key_of
 from .views import Instance
@@ -328,6 +329,21 @@ class Admin:
         if not erased:
             return _failure(key, "There is no such instance, or it has been erased.")
         return Success(erased)
+
+    def drop_held(
+        self,
+        saga_name: str,
+        event_id: SagaId | None = None,
+        *,
+        source: str = "",
+        older_than: timedelta | None = None,
+    ) -> Result[int, str]:
+        """Drop events that `Reader.held` lists, so that no instance gets them. Gives their number.
+
+        Name one by its id and `source`, or all that arrived `older_than` ago. They stay in the log,
+        so repeats are still duplicates. The audit record is in `Reader.erasures`.
+        """
+        return drop_held(self._repository, self.actor, saga_name, event_id, source, older_than)
 
     def _windows(self) -> dict[str, timedelta]:
         """For each saga, how long an early event may still count, under any live release."""

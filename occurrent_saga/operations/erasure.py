@@ -20,22 +20,23 @@ from ..model.events import Key
 from ..model.text import to_json
 from ..runtime.broadcasts import Cursors
 from ..runtime.delivery import is_broadcast
+from ..runtime.erased_ids import note_erased
 from ..runtime.rows import all_kept, bare_row, instance_of
 from ..runtime.unit_of_work import RequestRefused, UnitOfWork
 from ..stores.interface import Store
-from ..stores.values import ANY_SAGA, EARLY, ENDED, ERASURES, GONE, Entry, Kept, Row
+from ..stores.values import ANY_SAGA, EARLY, ENDED, ERASURES, GONE, KEY, Entry, Kept, Row
 from .family import Messages, events_of, family_of
-from .key_cleanup import drop_keys
+from .key_cleanup import keys_naming
 
 AUDIT_TRAIL = (":erasures", f"{RESERVED_PREFIX}erasures")
-"""The row whose journal records every erasure of a store."""
+"""The row whose journal records every erasure of a store, and every drop of held events."""
 
 
 def erase(root: Key, actor: str, sagas: Mapping[str, SagaVersions], unit: UnitOfWork) -> int:
     """Fill the commit, and give the number of instances it removes. Raises `RequestRefused`."""
     store = unit.store
     # Read first, so that erasures take turns. Two at once would each spare the events they share.
-    trail = next(iter(store.load([AUDIT_TRAIL])), None)
+    trail = audit_trail(store)
     # Also before the search for children, as a kept spawn may become a child at any moment.
     kept = list(all_kept(store))
     family = family_of(store, root)
@@ -43,8 +44,10 @@ def erase(root: Key, actor: str, sagas: Mapping[str, SagaVersions], unit: UnitOf
         _require_finished(member.row, is_child=member.row.key != root)
     messages = Messages(root, family)
     rows = [member.row for member in family.values()]
+    keys = list(keys_naming(store, rows))
     kept += all_kept(store)
-    if any(_is_undelivered(store, each, messages, sagas, rows) for each in dict.fromkeys(kept)):
+    reachable = [*rows, *(row for row in keys if row.status == KEY)]
+    if any(_is_undelivered(store, it, messages, sagas, reachable) for it in dict.fromkeys(kept)):
         raise RequestRefused(
             "An event for it or a child has yet to be delivered. Let a worker run first."
         )
@@ -53,14 +56,16 @@ def erase(root: Key, actor: str, sagas: Mapping[str, SagaVersions], unit: UnitOf
 
     events = events_of(store, family.values(), messages)
     needed = _needed_by_others(store, events, family)
-    unit.batch.removed += [replace(row, revision=row.revision + 1) for row in rows]
+    unit.batch.removed += [replace(row, revision=row.revision + 1) for row in (*rows, *keys)]
     unit.batch.emptied = sorted(events - needed)
-    drop_keys(unit, rows)
+    # A child's saga may be one that this runner lacks.
+    transactions = [it for it in family if it[0] not in sagas or sagas[it[0]].latest.saga.entity]
+    note_erased(unit, transactions, (trail.version if trail else 0) + 1)
     detail = (
         f"Saga {root[0]!r}. Instances removed: {len(rows)}. "
         f"Events emptied: {len(events - needed)}. Events left for others: {len(needed)}."
     )
-    _record(unit, trail, Audit(unit.now, {"actor": actor, "action": "erase", "detail": detail}))
+    record(unit, trail, actor, "erase", detail)
     # This takes any earlier copies out of the runner's cache, which keeps none that has ended.
     unit.load([key for key in family if key[0] in sagas], fresh=True)
     return len(rows)
@@ -123,7 +128,13 @@ def _needed_by_others(store: Store, events: set[Key], family: Collection[Key]) -
     return needed
 
 
-def _record(unit: UnitOfWork, trail: Row | None, audit: Audit) -> None:
+def audit_trail(store: Store) -> Row | None:
+    return next(iter(store.load([AUDIT_TRAIL])), None)
+
+
+def record(unit: UnitOfWork, trail: Row | None, actor: str, action: str, detail: str) -> None:
+    """Add an audit record to a commit, which then fails unless `trail` is still the latest."""
+    audit = Audit(unit.now, {"actor": actor, "action": action, "detail": detail})
     if trail:
         row = replace(
             trail, revision=trail.revision + 1, version=trail.version + 1, changed=unit.now

@@ -47,6 +47,7 @@ from ..stores.values import (
 )
 from .editions import outlines
 from .erasure import AUDIT_TRAIL
+from .held import HeldEvent, list_held
 from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, Trouble
 
 _PAGE = 500
@@ -155,10 +156,17 @@ class Reader:
         return [it.audit for it in self.timeline(saga, saga_id) if it.audit]
 
     def erasures(self) -> list[Audit]:
-        """Who has erased an instance, and when, oldest first. They do not say which instance."""
+        """Who has erased an instance or dropped held events, oldest first. No instance is named."""
         rows = self.store.load([AUDIT_TRAIL])
         records = (_record(stored, {}) for row in rows for stored in self._entries(row, 1))
         return [record.audit for record in records if record.audit]
+
+    def held(self, saga: str | Saga | None = None) -> Iterator[HeldEvent]:
+        """The events that wait for a start or for a key's first holder, fetched as read."""
+        name = saga.name if isinstance(saga, Saga) else saga
+        return (
+            list_held(self.store, name, self._read_event) if is_storable(name or "") else iter(())
+        )
 
     def timeline(self, saga: str | Saga, saga_id: SagaId, first: int = 1) -> Iterator[Record]:
         """The history from version `first`, with the failures, waits and audits in between.

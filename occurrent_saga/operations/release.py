@@ -188,7 +188,7 @@ class _Survey:
         sending = everyone if status == PARKED else evolve(everyone, ready_by=FOREVER)
         live = sending if status in ENDED else everyone
         if status == KEY:
-            rows = (row for row in scan(self.store, everyone) if row.held)
+            rows = scan(self.store, evolve(everyone, has_held=True))
             return self._faults(rows, {_KEEP_KEYS: _route_held})
         if thorough and status in ENDED and _answers_late(self.saga, self.needed):
             # A late event would have them read again.

@@ -255,6 +255,7 @@ class AsyncRunner:
     instances = _listed(Runner.instances)
     timeline = _listed(Runner.timeline)
     events = _listed(Runner.events)
+    held = _listed(Runner.held)
 
     def holding_timers(self) -> AbstractContextManager[Callable[[datetime], None]]:
         """As `Runner.holding_timers`, in a plain `with`."""

@@ -21,6 +21,7 @@ from ..stores.values import ANY_SAGA, Kept
 from .broadcasts import Cursors, send_page, unfinished
 from .delivery import by_key, is_broadcast, load_holders
 from .directory import names_of
+from .erased_ids import renew_children
 from .observe import log
 from .repository import Repository
 from .routing import Router, Routes
@@ -179,6 +180,7 @@ class KeptEvents:
                 locked.add(kept, routes)
         items = [item for item in items if item[0].position not in locked.positions]
         all_routes = [each for _, routes in items for each in routes]
+        renew_children(unit, all_routes)
         unit.load([each.key for each in all_routes if not each.subscription], fresh=True)
         load_holders(unit, all_routes, fresh=True)
         broadcasts = any(map(is_broadcast, all_routes))

@@ -23,6 +23,7 @@ from ..model.saga import Saga
 from ..model.types import COLLECTIONS
 from ..operations.views import Receipt, Totals
 from ..stores.interface import LockedError, RefusedError, Store
+from .erased_ids import load_named, start_of
 from .repository import Repository
 from .routing import Router, Routes
 from .unit_of_work import BATCH, BATCH_BYTES, UnitOfWork
@@ -153,12 +154,13 @@ class Publisher:
 
         def work(unit: UnitOfWork, messages: Sequence[Message]) -> list[str]:
             ids = [message.event.id for message in messages]
-            is_new = len(ids) == 1 or not any(message.identified for message in messages)
-            unit.load([(name, id) for id in ids], new=is_new)
+            load_named(unit, [(name, it.event.id) for it in messages if it.identified])
+            unit.load([(name, id) for id in ids], new=True)
             for id, message in zip(ids, messages, strict=True):
                 loaded = unit.loaded[name, id]
                 if not loaded.instance.version:
-                    unit.apply(loaded, EventArrived(message), message.event.arrived)
+                    start = start_of(unit, (name, id), message) if message.identified else message
+                    unit.apply(loaded, EventArrived(start), message.event.arrived)
             return ids
 
         def commit(messages: list[Message], done: list[str]) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ..engine.children import could_not_start
 from ..engine.correlation import Route, first_arrivals, route
 from ..engine.inputs import EventArrived, EventRejected
+from ..engine.keys import holder_of
 from ..engine.messages import (
     DUPLICATE,
     FROM_A_SAGA,
@@ -30,6 +31,7 @@ from ..stores.interface import Store
 from ..stores.values import ANY_SAGA, Kept
 from .delivery import by_key, delivery_of, is_broadcast, is_large, load_holders, unapplied
 from .directory import Directory
+from .erased_ids import renew_children
 from .unit_of_work import BATCH, UnitOfWork
 
 _ROUNDS = 10
@@ -120,6 +122,8 @@ class Router:
         unit.batch.kept = [*unit.batch.kept, *kept]
         if unit.batch.generation is None:
             unit.batch.generation = directory.generation
+        if is_following:
+            renew_children(unit, direct)
         self._load(unit, direct, all(directory.takers(cls).starts for cls in classes))
         if is_following and direct:
             unit.reaches_further = True
@@ -180,7 +184,10 @@ class Router:
             return True
         loaded = unit.loaded[route.key]
         if route.subscription:
-            return (route.key[0], loaded.instance.progress.holder) in unit.parents_to_tell
+            holder = route.key[0], loaded.instance.progress.holder
+            # A key that was given up may be taken anew, and the event is then not too late.
+            is_free = holder[1] and not holder_of(unit, holder[0], route.subscription)
+            return bool(is_free) or holder in unit.parents_to_tell
         if loaded.instance.started or isinstance(route.input, EventRejected):
             return route.key in unit.parents_to_tell
         return not isinstance(route.input.message.value, loaded.saga.latest.saga.starts)

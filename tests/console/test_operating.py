@@ -86,6 +86,19 @@ def test_an_erasure_is_listed_without_its_id(cli):
     assert (record["actor"], record["at"][:2]) == ("night-shift", "20")
 
 
+def test_a_held_event_is_listed_and_dropped(cli, db):
+    with worker(db) as runner:
+        runner.publish(showcase.Packed("d-never", 1), id="e-1", source="depot")
+    (held,) = (it for it in cli("held delivery --json").objects if it["id"] == "e-1")
+    assert (held["source"], held["saga_id"], held["type"]) == ("depot", "d-never", "Packed")
+    assert "the start of d-never" in cli("held").out
+    assert "either" in cli("drop-held delivery --yes").error
+    assert "holds no event" in cli("drop-held delivery e-1 --yes").error
+    assert "Dropped 1 event." in cli("drop-held delivery e-1 --source depot --yes").out
+    assert "d-never" not in cli("held").out
+    assert "'e-1'" in cli("erasures").out
+
+
 def test_skip_drops_the_poisoned_input_and_applies_the_next(cli, reader):
     assert "Drops input Packed for good" in cli("skip delivery d-poisoned", answer="y\n").err
     assert reader.instance("delivery", "d-poisoned").step == "in-transit"

@@ -9,7 +9,7 @@ import typer
 
 from ... import SagaError
 from ..actions import PROGRAM
-from . import backtesting, operating, reading, releasing, serving, showing
+from . import backtesting, holding, operating, reading, releasing, serving, showing
 from .terminal import print_error
 
 app = typer.Typer(
@@ -25,10 +25,11 @@ for command in (
     *(reading.list_, showing.show, reading.stats, reading.erasures, reading.export, serving.ui),
     *(operating.retry, operating.skip, operating.cancel, operating.resolve),
     *(operating.reconcile, operating.prune, operating.erase, operating.retire),
+    *(holding.held, holding.drop_held),
     *(releasing.diagram, releasing.check, releasing.migrate, backtesting.backtest),
     *(releasing.import_, serving.run),
 ):
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
 
 
 @app.callback(invoke_without_command=True)
