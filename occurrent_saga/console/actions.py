@@ -1,7 +1,7 @@
 """Finding the instances that need an operator, and acting on them through `Admin`."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -18,7 +18,6 @@ from .. import (
     Reader,
     Run,
     Runner,
-    Status,
     Succeeded,
 )
 from ..dsl.fan_out import ItemName
@@ -86,15 +85,6 @@ def _quoted(word: str) -> str:
         return shlex.quote(word)
     spelled = word.encode().decode("latin-1").encode("unicode_escape").decode()
     return "$'" + spelled.replace("'", r"\'") + "'"
-
-
-def needing_attention(
-    reader: Reader, saga: str | None = None, *, among: int | None = None, **filters: Any
-) -> Iterator[Instance]:
-    """Parked instances, then those with a failing command. `among` limits each of the two."""
-    yield from reader.instances(saga, status=Status.PARKED, limit=among, **filters)
-    delayed = reader.instances(saga, retrying=True, limit=among, **filters)
-    yield from (instance for instance in delayed if instance.attempts)
 
 
 @frozen(kw_only=True)

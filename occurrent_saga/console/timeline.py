@@ -368,6 +368,8 @@ def status_label(instance: Instance) -> str:
     phase = run_of(instance).get("phase")
     if phase in ("unknown", "compensating", "failed") and not instance.troubles:
         return str(phase)
+    if instance.doubt and not instance.troubles:
+        return "unknown"
     if instance.cancelled and instance.status is Status.ACTIVE:
         return "cancelling"
     if instance.retry_at and not instance.reason:

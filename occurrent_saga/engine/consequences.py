@@ -96,6 +96,8 @@ def _for_trouble(outline: Outline, view: Change) -> Iterator[Action]:
             entry = next((stored.position for stored in inbox(view, 1)), 0)
         behind = progress.waiting - 1
         loss = f"It keeps the {counted(behind, 'input')} behind that one." if behind > 0 else ""
+        if side == "input" and not instance.started:
+            loss = f"That is its start, so it stays unstarted. {loss}"
     yield Action("retry", "Retry", retry.format(what), entry)
     if not why_not_skip(outline, instance):
         yield Action("skip", "Skip", f"Drops {what} for good, and goes on. {loss}".strip(), entry)
@@ -172,13 +174,15 @@ def _after_cancel(view: Change, now: int) -> Change | None:
 
 def _what_is_left(after: Change) -> Iterator[str]:
     instance = after.instance
+    if instance.progress.troubles:
+        waiting = instance.progress.waiting
+        inputs = f" Only then does it take the {counted(waiting, 'waiting input')}."
+        yield "It stays parked until you retry it." + inputs * (waiting > 0)
     try:
         yield what_follows(_calls_to_come(after))
     except UnreadableError as error:
         yield f"This code cannot tell which calls follow: {error}"
-    if instance.progress.troubles:
-        yield "It stays parked until you retry it."
-    elif not (instance.progress.ended or instance.progress.winding_down):
+    if not (instance.progress.ended or instance.progress.winding_down):
         yield "It does not end yet."
 
 
@@ -194,7 +198,7 @@ def _calls_to_come(after: Change) -> Iterator[str]:
             is_unwanted = supervision and supervision.drops_untried(command) and not was_tried
             if not (is_unwanted or (lane.withdrawn and not index)):
                 called.append(command)
-                has_begun = not index and lane.calling
+                has_begun = not index and lane.calling and instance.progress.is_open(name, lane)
                 yield compiled.name_of(command) + ", which has begun" * has_begun
     if supervision and not instance.progress.ended:
         yield from supervision.later_calls(state_of(after, compiled), called)

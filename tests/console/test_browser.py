@@ -7,9 +7,10 @@ import httpx
 from playwright.sync_api import expect
 
 from tests.console.sites import PATIENCE
+from tests.runtime.support import eventually
 
 
-def test_someone_on_call_finds_an_unknown_checkout_and_sees_it_through(page, spawn):
+def test_someone_on_call_finds_an_unknown_checkout_and_sees_it_through(page, spawn, reader):
     address = spawn("ui --allow-actions").stdout.readline().strip()
     requested, complaints = [], []
     page.on("request", lambda request: requested.append(request.url))
@@ -25,8 +26,11 @@ def test_someone_on_call_finds_an_unknown_checkout_and_sees_it_through(page, spa
     page.get_by_label("Fields of the entity").fill('{"charge_id": "ch_81"}')
     page.get_by_role("button", name="Confirm: it took effect").click()
     expect(page.get_by_role("status")).to_contain_text("A worker will send what comes next")
+    expect(page.get_by_role("status")).to_contain_text("No worker is running")
 
-    spawn("run")
+    assert spawn("run").stderr.readline().startswith("Running")
+    eventually(reader.live_workers)
+    page.reload()
     expect(page.locator(".heading .badge")).to_have_text("completed")
     expect(page.locator("#timeline")).to_contain_text("night-shift: resolve")
     expect(page.locator("#state")).to_contain_text("ch_81")

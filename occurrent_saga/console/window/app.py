@@ -155,6 +155,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.globals["link"] = _link
+    templates.filters["verbatim"] = pages.verbatim
     templates.filters["number"] = "{:,}".format
     for function in (
         *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),

@@ -11,6 +11,7 @@ from ... import Instance, Reader, Runner
 from ...model.diagram import notes
 from ...model.features import ActionName
 from ...operations.editions import outlines
+from ...stores.patience import impatiently
 from ..actions import ITEMS_SHOWN, ActionRequest, command_line, offers
 from ..formatting import RequestError
 from ..reports import Act, act_after, report
@@ -36,6 +37,7 @@ class Refused:
     """What an operator has done since the page was shown."""
 
 
+@impatiently()
 def instance(
     reader: Reader,
     runner: Runner | None,

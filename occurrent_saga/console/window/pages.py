@@ -71,7 +71,7 @@ def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
     steps = [it.name for outline in known if saga in ("", outline.name) for it in outline.steps]
     return {
         "filters": fields,
-        "verbatim": _verbatim,
+        "verbatim": verbatim,
         "choices": {
             "saga": {name: name for name in sorted({saga, *(it.name for it in known)}) if name},
             "show": {condition.value: label for condition, label in LABELS.items()},
@@ -124,7 +124,7 @@ def _position(text: str) -> Position:
     raise RequestError("This address names no page of a list. Start from the first.")
 
 
-def _verbatim(text: str) -> Markup:
+def verbatim(text: str) -> Markup:
     """For a form's value, which must come back as it was. Other text is shown with escapes."""
     return Markup().join(char if char.isprintable() else Markup(f"&#{ord(char)};") for char in text)
 
