@@ -21,6 +21,7 @@ Position: TypeAlias = tuple[int, int, str, str]
 
 _FEW = 1000
 """Up to so many matches of a search are read in one pass over the ids, and sorted here."""
+_MOST_COUNTED = 20_000
 _LARGEST_PAGE = 50_000
 _SAME_ID, _SUBSCRIBED, _LIKE_ID, _PART_OF_ID = range(4)
 
@@ -157,12 +158,17 @@ class Listing:
         if row.key not in self._read or position < self._read[row.key][0]:
             self._read[row.key] = position, row
 
-    def total(self) -> int:
-        queries = [query for _, query in self._queries]
-        others = [
-            row for _, row in self._read.values() if not any(it.matches(row) for it in queries)
-        ]
-        return sum(map(self._store.count, queries)) + len(others)
+    def total(self) -> str:
+        """In words, as counting a search's matches takes too long if they are very many."""
+        count = 0
+        for _, query in self._queries:
+            most = _MOST_COUNTED + 1 if query.id_pattern else None
+            if (found := self._store.count(query, most)) == most:
+                return f"more than {_MOST_COUNTED:,}"
+            count += found
+        for _, row in self._read.values():
+            count += not any(query.matches(row) for _, query in self._queries)
+        return f"{count:,}"
 
     def page(
         self, limit: int, after: Position | None = None, *, backwards: bool = False

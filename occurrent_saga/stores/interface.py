@@ -150,8 +150,8 @@ class Listings(Protocol):
     def page(self, query: Query, order: Order, limit: int, after: Place | None = None) -> list[Row]:
         """The rows that follow a place in an order. To sort by age, it may read all that match."""
 
-    def count(self, query: Query) -> int:
-        """The number of rows that match."""
+    def count(self, query: Query, most: int | None = None) -> int:
+        """The number of rows that match. It stops counting at `most`."""
 
     def count_troubles(self) -> dict[tuple[str, str], Count]:
         """For each saga and `trouble`, its rows and their earliest `progressed`."""

@@ -9,6 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
+from attrs import evolve
+
 from ..model.errors import StoreError
 from ..model.events import Event, Key
 from . import version1
@@ -303,10 +305,27 @@ class SqlStore:
         return self._rows(self._read(f"{sql} ORDER BY saga, id LIMIT {most}", [*params, limit]))
 
     def page(self, query: Query, order: Order, limit: int, after: Place | None = None) -> list[Row]:
+        if order.by_age or query.saga is not None:
+            return self._page(query, order, limit, after)
+        # In one walk along the ids, a planner would step over all of a saga that has no match.
+        sagas = {
+            group.saga
+            for group in self.groups()
+            if group.status in query.statuses and query.step in (None, group.step)
+        }
+        rows: list[Row] = []
+        for saga in sorted(sagas, reverse=order.backwards):
+            is_passed = after and (saga > after[1] if order.backwards else saga < after[1])
+            if len(rows) < limit and not is_passed:
+                start = after if after and saga == after[1] else None
+                rows += self._page(evolve(query, saga=saga), order, limit - len(rows), start)
+        return rows
+
+    def _page(self, query: Query, order: Order, limit: int, after: Place | None) -> list[Row]:
         where, params = self._where(query)
-        columns = ["saga", "id"]
-        if order.by_age:
-            columns.insert(0, "progressed" if query.trouble_prefix else _STALLED_SINCE)
+        age = "progressed" if query.trouble_prefix else _STALLED_SINCE
+        is_one_saga = query.saga is not None and (after is None or after[1] == query.saga)
+        columns = [age, "saga", "id"] if order.by_age else ["id"] if is_one_saga else ["saga", "id"]
         follows, direction = ("<", " DESC") if order.backwards else (">", "")
         if after:
             where += f" AND ({', '.join(columns)}) {follows} ({', '.join('?' * len(columns))})"
@@ -332,10 +351,12 @@ class SqlStore:
         )
         return {Queue(row[0], row[1], bool(row[2])): Count(*row[3:]) for row in found}
 
-    def count(self, query: Query) -> int:
+    def count(self, query: Query, most: int | None = None) -> int:
         where, params = self._where(query)
-        sql = f"SELECT count(*) FROM saga_instances i {self._index_for(query, False)} WHERE {where}"
-        return int(self._read(sql, params)[0][0])
+        rows = f"saga_instances i {self._index_for(query, False)} WHERE {where}"
+        if most is not None:
+            rows = f"(SELECT 1 FROM {rows} LIMIT {most:d}) found"
+        return int(self._read(f"SELECT count(*) FROM {rows}", params)[0][0])
 
     def count_held(self) -> dict[tuple[str, str], int]:
         sums = self._read(

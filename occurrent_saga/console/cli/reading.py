@@ -82,7 +82,7 @@ def list_(
             sys.stdout.flush()
             if next(rows, None):
                 print_note(
-                    f"These are the first {limit:,} of {listing.total():,}. "
+                    f"These are the first {limit:,} of {listing.total()}. "
                     "For more, give a higher --limit."
                 )
             if id and not listing.page(1):

@@ -108,7 +108,7 @@ def _page(reader: Reader, listing: Listing, query: Mapping[str, str]) -> dict[st
     first = shown[0][0] if shown else after
     return {
         "lines": [line_of(reader, row) for _, row in shown],
-        "total": listing.total() if after or has_next else len(shown),
+        "total": listing.total() if after or has_next else None,
         "previous": json.encode(first).decode() if after else None,
         "next": json.encode(shown[-1][0]).decode() if has_next else None,
     }

@@ -421,7 +421,7 @@ class MemoryStore:
         least = max(prefix, _key(*after) + "\0") if after else prefix
         return takewhile(lambda key: key.startswith(prefix), self._keys.starting_at(least))
 
-    def count(self, query: Query) -> int:
+    def count(self, query: Query, most: int | None = None) -> int:
         with self._lock:
             self._finish()
             keys: Iterable[str] = self._rows
@@ -429,7 +429,7 @@ class MemoryStore:
                 keys = self._timers.keys()
             elif query.ready_by is not None:
                 keys = self._queues.keys() | self._claimed
-            return sum(1 for _ in self._matching(query, keys))
+            return sum(1 for _ in islice(self._matching(query, keys), most))
 
     def _matching(self, query: Query, keys: Iterable[str]) -> Iterator[Row]:
         return filter(query.matches, map(self._rows.__getitem__, keys))

@@ -120,7 +120,7 @@ class Queries:
             row("sent", changed=1, progressed=5),
         ]
         store = filled(open_store, *rows)
-        assert store.count(Query(stalled_by=3)) == 6
+        assert [store.count(Query(stalled_by=3), most) for most in (None, 7, 2)] == [6, 6, 2]
         assert store.select(Query(has_held=True), 9) == [rows[2]]
         for query, by_age, expected in (
             (Query(), True, rows),
