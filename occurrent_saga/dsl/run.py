@@ -22,6 +22,12 @@ UNDO = Direction.UNDO
 
 @stored("saga.Phase")
 class Phase(Enum):
+    """How far a transaction's run has come.
+
+    `COMPENSATING` means that it is being undone, and `FAILED` that it has been. `UNKNOWN` means
+    that it is parked until someone decides what a call did.
+    """
+
     STARTED = "started"
     IN_PROGRESS = "in-progress"
     COMPENSATING = "compensating"
@@ -55,7 +61,11 @@ class FinishedItems(Finished):
 @stored("saga.Run")
 @frozen
 class Run(HasSteps, Generic[T]):
-    """A transaction's state. `entity` is the last successful step's output, even during undo."""
+    """A transaction's state. `entity` is the last successful step's output, even during undo.
+
+    It keeps the input of each finished step, for that step's undo, and must stay under 16 MiB. So
+    keep documents out of an entity.
+    """
 
     id: str
     phase: Phase
@@ -81,6 +91,7 @@ class Run(HasSteps, Generic[T]):
 
     @property
     def direction(self) -> Direction:
+        """Whether the run is going forward, or being undone."""
         return FORWARD if self.reason is None else UNDO
 
     def renamed(self, old: str, new: str) -> "Run[T]":
@@ -91,6 +102,8 @@ class Run(HasSteps, Generic[T]):
 @stored("saga.RunStep")
 @frozen
 class RunStep(HasSteps):
+    """A transaction's own command: call this step with this entity."""
+
     step: str
     entity: Any
 
@@ -98,6 +111,8 @@ class RunStep(HasSteps):
 @stored("saga.UndoStep")
 @frozen
 class UndoStep(HasSteps):
+    """A transaction's own command: call this step's undo. `entity` is what the step was given."""
+
     step: str
     entity: Any
     output: Any
@@ -109,6 +124,8 @@ class UndoStep(HasSteps):
 @stored("saga.StepSucceeded")
 @frozen
 class StepSucceeded(Signal):
+    """A transaction's own input: this step returned `Success(entity)`."""
+
     step: str
     entity: Any
 
@@ -116,6 +133,8 @@ class StepSucceeded(Signal):
 @stored("saga.StepUndone")
 @frozen
 class StepUndone(Signal):
+    """A transaction's own input: this step's undo succeeded."""
+
     step: str
     hints: Mapping[str, Any] = field(factory=dict, hash=False)
 
@@ -132,18 +151,24 @@ class RunItem(RunStep):
 @stored("saga.UndoItem")
 @frozen
 class UndoItem(UndoStep):
+    """Undo one call of a fan-out. `item` is the item's index, or the call's name."""
+
     item: ItemName
 
 
 @stored("saga.ItemSucceeded")
 @frozen
 class ItemSucceeded(StepSucceeded):
+    """One call of a fan-out succeeded. `entity` is its output."""
+
     item: ItemName
 
 
 @stored("saga.ItemUndone")
 @frozen
 class ItemUndone(StepUndone):
+    """One call of a fan-out has been undone."""
+
     item: ItemName = field(kw_only=True)
 
 

@@ -112,7 +112,23 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         concurrency: int | None = None,
         rate: Rate | None = None,
     ) -> "TransactionBuilder[U, B, A | U]":
-        """Add a step that has side effects. Only a call declared idempotent is ever repeated."""
+        """Add a step with side effects: `fn(entity, context)`, plain or async.
+
+        It returns `Success(next_entity)`, or `Failure(why)` to promise that it had no effect. If it
+        raises, passes its time limit, returns no `Result` or is cut short by a crash, the run is
+        `UNKNOWN`, unless the step is idempotent and has attempts left. If the receiver reports a
+        duplicate, still return `Success` with the entity.
+
+        - `undo(entity, context)` reverses it, and is given the entity that the step was given. With
+          no undo, a later failure leaves the run `UNKNOWN`.
+        - `idempotent` and `undo_idempotent` say that the receiver honours
+          `context.idempotency_key`, so the call may be repeated.
+        - `when(entity)` says whether to run the step at all.
+        - `output` is the next entity's class, if neither `entity=` nor the return annotation names
+          it.
+        - `retry`, `time_limit`, `concurrency` and `rate` are as for a `Handler`. The step and its
+          undo share the limits.
+        """
         made = call(
             name,
             fn,
@@ -168,10 +184,20 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         concurrency: int | None = None,
         rate: Rate | None = None,
     ) -> "TransactionBuilder[Any, B, Any]":
-        """Add a step that calls `fn` once for each item, up to `limit` of them side by side.
+        """Add a step that calls `fn(item, context)` for each of `items(entity)`, side by side.
 
-        `collect` makes the next entity from their outputs, in the items' order. If one fails, those
-        that succeeded are undone. `output` names classes that no annotation does.
+        Each call gives `Success(output)` or `Failure(why)`. If one fails, no more are started, and
+        those that succeeded are undone by `undo(item, context)`. `collect(entity, outputs)` makes
+        the next entity from the outputs, in the items' order. Without it, the entity stays. The
+        other options are those of `step`, and `retry` and `time_limit` apply to each item.
+
+        The items must have an order, so they cannot be a set. With none, the step succeeds at once.
+        `limit` is how many may be under way. An item in doubt keeps its place among those, and the
+        run becomes `UNKNOWN` once only such items are left under way.
+
+        Items and outputs are stored. Their classes must be named by the entity's fields, by the
+        return annotation of `fn`, `items` or `collect`, or by `output`. If they take the state past
+        16 MiB, the run is parked, and `Admin.cancel` undoes the calls that were made.
         """
         made = call(
             name,
@@ -273,6 +299,11 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
 
         The event may come first. `apply` gives the next entity. If it gives a `Failure`, or the
         time passes, the earlier steps are undone.
+
+        `apply(entity, event)` must be pure. Without it the entity stays, and without `within` the
+        run waits for ever. A cancel also undoes the earlier steps. Two runs cannot wait for the
+        same key at once. An event that comes after the wait shows as late on this run's timeline,
+        and never answers another run. So use a key for one wait only.
         """
         if within is not None:
             require_duration(within, "wait_for's within")
@@ -290,10 +321,15 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         *,
         settle: timedelta = timedelta(minutes=5),
     ) -> Self:
-        """Say how to find out what an uncertain call did.
+        """Say how to find out what an uncertain call did: `fn(uncertainty)` gives a decision.
+
+        It is asked by `Admin.reconcile`, and by a `Runner(reconcile=True)`. Such a runner asks at
+        once, and then with the pauses and attempts of its `Retry`. It does not ask while the call
+        still runs in its own threads. In a fan-out, it asks about each item in doubt.
 
         `settle` is how long a call may still take effect after it was last seen under way. Until
-        then, a runner that reconciles by itself does not accept `FailedNoEffect`.
+        then, the runner does not accept `FailedNoEffect`, and it asks again afterwards. `Succeeded`
+        counts at once, and so does any answer to `Admin.reconcile`.
         """
         settle = require_duration(settle, "reconcile's settle")
         return evolve(self, reconcilers=(*self._reconcilers, fn), settle=settle)
@@ -451,9 +487,14 @@ def transaction(
     prefix: str | None = None,
     key: KeyFunction | None = None,
 ) -> TransactionBuilder[T, T, T]:
-    """Begin a saga of steps that either all take effect or are all undone.
+    """Begin building a saga of steps that either all take effect or are all undone.
 
-    `prefix` begins its generated ids. `key(saga_id, step, direction)` makes its idempotency keys.
+    `entity` is the class of the value that a run begins with.
+
+    A run that is begun with no `id` gets `<prefix>-<UUIDv7>`. By default the prefix is the first
+    four letters or digits of the name, in lower case. An idempotency key is 32 characters that
+    depend only on the run's id, the step and the `Direction`. `key=fn(saga_id, step, direction)`
+    makes your own.
     """
     return TransactionBuilder(
         name=name,

@@ -361,6 +361,7 @@ class StoredEntry(Struct, frozen=True, gc=False):
 
     @property
     def size(self) -> int:
+        """The length of its text and its event's body."""
         return len(self.text) + (len(self.event.body) if self.event else 0)
 
 

@@ -58,6 +58,8 @@ class Timing(Struct, frozen=True, gc=False):
 
 
 class Message(Struct, frozen=True, gc=False):
+    """An input with its encoded form, as `encode` gives it."""
+
     value: Any
     event: Event
     metadata: Metadata
@@ -72,6 +74,7 @@ class Message(Struct, frozen=True, gc=False):
 
     @property
     def name(self) -> str:
+        """The stored name of its class."""
         return stored_name(type(self.value))
 
 

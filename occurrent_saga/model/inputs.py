@@ -21,7 +21,11 @@ NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 
 class Metadata(Struct, frozen=True, gc=False):
-    """What is known about an input. `time` is the publisher's, or else the time of arrival."""
+    """What is known about an input, besides its content.
+
+    `time` is the one that its publisher gave, or else the time of arrival. A saga reads this in
+    place of a clock.
+    """
 
     id: str = ""
     source: str = ""
@@ -36,7 +40,11 @@ NO_METADATA = Metadata()
 
 @frozen(kw_only=True)
 class Envelope:
-    """An event with what its publisher knows about it."""
+    """An event with the options of `Runner.publish`, for `publish_all`, `Reply` and `Publish`.
+
+    An event whose `source` and `id` were seen before is a duplicate. `time` is when it happened,
+    and needs a zone.
+    """
 
     event: Any = field(kw_only=False)
     id: str | int | UUID | None = None
@@ -78,7 +86,7 @@ def checked_event(given: object) -> object:
 @stored("saga.Begun")
 @frozen
 class Begun(Signal):
-    """`Runner.begin` started this instance."""
+    """The first input of a transaction: `Runner.begin` or a `Spawn` started it with this entity."""
 
     saga_id: str
     entity: Any
@@ -95,9 +103,13 @@ class BegunAgain(Begun):
 @stored("saga.CommandFailed")
 @frozen
 class CommandFailed(Signal):
-    """A command was given up. A saga that takes this input gets it in place of being parked.
+    """A command has been given up. A saga that takes this input gets it in place of being parked.
 
-    `certain` is true when the handler returned `Failure`, and so vouches that it had no effect.
+    The command returned `Failure`, ran out of attempts, or was withdrawn in doubt. `certain` is
+    true only for a `Failure`, which promises that the call had no effect.
+
+    The command has left its lane, so `Admin.retry` will not send it again. Issue it anew, which
+    gives it a new idempotency key, or raise, which parks the instance until this input is skipped.
     """
 
     command: Any
@@ -108,7 +120,13 @@ class CommandFailed(Signal):
 @stored("saga.ChildEnded")
 @frozen
 class ChildEnded(Signal):
-    """A child that this instance spawned has ended, was cancelled, or could not start."""
+    """A child of this instance has ended, was cancelled, or could not start.
+
+    It needs no correlation. `result` is a transaction's `Result`, or what the child's `.result(fn)`
+    gave, or `Success(None)`. It is a `Failure` if the child was cancelled, if the store has no such
+    saga, if the id is in use, or if the start was rejected. The result's class must be loaded in
+    the parent's process, or the parent is parked until it is.
+    """
 
     saga: str
     saga_id: str
@@ -118,19 +136,29 @@ class ChildEnded(Signal):
 @stored("saga.CancelRequested")
 @frozen
 class CancelRequested(Signal):
-    """`Admin.cancel` or a parent's end, for a saga that takes this input and winds itself down."""
+    """An operator or a parent has cancelled this instance.
+
+    A saga that takes this input decides for itself how to end. Any other is ended at once.
+    """
 
 
 @stored("saga.RetryRequested")
 @frozen
 class RetryRequested(Signal):
-    """`Admin.retry`, for an instance whose own state asks for attention."""
+    """The input that `Admin.retry` gives to a transaction in the phase `UNKNOWN`.
+
+    It resumes the run only if repeating the call is safe: the call is idempotent, or it was an undo
+    that returned `Failure`.
+    """
 
 
 @stored("saga.Succeeded")
 @frozen
 class Succeeded:
-    """The uncertain call took effect. `entity` is its result; none means "as it was given"."""
+    """A decision: the uncertain call took effect.
+
+    `entity` is what the call would have returned. Without it, the call's input stands for that.
+    """
 
     entity: Any = None
 
@@ -138,12 +166,15 @@ class Succeeded:
 @stored("saga.FailedNoEffect")
 @frozen
 class FailedNoEffect:
-    """The uncertain call had no effect, and never will."""
+    """A decision: the uncertain call had no effect, and never will.
+
+    A step, or a whole fan-out, then counts as failed. An undo is tried again.
+    """
 
 
 @frozen
 class Unresolved:
-    """The evidence does not say."""
+    """A reconciler's answer when it cannot tell yet what the call did. The run stays `UNKNOWN`."""
 
 
 Decision: TypeAlias = Succeeded | FailedNoEffect | Unresolved
@@ -161,13 +192,19 @@ class Resolved(ShortRepr, Signal):
 
 @stored("saga.Direction")
 class Direction(Enum):
+    """Whether a transaction's call is a step, or the undo of one."""
+
     FORWARD = "forward"
     UNDO = "undo"
 
 
 @frozen(repr=False)
 class Uncertainty(ShortRepr):
-    """A call whose outcome is not known. A decision about it holds only for `version`."""
+    """What a reconciler is asked about: a transaction's call whose outcome is not known.
+
+    Look up `idempotency_key` at the receiver. `input` is what the call was given, and `direction`
+    says whether it was the step or its undo. A decision holds only for this `version` of the run.
+    """
 
     saga_id: str
     step: str

@@ -136,6 +136,10 @@ class Admin:
 
         A saga that takes `CancelRequested`, as every transaction does, is sent that instead.
         With the `etag` of an `Instance`, it is refused if a command has since left or been begun.
+
+        A transaction's queued step is withdrawn, unless it is idempotent: that one might have been
+        called before a crash, so it is run and then undone. If a saga has an `on_late`, its waiting
+        inputs count as late. A call that a worker has already claimed may still be made.
         """
         key = key_of(saga_name, saga_id)
         return self._request(key, at_version, CancelRequest(self.actor), etag=etag)
@@ -293,6 +297,10 @@ class Admin:
 
         Their ids and their events' stay, so that duplicates and late starts are still recognised:
         for ever, or until they are `forget_after` old.
+
+        It also removes the events that no remaining history names, and early events that have
+        waited that long and longer than their `hold_early`. Events that wait for a key are never
+        pruned. An instance that is forgotten loses the keys that it kept for `on_late`.
         """
         self._repository.check_open()
         now = self._repository.now()
@@ -316,6 +324,29 @@ class Admin:
 
         On SQLite it then rewrites the whole file, while other writers wait. If it is interrupted or
         raises `StoreError`, call it again: it clears the files even if the instance is gone.
+
+        One commit removes all its runs, with their states, commands, errors, audits and keys. It is
+        refused while the instance or a child is live, has unsent commands, has an event or a result
+        on its way, or has not started and only holds early events. These remain:
+
+        - Each event's source, id and times, until `prune` forgets them.
+        - An event that another instance has, or that waits for a worker or a key. One that another
+          instance has is emptied when the last of them is erased or pruned.
+        - An event that no journal ties to the instance, until it is pruned: one that only stateless
+          sagas took, or one whose envelope had its own correlation or causation id.
+        - A surviving parent's record of the child's id, start and result.
+        - A child that has restarted, if its parent was pruned or is stateless.
+        - Old bytes: none in a SQLite file or its WAL. On PostgreSQL they stay until VACUUM FULL, in
+          `pg_statistic` until the next ANALYZE and its vacuum, and in the WAL, archives and
+          standbys.
+
+        A transaction that is begun again under an erased id is a new run, with new idempotency
+        keys. A `key=` function's get the suffix `-again<N>`. For that, a digest of the id stays
+        until `prune` forgets it.
+
+        SQLite needs free disk space of up to twice the file's size. Erasing five related instances
+        among 100,000 took 1.1 s on SQLite (94 MiB), 0.2 s on PostgreSQL and 0.7 s in memory. Among
+        5,000 it took 0.09 s, 0.02 s and 0.02 s. These are medians of three, on two shared cores.
         """
         self._repository.check_open()
         key = key_of(saga_name, saga_id)
