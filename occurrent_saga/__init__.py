@@ -6,27 +6,15 @@
 - Repair an instance that is stuck with `Admin`.
 """
 
+from typing import TYPE_CHECKING
+
 from .dsl.branches import END, NEXT, STAY, goto, on, timeout, when
-from .dsl.calls import UndoContext, call
 from .dsl.conditions import all_of, any_of, event
 from .dsl.core import saga
 from .dsl.flow import flow
 from .dsl.machine import FlowState
 from .dsl.received import Received
-from .dsl.run import (
-    ItemSucceeded,
-    ItemUndone,
-    Phase,
-    Run,
-    RunItem,
-    RunStep,
-    StepSucceeded,
-    StepUndone,
-    UndoItem,
-    UndoStep,
-)
 from .dsl.stateless import stateless
-from .dsl.transaction import transaction
 from .engine.inputs import Snapshot
 from .engine.messages import Disposition
 from .engine.observations import Observation
@@ -56,6 +44,7 @@ from .model.errors import (
     StoreError,
     UnreadableError,
 )
+from .model.extras import lazy_exports
 from .model.features import Action
 from .model.handlers import Context, DuplicateRequest, Handler, Rate, Reply, Retry, RetryAfter
 from .model.inputs import (
@@ -79,7 +68,6 @@ from .model.inputs import (
 from .model.outline import BranchOutline, Outline, StepOutline
 from .model.saga import Saga
 from .model.storage import Codec, stored
-from .operations.admin import Admin, MigrationReport
 from .operations.held import HeldEvent
 from .operations.reader import Reader
 from .operations.release import Finding, Report, check_release
@@ -96,11 +84,51 @@ from .operations.views import (
     Totals,
     Trouble,
 )
-from .runtime.async_runner import AsyncRunner
 from .runtime.clock import Clock, ManualClock
 from .runtime.runner import Runner
 from .runtime.wheel import TimerWheel
 from .stores import MemoryStore, SqliteStore, Store
+
+# These are slow to import, and many programs need only some. So each is loaded when asked for.
+if TYPE_CHECKING:
+    from .dsl.calls import UndoContext, call
+    from .dsl.run import (
+        ItemSucceeded,
+        ItemUndone,
+        Phase,
+        Run,
+        RunItem,
+        RunStep,
+        StepSucceeded,
+        StepUndone,
+        UndoItem,
+        UndoStep,
+    )
+    from .dsl.transaction import transaction
+    from .operations.admin import Admin, MigrationReport
+    from .runtime.async_runner import AsyncRunner
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            ".dsl.calls": ("UndoContext", "call"),
+            ".dsl.run": (
+                "ItemSucceeded",
+                "ItemUndone",
+                "Phase",
+                "Run",
+                "RunItem",
+                "RunStep",
+                "StepSucceeded",
+                "StepUndone",
+                "UndoItem",
+                "UndoStep",
+            ),
+            ".dsl.transaction": ("transaction",),
+            ".operations.admin": ("Admin", "MigrationReport"),
+            ".runtime.async_runner": ("AsyncRunner",),
+        },
+    )
 
 __all__ = [
     "END",

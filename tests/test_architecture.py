@@ -67,6 +67,7 @@ def test_the_pure_part_imports_no_io_clock_or_randomness(layer):
 def test_importing_the_package_loads_no_extra():
     code = "import sys, occurrent_saga; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "asyncio" not in loaded
     extras = "cloudevents faststream hypothesis jinja2 opentelemetry psycopg pydantic pytest typer"
     assert "occurrent_saga.runtime.runner" in loaded and set(extras.split()).isdisjoint(loaded)
 

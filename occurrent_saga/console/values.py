@@ -1,9 +1,10 @@
 """Formatting stored JSON data for display. Every result has its hidden fields masked."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
+from functools import cache
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ from attrs import frozen
 from msgspec import Struct, structs
 
 from ..codec import MASK_TEXT
+from ..codec.round_trips import JSON_EXACT
 from ..model.effects import Issue
 from ..model.storage import stored_name
 from .formatting import clipped
@@ -34,24 +36,39 @@ def masked(data: Any) -> Any:
     match data:
         case None | str() | int() | float():
             return data
-        case Mapping():
-            # A lane or a timer may have this name too.
-            hidden = names if isinstance(names := data.get("$hide"), list | tuple) else ()
-            return {k: MASK if k in hidden else masked(value) for k, value in data.items()}
         case datetime():
             return data.isoformat()
+        case list() | tuple():
+            return list(map(masked, data))
+        case dict() | Mapping():  # The first is far quicker to test.
+            # A lane or a timer may have this name too.
+            hidden = names if isinstance(names := data.get("$hide"), list | tuple) else ()
+            return _masked_items(data.items(), hidden)
         case timedelta():
             return data.total_seconds()
         case Enum():
             return data.value
         case Struct():
             return masked(structs.asdict(data))
-        case list() | tuple():
-            return list(map(masked, data))
-    fields = attrs.asdict(data, recurse=False)
     if isinstance(data, Issue) and data.headers:
-        fields["headers"] = dict.fromkeys(data.headers, MASK)
-    return masked({"$type": stored_name(type(data)), **fields})
+        data = attrs.evolve(data, headers=dict.fromkeys(data.headers, MASK))
+    names, read = _field_reader(data.__class__)
+    return _masked_items(zip(names, read(data), strict=True), ())
+
+
+def _masked_items(items: Iterable[tuple[Any, Any]], hidden: Container[Any]) -> dict[Any, Any]:
+    return {
+        key: MASK if key in hidden else value if type(value) in JSON_EXACT else masked(value)
+        for key, value in items
+    }
+
+
+@cache
+def _field_reader(cls: Any) -> tuple[list[str], Callable[[Any], list[Any]]]:
+    """The keys of a view's data, and a function that gives their values."""
+    names = [field.name for field in attrs.fields(cls)]
+    name = stored_name(cls)
+    return ["$type", *names], lambda view: [name, *map(view.__getattribute__, names)]
 
 
 def type_of(data: Any) -> str:

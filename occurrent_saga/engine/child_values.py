@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 from msgspec import Raw, json
-from returns.pipeline import is_successful
 from returns.result import Failure, Result, Success
 
 from ..codec import Serializer, UnknownFields
@@ -62,7 +61,7 @@ class ChildValues:
 
     def _dump(self, ended: ChildEnded, unknown: UnknownFields | None = None) -> dict[str, Any]:
         result = ended.result
-        if is_successful(result):
+        if isinstance(result, Success):
             outcome = {"success": self.write(ended.saga, result.unwrap(), unknown)}
         else:
             outcome = {"failure": self.write(ended.saga, result.failure(), unknown)}

@@ -6,9 +6,8 @@ from typing import Any, Protocol
 from uuid import UUID
 
 from attrs import field, frozen
-from returns.io import IO, IOResult
+from returns.io import IO, IOResult, IOSuccess
 from returns.maybe import Some
-from returns.pipeline import is_successful
 from returns.result import Failure, Result, Success
 from returns.unsafe import unsafe_perform_io
 
@@ -199,7 +198,7 @@ def unwrapped(answer: object) -> object:
 
 
 def result_of(answer: IOResult[Any, Any]) -> Result[Any, Any]:
-    if is_successful(answer):
+    if isinstance(answer, IOSuccess):
         return Success(unsafe_perform_io(answer.unwrap()))
     return Failure(unsafe_perform_io(answer.failure()))
 

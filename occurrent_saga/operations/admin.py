@@ -6,7 +6,7 @@ from contextvars import copy_context
 from datetime import timedelta
 from functools import partial
 from itertools import islice
-from typing import overload
+from typing import TYPE_CHECKING, overload
 
 from attrs import field, frozen
 from msgspec import json
@@ -34,7 +34,6 @@ from ..model.errors import ConflictError, UnreadableError
 from ..model.events import Key
 from ..model.inputs import Decision, FailedNoEffect, SagaId, Succeeded
 from ..model.moments import before, require_duration
-from ..runtime.async_runner import AsyncRunner
 from ..runtime.cache import Loaded
 from ..runtime.delivery import by_key
 from ..runtime.directory import live_editions
@@ -51,6 +50,9 @@ from .held import drop_held
 from .key_cleanup import drop_orphaned_keys
 from .reader import key_of
 from .views import Instance
+
+if TYPE_CHECKING:
+    from ..runtime.async_runner import AsyncRunner
 
 Answer = Result[Instance | None, str]
 """The instance afterwards, or None if nothing is left of it; or why nothing was done."""
@@ -76,7 +78,7 @@ class Admin:
     """
 
     def __init__(
-        self, runner: Runner | AsyncRunner, *, actor: str, apply_inputs: bool = True
+        self, runner: "Runner | AsyncRunner", *, actor: str, apply_inputs: bool = True
     ) -> None:
         if not isinstance(actor, str) or not actor.strip():
             raise ValueError("Admin needs actor=, the name that its audit records will carry.")

@@ -315,6 +315,8 @@ class Reader:
     def _instance(self, row: Row, eager: bool) -> Instance:
         instance = instance_of(row)
         progress = instance.progress
+        lanes = instance.lanes.values()
+        retry_at = instance.retry_at if lanes else None
         troubles = tuple(_trouble(side, fault) for side, fault in progress.troubles.items())
         reasons = [*(f"{it.subject}: {it.error}" for it in troubles), progress.attention]
         reasons.append("It waits for the newer release that wrote it." if row.needs else None)
@@ -330,16 +332,16 @@ class Reader:
             reason="\n".join(filter(None, reasons)) or None,
             troubles=troubles,
             waiting=progress.waiting,
-            unsent=instance.unsent,
+            unsent=instance.unsent if lanes else 0,
             lanes={name: lane.unsent for name, lane in progress.lanes.items()},
-            attempts=max((lane.attempts for lane in instance.lanes.values()), default=0),
-            retry_at=None if instance.retry_at is None else to_moment(instance.retry_at),
+            attempts=max(lane.attempts for lane in lanes) if lanes else 0,
+            retry_at=None if retry_at is None else to_moment(retry_at),
             started=to_moment(row.born),
             changed=to_moment(row.changed),
             progressed=to_moment(row.stalled_since),
             failures=tuple(
                 _trouble(side_of(name), lane.failure)
-                for name, lane in instance.open_lanes().items()
+                for name, lane in (instance.open_lanes().items() if lanes else ())
                 if lane.attempts and lane.failure
             ),
             doubt=progress.doubt,

@@ -1,6 +1,9 @@
-"""Awaiting an async handler from a thread: on the user's event loop, or on one of our own."""
+"""Awaiting an async handler from a thread: on the user's event loop, or on one of our own.
 
-import asyncio
+`asyncio` is imported where it is used. It takes an eighth of the time of importing this library,
+and a program with no async handler never needs it.
+"""
+
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -8,7 +11,10 @@ from functools import partial
 from inspect import iscoroutine
 from threading import Lock, Thread
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Event
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,7 +30,7 @@ class NeverStarted(Exception):
 
 
 class EventLoop:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: "AbstractEventLoop") -> None:
         self.loop = loop
         self.is_ending = False
         """Whether it has begun to shut down."""
@@ -35,6 +41,8 @@ class EventLoop:
 
     def can_serve_this_thread(self) -> bool:
         """A thread that waits for the loop must not be the one that runs it."""
+        import asyncio
+
         with suppress(RuntimeError):
             if asyncio.get_running_loop() is self.loop:
                 return False
@@ -42,6 +50,8 @@ class EventLoop:
 
     def result(self, awaitable: Awaitable[Any], deadline: float, control: "Stoppable") -> Any:
         """Raises `TimeoutError` at the deadline, after cancelling it."""
+        import asyncio
+
         first = Lock()  # Taken by whoever comes first: the loop to start it, or we to withdraw it.
 
         async def run() -> Any:
@@ -122,9 +132,11 @@ class OwnLoop:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._started: tuple[EventLoop, asyncio.Event, Thread] | None = None
+        self._started: tuple[EventLoop, Event, Thread] | None = None
 
     def get(self) -> EventLoop:
+        import asyncio
+
         with self._lock:
             if self._started is None:
                 loop = asyncio.new_event_loop()
@@ -143,7 +155,9 @@ class OwnLoop:
             thread.join(_GRACE)
 
 
-def _serve(loop: asyncio.AbstractEventLoop, closing: asyncio.Event) -> None:
+def _serve(loop: "AbstractEventLoop", closing: "Event") -> None:
     """`asyncio.Runner` cancels what is left, and finalises async generators."""
+    import asyncio
+
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.run(closing.wait())

@@ -1,6 +1,5 @@
 """Taking in events and new runs: checked one by one, and committed in batches."""
 
-from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import Enum
@@ -8,7 +7,7 @@ from functools import partial
 from itertools import count
 from secrets import randbits, token_hex
 from time import time_ns
-from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from attrs import evolve, frozen
 
@@ -27,6 +26,9 @@ from .erased_ids import load_named, start_of
 from .repository import Repository
 from .routing import Router, Routes
 from .unit_of_work import BATCH, BATCH_BYTES, UnitOfWork
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 R = TypeVar("R")
 _Work: TypeAlias = Callable[[UnitOfWork, Sequence[Message]], list[Routes | None]]
@@ -48,7 +50,7 @@ ALONE = _Within.ALONE
 
 @runtime_checkable
 class Joinable(Protocol):
-    def within(self, transaction: Any, loop: AbstractEventLoop | None) -> Store:
+    def within(self, transaction: Any, loop: "AbstractEventLoop | None") -> Store:
         """This store, with its commits made part of a transaction that the user has open.
 
         `loop` is the event loop of an `AsyncRunner`'s caller.
@@ -60,7 +62,7 @@ class OnLoop:
     """A transaction to join, from a caller on an event loop."""
 
     transaction: object
-    loop: AbstractEventLoop
+    loop: "AbstractEventLoop"
 
 
 class Publisher:

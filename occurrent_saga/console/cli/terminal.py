@@ -51,7 +51,8 @@ def print_lines(indent: str, text: str, style: str = "") -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(masked(value)))  # In ASCII, which leaves no control character as it is.
+    # In ASCII, which leaves no control character as it is. One write, as it may be unbuffered.
+    sys.stdout.write(f"{json.dumps(masked(value))}\n")
 
 
 def print_note(text: str) -> None:
