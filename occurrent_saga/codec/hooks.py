@@ -5,7 +5,7 @@ carries its stored name as "$type". Any other value is tagged, as {"$type": ...,
 only where its annotation does not say what it is.
 """
 
-from collections import Counter, OrderedDict, abc, deque
+from collections import Counter, OrderedDict, abc
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cache
@@ -20,6 +20,7 @@ from .dumper import record_dumper
 from .evolution import cast
 from .names import Names
 from .pairs import (
+    COLLECTIONS,
     MAX_ITEMS,
     Budget,
     ConversionError,
@@ -44,8 +45,7 @@ from .unset import mark_unset, noting_unset
 
 _JSON: tuple[type, ...] = (str, bool, NoneType, int, float)
 _MAPPINGS: tuple[type, ...] = (dict, OrderedDict, Counter, MappingProxyType)
-_COLLECTIONS: tuple[type, ...] = (list, tuple, set, frozenset, deque)
-_ANYTHING = (*_JSON, *SCALARS, *_COLLECTIONS, *_MAPPINGS)
+_ANYTHING = (*_JSON, *SCALARS, *COLLECTIONS, *_MAPPINGS)
 
 
 class Hooks:
@@ -92,7 +92,7 @@ class Hooks:
             return literal(args, *self._choice(tuple(map(type, args))))
         if cls is tuple and args and args[-1] is not ...:
             return self._fixed_tuple(args)
-        if cls in _COLLECTIONS:
+        if cls in COLLECTIONS:
             return collection(cls, self._budget, *self._part(args[0] if args else Any))
         if cls in _MAPPINGS:
             keys, items = (*args, Any, Any)[:2]
@@ -290,7 +290,7 @@ def _alternatives(form: Any) -> Iterator[tuple[type, Any]]:
             # Allow any class. That is safe, as every written value is read back and compared.
             yield from ((each, each) for each in (*_ANYTHING, object))
         elif cls.__module__ == abc.__name__:
-            kinds = _MAPPINGS if issubclass(cls, abc.Mapping) else _COLLECTIONS
+            kinds = _MAPPINGS if issubclass(cls, abc.Mapping) else COLLECTIONS
             for kind in (each for each in kinds if issubclass(each, cls)):
                 yield (
                     kind,

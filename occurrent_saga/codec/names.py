@@ -5,7 +5,7 @@ text never causes an import.
 """
 
 import sys
-from collections import abc, deque
+from collections import abc
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -16,7 +16,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from ..model.errors import DefinitionError
 from ..model.storage import schema_of, stored_name
 from ..model.types import members, parametrised, subclasses
-from .pairs import is_secret
+from .pairs import COLLECTIONS, is_secret
 from .records import Field, Record, describe, is_record, untyped_fields
 from .scalars import SCALARS
 
@@ -320,7 +320,7 @@ def classes_in(value: object, converted: tuple[type, ...]) -> tuple[type, ...]:
             found[cls] = None
         elif isinstance(part, abc.Mapping):
             parts += [*part, *part.values()]
-        elif isinstance(part, list | tuple | set | frozenset | deque):
+        elif isinstance(part, COLLECTIONS):
             parts += part
     return tuple(found)
 

@@ -13,6 +13,8 @@ from .stand_ins import plain
 Hook = Callable[[Any], Any]
 Pair = tuple[Hook, Hook]
 
+COLLECTIONS = (list, tuple, set, frozenset, deque)
+"""The classes that are stored as JSON arrays."""
 MAX_ITEMS = 1_000_000
 MAX_DEPTH = 100
 INTS = range(-(2**63), 2**64)

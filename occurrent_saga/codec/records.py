@@ -76,7 +76,7 @@ def is_record(cls: object) -> bool:
         attrs.has(cls)
         or dataclasses.is_dataclass(cls)
         or issubclass(cls, Struct)
-        or hasattr(cls, "__pydantic_fields__")
+        or is_pydantic(cls)
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )
 
@@ -172,7 +172,7 @@ def _attrs_default(attribute: Any, value: Any) -> Any:
 def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
     declared = dataclasses.fields(cls)
     missing = dataclasses.MISSING
-    if hasattr(cls, "__pydantic_fields__"):
+    if is_pydantic(cls):
         infos = field_infos(cls)
         fields = _pydantic_fields(infos, cls.__pydantic_config__)
         return Record(

@@ -13,7 +13,7 @@ from ..model.storage import Codec, stored_name
 from ..model.text import to_json
 from .hooks import Hooks
 from .names import Names
-from .pairs import MAX_DEPTH, ConversionError, Hook, Pair
+from .pairs import COLLECTIONS, MAX_DEPTH, ConversionError, Hook, Pair
 from .records import is_pydantic, is_record, validate
 from .round_trips import JSON_EXACT, RoundTripCache
 from .stand_ins import plain
@@ -165,7 +165,7 @@ class Serializer:
                 why = "a validator refused it" if secret else error
                 raise UnreadableError(f"{cls.__name__} is not valid: {why}") from None
             parts = fields.values()
-        elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+        elif isinstance(value, (dict, *COLLECTIONS)):
             parts = value.values() if isinstance(value, dict) else value
         for part in parts:
             if type(part) not in JSON_EXACT:

@@ -5,17 +5,16 @@ inherits them: one in the same field or under the same key, or, in a collection,
 is equal or has the same first field. If the replacement is ambiguous, writing is refused.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from threading import local
 from typing import Any
 
 from ..model.errors import UnreadableError
 from .evolution import Data, fields_of
+from .pairs import COLLECTIONS
 from .records import is_record
 
 _RESERVED_KEYS = ("$hide", "$class", "$unset")
-_COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 class UnknownFields:
@@ -62,7 +61,7 @@ class UnknownFields:
         if before and after:
             for key in before.keys() & after.keys():
                 self.inherit(before[key], after[key])
-        elif isinstance(old, _COLLECTIONS) and isinstance(new, _COLLECTIONS):
+        elif isinstance(old, COLLECTIONS) and isinstance(new, COLLECTIONS):
             self._inherit_items(old, new)
 
     def _inherit_items(self, old: Iterable[Any], new: Iterable[Any]) -> None:
@@ -100,7 +99,7 @@ class UnknownFields:
         return repr((type(item), next(iter(self._parts(item).values()), None)))
 
     def _holds_any(self, value: Any) -> bool:
-        parts = self._parts(value).values() or (value if isinstance(value, _COLLECTIONS) else ())
+        parts = self._parts(value).values() or (value if isinstance(value, COLLECTIONS) else ())
         return id(value) in self._kept or any(map(self._holds_any, parts))
 
 

@@ -4,7 +4,7 @@ It is helped only with what it cannot know: conversions, "$type" tags, schema ve
 forms that bytes, durations and named zones have in every other kind of class.
 """
 
-from collections import abc, deque
+from collections import abc
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -22,7 +22,7 @@ from ..model.types import members
 from .evolution import Data, fields_of
 from .generics import with_arguments
 from .names import Names
-from .pairs import ConversionError, Pair, failure, has_tags
+from .pairs import COLLECTIONS, ConversionError, Pair, failure, has_tags
 from .records import field_infos, is_pydantic, is_record
 from .wire_keys import Keys
 
@@ -268,7 +268,7 @@ class PydanticRules:
             parts = [getattr(value, field.name) for field in self._names.record(cls).fields]
         elif isinstance(value, abc.Mapping):
             parts = value.values()
-        elif isinstance(value, list | tuple | set | frozenset | deque):
+        elif isinstance(value, COLLECTIONS):
             parts = value
         for part in parts:
             self._drop_extras(part)

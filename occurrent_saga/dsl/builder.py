@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from inspect import iscoroutinefunction, signature
 from types import CoroutineType, GeneratorType
-from typing import Any, Generic, Self
+from typing import Any, Generic, Literal, Self
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
@@ -124,15 +124,7 @@ class Builder(Generic[E, S, C, R, B]):
         steps = outline.get("steps")
         first = steps[0].name if steps else None
         start_branches = tuple(
-            BranchOutline(
-                step=None,
-                kind="start",
-                label=name,
-                events=(name,),
-                then="goto" if first else "stay",
-                target=first,
-            )
-            for name in map(stored_name, starts)
+            event_branch(cls, "start", "goto" if first else "stay", first) for cls in starts
         )
         stored_types = (*parts.pop("stored_types", ()), *self._parametrised)
         return Saga(
@@ -239,6 +231,17 @@ class EventReaction:
     def problems(self, place: str) -> Iterator[str]:
         arguments = ("event", "metadata") if self.with_metadata else ("event",)
         return function_problems(place, self.fn, *arguments)
+
+
+def event_branch(
+    cls: type,
+    kind: Literal["start", "on", "late"],
+    then: Literal["goto", "stay", "end"],
+    target: str | None = None,
+) -> BranchOutline:
+    """The outline of a branch that takes one class of event, and belongs to no step."""
+    name = stored_name(cls)
+    return BranchOutline(step=None, kind=kind, label=name, events=(name,), then=then, target=target)
 
 
 def each_class(form: Any, value: T) -> list[tuple[type, T]]:

@@ -22,6 +22,7 @@ from .builder import (
     F,
     T,
     duplicate_problems,
+    event_branch,
     function_problems,
     is_name,
 )
@@ -217,12 +218,7 @@ class CoreBuilder(CorrelatingBuilder[E, S, C, R]):
         timers = sorted({*timer_evolvers, *timer_reactors})
         on_timer = {name: BranchOutline(step=None, kind="timeout", label=name) for name in timers}
         on_event = ByType(
-            (
-                cls,
-                BranchOutline(
-                    step=None, kind="on", label=stored_name(cls), events=(stored_name(cls),)
-                ),
-            )
+            (cls, event_branch(cls, "on", "stay"))
             for cls in sorted({*evolvers.registered, *reactors.registered}, key=stored_name)
         )
 

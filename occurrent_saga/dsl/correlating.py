@@ -24,6 +24,7 @@ from .builder import (
     T,
     duplicate_problems,
     each_class,
+    event_branch,
     function_problems,
     kind_of,
 )
@@ -108,11 +109,7 @@ class CorrelatingBuilder(EventBuilder[E, S, C, R]):
         return evolve(self._declaring(cls), rejections=(*self._rejections, *each_class(cls, fn)))
 
     def _late_branches(self) -> ByType[BranchOutline]:
-        names = {cls: stored_name(cls) for cls, _ in self._late}
-        return ByType(
-            (cls, BranchOutline(step=None, kind="late", label=name, events=(name,), then="end"))
-            for cls, name in names.items()
-        )
+        return ByType((cls, event_branch(cls, "late", "end")) for cls, _ in self._late)
 
     def _late_inputs(
         self, prepare: Callable[[S, Any, Metadata], tuple[S, tuple[Any, Any]]]

@@ -9,9 +9,7 @@ from typing_extensions import TypeForm
 from ..model.effects import Issue, Transition, UntimedEffect
 from ..model.features import Routing
 from ..model.inputs import Metadata
-from ..model.outline import BranchOutline
 from ..model.saga import C, E, Saga
-from ..model.storage import stored_name
 from ..model.types import ByType
 from .builder import (
     LISTS,
@@ -21,6 +19,7 @@ from .builder import (
     T,
     duplicate_problems,
     each_class,
+    event_branch,
 )
 
 _Item: TypeAlias = C | Issue[C] | UntimedEffect
@@ -73,19 +72,7 @@ class StatelessBuilder(EventBuilder[E, None, C]):
 
     def _assemble(self) -> Saga[E, None, C]:
         reactions = ByType(self._reactions)
-        branches = ByType(
-            (
-                cls,
-                BranchOutline(
-                    step=None,
-                    kind="on",
-                    label=stored_name(cls),
-                    events=(stored_name(cls),),
-                    then="end",
-                ),
-            )
-            for cls in self._named_types()
-        )
+        branches = ByType((cls, event_branch(cls, "on", "end")) for cls in self._named_types())
 
         def on_start(event: object, metadata: Metadata, reacting: bool) -> Transition[None, C]:
             reaction = reactions[type(event)]

@@ -4,7 +4,6 @@ Nothing about a trace is kept in memory. A span's parent is in the stored header
 which timers, commands and replies inherit, or else is derived from the instance's name and id.
 """
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,14 +21,13 @@ from ..model.moments import to_micros
 from ..operations.reader import Reader
 from ..operations.views import Stats, Status
 from ..runtime.async_runner import AsyncRunner
+from ..runtime.observe import log
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context as otel_context
     from opentelemetry import metrics, propagate, trace
 
 __all__ = ["Telemetry", "trace_headers"]
-
-log = logging.getLogger("occurrent_saga")
 
 _SCOPE = "occurrent_saga"
 _CALLS = ("dispatched", "failed", "refused", "postponed")

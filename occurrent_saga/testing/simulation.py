@@ -60,12 +60,9 @@ class Applied(Struct, frozen=True):
     input: Any
     transition: Transition
 
-    @property
-    def is_late(self) -> bool:
-        return is_late(self.transition)
-
 
 def is_late(transition: Transition) -> bool:
+    """Whether it is the answer of an `on_late`."""
     return transition.branch is not None and transition.branch.kind == "late"
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 from returns.result import Failure, Success
 
-from ..codec.records import field_infos, is_record
+from ..codec.records import field_infos, is_pydantic, is_record
 from ..model.inputs import Timeout
 from .moves import To
 
@@ -31,7 +31,7 @@ def arguments(cls: Any) -> dict[str, str | None]:
             attribute.name: attribute.alias if attribute.init else None
             for attribute in attrs.fields(cls)
         }
-    if hasattr(cls, "__pydantic_fields__"):
+    if is_pydantic(cls):
         return {
             name: None if info.init is False else _alias(info.validation_alias) or name
             for name, info in field_infos(cls).items()

@@ -9,7 +9,7 @@ from ...model.events import Key
 from ...model.inputs import Timeout
 from ...model.outline import BranchOutline
 from ...model.saga import Saga
-from ..simulation import Applied
+from ..simulation import Applied, is_late
 from ..values import source
 from .input_model import InputModel, branches_of, is_named
 from .walk import Walk
@@ -101,7 +101,7 @@ class CoverageRecorder:
             if step.name == before[1] != place[1]:  # A transaction does not name its branches.
                 taken = (it for it in step.branches if _is_taken_by(it, result.input))
                 self.branches.update((saga.name, branch) for branch in taken)
-        if before[1] is None and not result.is_late:
+        if before[1] is None and not is_late(result.transition):
             for start in saga.outline.starts:
                 if is_named(type(result.input), start.events):
                     self.branches.add((saga.name, start))

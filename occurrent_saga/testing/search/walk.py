@@ -44,6 +44,7 @@ class Walk(Playback):
         self.counts: dict[type, int] = {}
         """How many inputs of each class have been applied, and how many commands issued."""
         self.issued: set[type] = set()
+        """The classes of those commands."""
         self.idle = 0
         """How many moves in a row no instance has taken."""
         self.mismatches = 0
