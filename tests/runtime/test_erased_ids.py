@@ -1,12 +1,13 @@
 """A transaction that is begun again under an erased id is no repeat of the first."""
 
 import pytest
-from attrs import frozen
+from attrs import evolve, frozen
 from returns.result import Failure, Success
 
 from occurrent_saga import END, Admin, Envelope, Reply, Runner, Spawn, flow, on, transaction
 from occurrent_saga.stores.values import ERASED_ID, Query
-from tests.runtime.support import DAY
+from tests.runtime.effects import Asked, Began, node
+from tests.runtime.support import DAY, Do
 from tests.runtime.test_erase import ANN, contents, in_memory
 
 
@@ -127,3 +128,20 @@ def test_so_has_a_child_that_is_spawned_under_its_old_id(start, is_kept):
         assert refunds(worker) == 1
         assert Admin(runner, actor="dpo").erase("orders", ANN) == Success(2)
     assert len(set(shop.keys)) == len(shop.keys) == 12
+
+
+@in_memory
+def test_a_command_that_a_migration_adds_has_a_new_key_in_each_life(start, sent):
+    def with_a_command(snapshot):
+        return evolve(snapshot, commands=(Do(snapshot.saga_id, "welcome"),))
+
+    old = start(node().build())
+    new = start(node().build(), node(version=2).build())
+    admin = Admin(new, actor="ops")
+    for _ in range(2):
+        old.publish(Began("a"))
+        assert admin.migrate("node", with_a_command, from_version=1).unwrap().migrated == 1
+        new.publish(Asked("a", ("end",)))
+        new.run_pending()
+        admin.erase("node", "a").unwrap()
+    assert len(set(sent.keys)) == len(sent) == 2
