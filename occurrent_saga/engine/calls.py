@@ -33,7 +33,7 @@ from .faults import Fault, printable
 from .inputs import Call, CallEnded, CallStarting, Ending, Proceed, WorkerDied
 from .instance import NO_COMMANDS, Lane
 from .journal import UNREAD, Failed, Outgoing, Postponed
-from .lanes import open_lane, pop_command, record_withdrawn
+from .lanes import open_lane, pop_command, pop_sent, record_withdrawn
 from .messages import Message, Timing
 from .observations import Kind
 from .reading import (
@@ -212,8 +212,7 @@ def on_ended(change: Change, outcome: CallEnded) -> None:
         if ending is DONE and change.instance.progress.audited:  # A cancel came too late for it.
             record_departures(change, (call.outgoing,), "sent", at=outcome.started)
     elif ending is DONE:
-        pop_command(change, name, call.outgoing)
-        record_departures(change, (call.outgoing,), "sent", False, outcome.started)
+        pop_sent(change, call.outgoing, outcome.started)
         if change.saga.observed:
             _observe_call(change, "dispatched", outcome)
         if outcome.replies:

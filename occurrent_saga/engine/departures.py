@@ -15,7 +15,7 @@ from .reading import unsent
 
 ALONG_WITH_AN_INPUT = 8
 """From this many records, the next input that is applied takes them into its entry."""
-_MOST_IN_PROGRESS = 64
+MOST_IN_PROGRESS = 64
 
 
 def record_departures(
@@ -27,7 +27,7 @@ def record_departures(
     departures += tuple(
         [Departure(it.position, it.number, second, fate, uncertain) for it in commands]
     )
-    if len(departures) >= _MOST_IN_PROGRESS:
+    if len(departures) >= MOST_IN_PROGRESS:
         append(change, Departed(change.now, departures))
         departures = ()
     update(change, departures=departures)

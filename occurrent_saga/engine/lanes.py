@@ -14,9 +14,9 @@ from ..model.errors import ReactionError
 from ..model.storage import stored_name
 from ..model.types import with_subclasses
 from .change import Change, append, lane_in, observe, set_lane, update_lane
-from .departures import record_departures
-from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command
-from .journal import Outgoing, Withdrawn
+from .departures import MOST_IN_PROGRESS, record_departures
+from .instance import EMPTY, NO_COMMANDS, L, Lane, Progress, at_command
+from .journal import Departure, Outgoing, Withdrawn
 from .reading import all_unsent, command_from, command_of, first_unsent, kind_of
 from .registry import CompiledSaga
 
@@ -64,19 +64,32 @@ def open_lane(change: Change, name: str) -> Lane | None:
 
 def pop_command(change: Change, name: str, first: Outgoing | None = None) -> None:
     """Go on to a lane's next command. Giving its `first` one saves looking that up."""
+    lane = lane_in(change, name)
+    set_lane(change, name, _after_first(change, name, lane, first))
+
+
+def pop_sent(change: Change, sent: Outgoing, started: int) -> None:
+    """Record that a lane's first command was sent, and go on to the next."""
+    name = sent.effect.lane
     instance = change.instance
     progress = instance.progress
-    if not name and progress.unsent == 1 and not progress.barriers:  # The usual case, in few steps.
-        change.instance = replace(instance, progress=at_command(progress, 0, 0, 0, ""))
-        return None
-    lane = lane_in(change, name)
+    if name or progress.barriers or len(progress.departures) >= MOST_IN_PROGRESS - 1:
+        pop_command(change, name, sent)
+        return record_departures(change, [sent], "sent", at=started)
+    # The usual case, with fewer copies.
+    progress = _after_first(change, name, progress, sent)
+    departure = Departure(sent.position, sent.number, (started or change.now) // 10**6)
+    progress = replace(progress, departures=(*progress.departures, departure))
+    change.instance = replace(instance, progress=progress)
+
+
+def _after_first(change: Change, name: str, lane: L, first: Outgoing | None) -> L:
     if lane.unsent == 1:
-        return set_lane(change, name, at_command(lane, 0, 0, 0, ""))
+        return at_command(lane, 0, 0, 0, "")
     first = first or first_unsent(change, name, lane)
     following = command_from(change, name, first.position, first.number + 1, lane.dropped)
     kind = following.kind or kind_of(change, following)
-    lane = at_command(lane, lane.unsent - 1, following.position, following.number, kind)
-    set_lane(change, name, lane)
+    return at_command(lane, lane.unsent - 1, following.position, following.number, kind)
 
 
 def to_withdraw(
