@@ -23,7 +23,7 @@ MOST_LANES = 1000
 """How many named lanes of one instance may have unsent commands."""
 
 
-@frozen(repr=False)
+@frozen(repr=False, slots=False)  # A frozen class is quicker to build without slots.
 class Issue(Generic[C_co]):
     """Send a command, with options. Flows and stateless sagas may also give a bare command.
 

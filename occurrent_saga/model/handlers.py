@@ -115,7 +115,7 @@ def command_id_of(saga: str, saga_id: str, cause: Metadata, index: int) -> str:
     return digest(saga, saga_id, cause.source, cause.id, index)
 
 
-@frozen
+@frozen(slots=False)  # A frozen class is quicker to build without slots.
 class Context:
     """What a handler is told about its command. Pass `idempotency_key` on to the receiver.
 

@@ -38,7 +38,7 @@ from ..stores.values import (
     Row,
     Span,
 )
-from .troubles import last_progress, progressed_column, trouble_of
+from .troubles import trouble_columns
 
 T = TypeVar("T")
 
@@ -111,9 +111,16 @@ def row_of(
         ready = turn if due is None else due
     progress = to_json(instance.progress).decode()
     needs = instance.needs if instance.needs > saga.edition else 0
-    trouble = trouble_of(instance)
-    progressed = last_progress(old, before, instance, now) if old else now
-    if old and old.version == instance.version:
+    has_entry = not old or old.version != instance.version
+    changed = now
+    if old and (
+        not has_entry
+        # Late events that are only recorded must not put off its pruning.
+        or (instance.held > old.held and old.status in ENDED and progress == old.progress)
+    ):
+        changed = old.changed
+    trouble, progressed = trouble_columns(old, before, instance, changed, now)
+    if old and not has_entry:
         return replace(
             old,
             revision=old.revision + 1,
@@ -123,13 +130,10 @@ def row_of(
             needs=needs,
             progress=progress,
             trouble=trouble,
-            progressed=progressed_column(progressed, old.changed, trouble),
+            progressed=progressed,
             owner=owner,
             repeatable=repeatable,
         )
-    changed = now
-    if old and old.status in ENDED and instance.held > old.held and progress == old.progress:
-        changed = old.changed  # Late events that are only recorded must not put off its pruning.
     return Row(
         saga.name,
         instance.id,
@@ -149,7 +153,7 @@ def row_of(
         needs,
         progress,
         trouble,
-        progressed_column(progressed, changed, trouble),
+        progressed,
         owner,
         repeatable,
     )

@@ -16,13 +16,31 @@ _NEGLIGIBLE = 60 * 10**6
 """Microseconds. Progress that follows the last journal entry by less is not worth storing."""
 
 
-def trouble_of(instance: InstanceState) -> str | None:
+def trouble_columns(
+    old: Row | None, before: InstanceState, after: InstanceState, changed: int, now: int
+) -> tuple[str | None, int | None]:
+    """For the row that follows `old`, which holds `before`. The time is None if it is `changed`."""
+    progress = after.progress
+    trouble = None
+    if (
+        progress.attempts
+        or progress.troubles
+        or progress.lanes
+        or progress.attention
+        or progress.doubt
+    ):
+        trouble = _trouble_of(after)
+    elif not old or (old.progressed is None and old.changed == changed > now - _NEGLIGIBLE):
+        return None, None
+    moment = _last_progress(old, before, after, now) if old else now
+    return trouble, moment if trouble or not 0 <= moment - changed < _NEGLIGIBLE else None
+
+
+def _trouble_of(instance: InstanceState) -> str | None:
     """A text that instances with like errors have in common. None if nothing is wrong."""
     progress = instance.progress
     if doubt := progress.attention or progress.doubt:
         return _text(UNKNOWN, instance.step, "", doubt, instance.id)
-    if not (progress.troubles or progress.attempts or progress.lanes):
-        return None
     lanes = instance.lanes
     for name, lane in lanes.items():
         if lane.calling and (fault := progress.troubles.get(side_of(name))):
@@ -48,7 +66,7 @@ def _text(kind: str, subject: str, error_class: str, error: str, id: str) -> str
     return trouble_text(kind, *(part[:_LONGEST_PART] for part in (subject, error_class, line)))
 
 
-def last_progress(old: Row, before: InstanceState, after: InstanceState, now: int) -> int:
+def _last_progress(old: Row, before: InstanceState, after: InstanceState, now: int) -> int:
     """Progress is an input applied or a command sent, unless the same call still holds it up.
 
     So failed attempts, inputs that wait or are turned down, and audit entries are none.
@@ -69,11 +87,6 @@ def last_progress(old: Row, before: InstanceState, after: InstanceState, now: in
     if has_moved and not is_held_up:
         return now
     return old.changed if old.progressed is None else old.progressed
-
-
-def progressed_column(moment: int, changed: int, trouble: str | None) -> int | None:
-    """None where `changed` tells the same."""
-    return moment if trouble or not 0 <= moment - changed < _NEGLIGIBLE else None
 
 
 def _stuck_commands(instance: InstanceState) -> set[tuple[str, int, int]]:

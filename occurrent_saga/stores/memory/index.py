@@ -82,6 +82,10 @@ class TimeIndex(Generic[G]):
             self._put_back()
         items = self._items
         heap = self._heaps.get(group)
+        if heap and len(heap) <= 2 * limit and limit > 1:  # Quicker than popping most of them.
+            heap[:] = live = sorted([item for item in heap if items.get(item.key) is item])
+            wanted = [item for item in live if item.time <= until and item.needs <= edition]
+            return {item.key: item.time for item in wanted[:limit]}
         found: dict[str, int] = {}
         while heap and limit > 0:
             item = heap[0]
