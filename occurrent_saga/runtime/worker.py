@@ -36,7 +36,10 @@ CHAIN = 10_000
 """Inputs that one `run_pending` may cause, and `_PER_BACKLOG` more for each instance with work."""
 _PER_BACKLOG = 100
 _CHECK_INTERVAL = 0.05
-"""Seconds between looks at the clock and at other processes' commits, while idle."""
+"""The most seconds between looks at the clock and at other processes' commits, while idle."""
+_FIRST_CHECK = 0.002
+_CHECKS_PER_LULL = 20
+"""The longer it has had no work, the less often it looks: after a second, at `_CHECK_INTERVAL`."""
 _LONGEST_SLEEP = 0.5
 _TURNS_WHILE_OTHERS_WAIT = 8
 """Commits through which instances may keep their claims while others wait."""
@@ -75,6 +78,7 @@ class Worker:
         self._to_store: list[Job] = []
         self._news: deque[dict[Queue, int]] = deque(maxlen=100)
         self._was_cut_short = False
+        self._last_busy = -inf
 
     @property
     def has_unstored(self) -> bool:
@@ -114,7 +118,9 @@ class Worker:
                     self._recover()
                     self._was_cut_short = False
                 changes = self._repository.store.changes()
-                if not self._turn():
+                if self._turn():
+                    self._last_busy = monotonic()
+                else:
                     self._sleep(changes)
                 pause = 0.0
             except (Exception, SystemExit) as error:
@@ -438,6 +444,7 @@ class Worker:
             left = min(end - monotonic(), inf if wake is None else (wake - repository.now()) / 1e6)
             if left <= 0 or self._control.stopping:
                 break
-            if self._alarm.wait(min(left, _CHECK_INTERVAL)):
+            pause = max((monotonic() - self._last_busy) / _CHECKS_PER_LULL, _FIRST_CHECK)
+            if self._alarm.wait(min(left, pause, _CHECK_INTERVAL)):
                 return
         self._polled = -inf

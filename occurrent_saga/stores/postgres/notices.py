@@ -15,7 +15,7 @@ from .faults import wrapped_interrupt
 from .server import RECONNECT, Server
 
 NOTIFY = "SELECT pg_notify(?, NULL)"
-_SPACING = 0.02
+_SPACING = 0.01
 """The least seconds between two notices. One stands for all the commits since the last."""
 _POLL_INTERVAL = 0.1
 """Seconds between looks for work, where there is no listening."""
