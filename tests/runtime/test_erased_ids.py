@@ -4,9 +4,9 @@ import pytest
 from attrs import evolve, frozen
 from returns.result import Failure, Success
 
-from occurrent_saga import END, Admin, Envelope, Reply, Runner, Spawn, flow, on, transaction
+from occurrent_saga import END, Admin, Envelope, Issue, Reply, Runner, Spawn, flow, on, transaction
 from occurrent_saga.stores.values import ERASED_ID, Query
-from tests.runtime.effects import Asked, Began, node
+from tests.runtime.effects import Began, node
 from tests.runtime.support import DAY, Do
 from tests.runtime.test_erase import ANN, contents, in_memory
 
@@ -131,17 +131,20 @@ def test_so_has_a_child_that_is_spawned_under_its_old_id(start, is_kept):
 
 
 @in_memory
-def test_a_command_that_a_migration_adds_has_a_new_key_in_each_life(start, sent):
-    def with_a_command(snapshot):
-        return evolve(snapshot, commands=(Do(snapshot.saga_id, "welcome"),))
+def test_a_timer_that_a_migration_arms_gives_new_keys_in_each_life(start, sent, clock):
+    def version(number):
+        reminding = node(version=number).react_on_timeout("end", lambda *_: [Issue(Do("a", "x"))])
+        return reminding.build()
 
-    old = start(node().build())
-    new = start(node().build(), node(version=2).build())
+    old = start(version(1))
+    new = start(version(1), version(2))
     admin = Admin(new, actor="ops")
     for _ in range(2):
         old.publish(Began("a"))
-        assert admin.migrate("node", with_a_command, from_version=1).unwrap().migrated == 1
-        new.publish(Asked("a", ("end",)))
+        report = admin.migrate(
+            "node", lambda it: evolve(it, timers={"end": clock.now()}), from_version=1
+        )
+        assert report.unwrap().migrated == 1
         new.run_pending()
         admin.erase("node", "a").unwrap()
     assert len(set(sent.keys)) == len(sent) == 2
