@@ -30,6 +30,8 @@ class ErrorGroup:
     @property
     def size(self) -> str:
         """Format 1 did not record errors so that they can be grouped."""
+        if self.count == 1:
+            return "1 instance"
         is_alike = len(trouble_parts(self.trouble)) > 1
         return (
             f"{self.count:,} {'like this' if is_alike else 'from an earlier release, of any error'}"

@@ -7,11 +7,10 @@ from attrs import frozen
 from msgspec import json
 
 from .. import Instance, Reader
-from ..engine.instance import read_progress
-from ..engine.journal import Early, read_entry
 from ..model.events import Key
 from ..model.moments import to_moment
-from ..stores.values import EARLY, IN_LANES, KEY, Row, Span
+from ..operations.held import held_by
+from ..stores.values import EARLY, IN_LANES, KEY, Row
 from .formatting import clipped, counted, relative, span
 from .queues import work_name
 from .timeline import status_label, status_note
@@ -20,7 +19,6 @@ from .values import inline
 
 _LONGEST_SENTENCE = 200
 _MOST_NAMED = 3
-_WORTH_TELLING = timedelta(seconds=1)
 
 
 @frozen(kw_only=True)
@@ -59,15 +57,14 @@ def _trouble(instance: Instance, now: datetime) -> Iterator[str]:
         yield "Its other items go on."
     elif instance.reason or not instance.failures:
         yield status_note(instance)
+    attempts = []
     for failure in instance.failures[:1]:
-        in_lane = (
-            f" in lane {failure.lane}" if failure.lane and failure.lane in _lanes(instance) else ""
-        )
-        error = failure.error.partition("\n")[0]
-        yield f"{failure.subject}{in_lane}: {error}"
-        yield f"It has failed {counted(instance.attempts, 'time')}."
+        lane = f" in lane {failure.lane}" if failure.lane in _lanes(instance) else ""
+        yield f"{failure.subject}{lane}: {failure.error}".partition("\n")[0]
+        attempts.append(f"It has failed {counted(instance.attempts, 'time')}.")
     if instance.retry_at:
-        yield f"The next attempt {_due(instance.retry_at, now)}."
+        attempts.append(f"The next attempt {_due(instance.retry_at, now)}.")
+    yield " ".join(attempts)
 
 
 def _delays(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
@@ -76,10 +73,10 @@ def _delays(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
         yield f"Timer {name} {_due(to_moment(row.due), now)}."
     if row.ready is not None and row.queue != IN_LANES and not instance.failures:
         name = work_name(row.saga, row.queue)
-        if row.delayed:
-            yield "" if instance.reason or instance.attempts else f"Postponed: {name}."
-        elif (waited := now - to_moment(row.ready)) >= _WORTH_TELLING:
-            yield f"Ready for {span(waited)}: {name}."
+        if not row.delayed:
+            yield f"Ready for {span(max(now - to_moment(row.ready), timedelta()))}: {name}."
+        elif not instance.reason:
+            yield f"{'Failing' if instance.attempts else 'Postponed'}: {name}."
     if lanes := _lanes(instance):
         yield f"Lanes: {_some([f'{name} ({unsent:,})' for name, unsent in lanes.items()])}."
 
@@ -110,18 +107,15 @@ def _some(names: list[str]) -> str:
 
 
 def _held_events(reader: Reader, row: Row) -> Line:
-    first = max(read_progress(row.progress).inbox, 1)
-    page = reader.store.journal([Span(row.saga, row.id, row.born, first, first + _MOST_NAMED)])[0]
-    entries = (read_entry(it.position, it.doc, it.event) for it in page)
-    oldest = next((it for it in entries if isinstance(it.entry, Early)), None)
+    events = held_by(reader.store, row)
     until = "the instance starts" if row.status == EARLY else "an instance subscribes to the key"
     why = [f"{counted(row.held, 'event')} held until {until}."]
-    if oldest and oldest.event and oldest.event.body:
-        why.append(clipped(f"First: {inline(json.decode(oldest.event.body))}", _LONGEST_SENTENCE))
+    for first in events[:1]:
+        why.append(clipped(f"First: {inline(json.decode(first.body))}", _LONGEST_SENTENCE))
     return Line(
         saga=row.saga,
         id=row.id if row.status == EARLY else None,
         status="held",
         why=why,
-        progressed=to_moment(oldest.entry.at if oldest else row.changed),
+        progressed=to_moment(events[0].arrived if events else row.changed),
     )

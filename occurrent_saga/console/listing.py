@@ -102,6 +102,9 @@ def _queries(filters: Filters, now: int) -> list[tuple[int, Query]]:
             if all(kind in kinds for kinds in wanted)
             if not filters.trouble or filters.trouble.startswith(trouble_text(kind))
         ]
+    if conditions == {Condition.HELD}:
+        parked_on_start = evolve(query, statuses=(stored.PARKED,), progress_contains='"early":true')
+        return [(0, query), (0, parked_on_start)]
     if query.stalled_by is None or conditions or filters.trouble:
         return [(0, query)]
     # An instance that has ended is only stalled while it has commands to send.

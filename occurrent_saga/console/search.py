@@ -40,7 +40,7 @@ def _alike(char: str) -> str:
 
 
 def rows_with_key(store: Store, text: str) -> list[Row]:
-    """The instances that hold this key, and the key's own row if it holds events for a later one.
+    """The instances that hold this key or held it last, or else the row that keeps its events.
 
     Of those that share a key, it gives the first `MOST_SUBSCRIBERS`.
     """
@@ -59,6 +59,5 @@ def rows_with_key(store: Store, text: str) -> list[Row]:
             key_rows = store.load([(saga, row_id(subscription))])
         found += [row for row in key_rows if row.held]
         holders = [(saga, id) for row in key_rows if (id := read_progress(row.progress).holder)]
-        rows = store.load(holders) if holders else []
-        found += [row for row in rows if subscription in read_progress(row.progress).subscriptions]
+        found += store.load(holders) if holders else []
     return found

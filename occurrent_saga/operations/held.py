@@ -47,7 +47,7 @@ def list_held(
     store: Store, saga: str | None, read_event: Callable[[Any], Any]
 ) -> Iterator[HeldEvent]:
     for row in _holding_rows(store, saga):
-        for event in _held_by(store, row):
+        for event in held_by(store, row):
             yield HeldEvent(
                 saga=row.saga,
                 saga_id=None if row.status == KEY else row.id,
@@ -90,7 +90,7 @@ def _drop_all(
 ) -> int:
     store = repository.store
     rows = _holding_rows(store, saga)
-    keys = (row.key for row in rows if any(map(is_chosen, _held_by(store, row))))
+    keys = (row.key for row in rows if any(map(is_chosen, held_by(store, row))))
     dropped: list[Key] = []
     while batch := list(islice(keys, BATCH)):
         repository.transact_all(batch, partial(_drop, actor, is_chosen), dropped)
@@ -103,7 +103,7 @@ def _drop(
     unit.load(keys, fresh=True)
     dropped: list[Key] = []
     for loaded in (unit.loaded[key] for key in keys):
-        held = _held_by(unit.store, loaded.row) if loaded.row else []
+        held = held_by(unit.store, loaded.row) if loaded.row else []
         if chosen := [event.key for event in held if is_chosen(event)]:
             unit.apply(loaded, DropHeld(frozenset(chosen)), unit.now)
             dropped += chosen
@@ -120,7 +120,8 @@ def _holding_rows(store: Store, saga: str | None) -> Iterator[Row]:
     return scan(store, Query(statuses=(EARLY, PARKED, KEY), saga=saga, has_held=True))
 
 
-def _held_by(store: Store, row: Row) -> list[Event]:
+def held_by(store: Store, row: Row) -> list[Event]:
+    """The events that a row holds, in the order of their arrival."""
     if not row.held or not (row.status == KEY or read_progress(row.progress).has_early):
         return []
     try:

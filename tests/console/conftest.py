@@ -12,7 +12,7 @@ import pytest
 from examples import showcase
 from occurrent_saga import Reader, SqliteStore
 from occurrent_saga.console.cli import run
-from tests.console.sites import PATIENCE, SITES, Site
+from tests.console.sites import PATIENCE, SITES, Site, chromium_options
 
 
 class Outcome(NamedTuple):
@@ -97,10 +97,8 @@ def chromium():
     """
     from playwright.sync_api import expect, sync_playwright
 
-    if (program := shutil.which("chromium")) is None:
-        pytest.skip("Chromium is not installed.")
     expect.set_options(timeout=PATIENCE)
-    options = {"executable_path": program, "args": ["--disable-background-networking"]}
+    options = chromium_options()
     with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
         loop = asyncio.get_running_loop()
         asyncio._set_running_loop(None)

@@ -1,10 +1,12 @@
 """The trace window on a real socket, served by a thread of the test's own process."""
 
+import shutil
 import socket
 from contextlib import ExitStack, closing
 from threading import Thread
 from uuid import uuid4
 
+import pytest
 import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -20,6 +22,12 @@ PATIENCE = 60_000
 SITES = ["sqlite", "postgres", "mounted"]
 ACTOR = "night-shift"
 _MOUNT = "/ops/sagas"
+
+
+def chromium_options():
+    if (program := shutil.which("chromium")) is None:
+        pytest.skip("Chromium is not installed.")
+    return {"executable_path": program, "args": ["--disable-background-networking"]}
 
 
 class Site(ExitStack):

@@ -2,12 +2,13 @@
 
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
+from time import monotonic
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
@@ -17,7 +18,7 @@ from examples.showcase import OrderPaid
 from occurrent_saga import ManualClock, Runner
 from occurrent_saga.stores.postgres import PostgresStore
 from tests.console import incident
-from tests.console.sites import ACTOR, PATIENCE, Site
+from tests.console.sites import ACTOR, PATIENCE, Site, chromium_options
 from tests.servers.postgres import Postgres, require_postgres
 
 
@@ -135,12 +136,34 @@ def test_a_stopped_postgres_is_reported_at_once_and_as_no_write(tmp_path, page):
     ):
         address = site.visit(page, runner)
         server.stop("immediate")
-        for path in ("", "instances"):
+        for path in ("", "instances", "instance?saga=delivery&id=d-1"):
             assert page.goto(address + path).status == 503
             expect(page.get_by_role("alert")).to_contain_text("was out of reach for 1 s")
             expect(page.get_by_role("alert")).not_to_contain_text("write")
         server.start()
         assert page.goto(address).status == 200
+
+
+def test_a_page_from_chromiums_back_cache_has_its_own_filters_again(tmp_path, page):
+    """Playwright turns that cache off, and loses track of a page that comes from it."""
+    launch = page.context.browser.browser_type.launch
+    options = {**chromium_options(), "ignore_default_args": ["--disable-back-forward-cache"]}
+    with Site(tmp_path) as site, launch(**options) as browser:
+        tab = browser.new_page()
+        tab.goto(f"{site.serve()}instances?show=retrying")
+        tab.evaluate("addEventListener('pageshow', event => window.cached = event.persisted)")
+        choose(tab, "Parked", "1h")
+        devtools = tab.context.new_cdp_session(tab)
+        tab.evaluate("history.back()")
+        shown = "window.cached && [show.value, stalled.value].join()"
+        deadline = monotonic() + PATIENCE / 1000
+        values = None
+        while not values and monotonic() < deadline:
+            with suppress(Error):  # Between the two pages.
+                values = devtools.send("Runtime.evaluate", {"expression": shown})["result"].get(
+                    "value"
+                )
+        assert values == "retrying,"
 
 
 @pytest.fixture(scope="module")

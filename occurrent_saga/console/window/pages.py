@@ -1,6 +1,8 @@
 """What the overview and the list show. A list is read a page at a time."""
 
+from base64 import b64encode
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Annotated, Any, TypeAlias
 
 from markupsafe import Markup
@@ -19,6 +21,12 @@ from ..queues import backlogs
 
 PAGE_SIZE = 50
 DELAYS_SHOWN = 6
+
+# After Back, Chromium shows a page from its memory, with the choices that were made to leave it.
+# Only a script can undo those. This is the window's only one, and the policy allows no other.
+_RESET_FILTERS = "if (event.persisted) for (const form of document.forms) form.reset()"
+_RESET_HASH = b64encode(sha256(_RESET_FILTERS.encode()).digest()).decode()
+SCRIPT_POLICY = f"script-src 'unsafe-hashes' 'sha256-{_RESET_HASH}'"
 
 LABELS = {
     Condition.ATTENTION: "Needs attention",
@@ -54,6 +62,7 @@ def overview(reader: Reader) -> dict[str, Any]:
         "kinds": _COUNTED,
         "sagas": sagas,
         "totals": {name: sum(saga.instances[name] for saga in sagas) for name in _COUNTED},
+        "with_events": [saga for saga in sagas if any(saga.events.values())],
         "errors": error_groups(reader),
         "delays": late[:DELAYS_SHOWN],
         "more_delays": len(late[DELAYS_SHOWN:]),
@@ -78,6 +87,7 @@ def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
             "step": {name: name for name in (*steps, step) if name},
         },
         "listing": listing,
+        "on_page_show": _RESET_FILTERS,
         **_page(reader, listing, query),
     }
 

@@ -97,7 +97,7 @@ class SqliteStore(SqlStore):
 
     def _index_for(self, query: Query, ordered: bool) -> str:
         """Few rows are found by what sets them apart, and sorted. Many turn up soon by id."""
-        if query.id_prefix or query.progress_contains:
+        if query.id_prefix or (query.progress_contains and not query.has_held):
             return "INDEXED BY instances_id"
         if query.trouble_prefix:
             hint = "INDEXED BY instances_trouble"
