@@ -7,6 +7,7 @@ from attrs import frozen
 from msgspec import json
 
 from .. import Instance, Reader
+from ..model.errors import UnreadableError
 from ..model.events import Key
 from ..model.moments import to_moment
 from ..operations.held import held_by
@@ -107,7 +108,10 @@ def _some(names: list[str]) -> str:
 
 
 def _held_events(reader: Reader, row: Row) -> Line:
-    events = held_by(reader.store, row)
+    try:
+        events = held_by(reader.store, row)
+    except UnreadableError:  # One damaged journal must not hide the other rows.
+        events = []
     until = "the instance starts" if row.status == EARLY else "an instance subscribes to the key"
     why = [f"{counted(row.held, 'event')} held until {until}."]
     for first in events[:1]:
