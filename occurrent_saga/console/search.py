@@ -40,7 +40,7 @@ def _alike(char: str) -> str:
 
 
 def rows_with_key(store: Store, text: str) -> list[Row]:
-    """The instances that hold this key or held it last, or else the row that keeps its events.
+    """The instances that hold this key, or else the row that keeps its events.
 
     Of those that share a key, it gives the first `MOST_SUBSCRIBERS`.
     """
@@ -59,5 +59,6 @@ def rows_with_key(store: Store, text: str) -> list[Row]:
             key_rows = store.load([(saga, row_id(subscription))])
         found += [row for row in key_rows if row.held]
         holders = [(saga, id) for row in key_rows if (id := read_progress(row.progress).holder)]
-        found += store.load(holders) if holders else []
+        rows = store.load(holders) if holders else []
+        found += [row for row in rows if subscription in read_progress(row.progress).subscriptions]
     return found
