@@ -25,6 +25,7 @@ from ..engine.inputs import (
     Unstorable,
     WorkerDied,
 )
+from ..engine.instance import InstanceState
 from ..engine.messages import RESERVED_PREFIX
 from ..model.errors import StoreError
 from ..model.events import Key
@@ -213,11 +214,10 @@ class Claims:
             is_plain = not claim.orphaned and job.timers_until is None
             change = cached_call(job.key, claim, self._proceed, now) if is_plain else None
             if change and (call := change.call) and claim.repeatable == _is_repeatable(call):
+                _measure(job, change.instance, call)
                 job.claim = None
                 job.call = call
                 job.kind = call.kind
-                job.unsent = change.instance.progress.unsent
-                job.size = len(change.instance.text or "") + len(call.outgoing.effect.issue)
                 into.append(job)
             else:
                 rest.append(job)
@@ -301,50 +301,43 @@ class Claims:
     def _work(
         self, keep: bool, unit: UnitOfWork, jobs: Sequence[Job], keep_replies: bool = False
     ) -> list[_Next]:
-        ours = self._load(unit, jobs)
-        now = unit.now
-        for job, loaded in zip(jobs, ours, strict=True):
-            if loaded and (outcome := job.outcome):
-                unit.apply(loaded, outcome, now)
-                if outcome.call.handler.once:
-                    unit.batch.durable = True
-            elif loaded and job.claim:
-                if job.claim.orphaned:
-                    unit.apply(loaded, WorkerDied(job.claim.repeatable, job.lane), now)
-                if job.timers_until is not None:
-                    _fire_timers_before_retry(unit, loaded, job.lane, job.timers_until)
+        """Apply every outcome, and its replies, before choosing any instance's next call."""
+        ours = list(zip(jobs, self._load(unit, jobs), strict=True))
+        for job, loaded in ours:
+            if loaded:
+                _catch_up(unit, job, loaded)
         if unit.published:
             self._router.publish_following(unit, keep=keep_replies)
-
-        calls: list[_Next] = []
         spare = self._permits.spare() if self._limits.all else None
-        for job, loaded in zip(jobs, ours, strict=True):
-            outcome = job.outcome
-            call = None
-            if loaded and not (outcome and loaded.instance.work is None):
-                proceed = Proceed(lane=job.lane) if job.lane else self._proceed
-                if not keep or (outcome and outcome.ending is _NOT_STARTED):
-                    proceed = _APPLY_INPUTS
-                call = unit.apply(loaded, proceed, now).call
-                if spare is not None and call:
-                    job.limits = self._limits.of(call.key[0], call.kind)
-                    if job.limits and not take(spare, job.limits, 1):
-                        call = None  # It waits in its queue.
-                if not outcome and (row := loaded.row):
-                    job.size = len(row.state or "") + (
-                        len(call.outgoing.effect.issue) if call else 0
-                    )
-            calls.append(call)
-            if call and loaded:
-                progress = loaded.instance.progress
-                job.unsent = progress.lanes[job.lane].unsent if job.lane else progress.unsent
-                repeatable = _is_repeatable(call)
-                is_as_claimed = job.claim and job.claim.repeatable == repeatable
-                if not (is_as_claimed and progress is loaded.stored.progress):
-                    _write(unit, job, loaded, (job.worker, repeatable))
-            elif loaded:
-                _write(unit, job, loaded, UNCLAIMED)
-        return calls
+        return [
+            self._next_call(unit, job, loaded, keep, spare) if loaded else None
+            for job, loaded in ours
+        ]
+
+    def _next_call(
+        self, unit: UnitOfWork, job: Job, loaded: Loaded, keep: bool, spare: Counter[Limit] | None
+    ) -> Call | None:
+        """Have the commit keep the claim if there is one, and give it up if not."""
+        outcome = job.outcome
+        call = None
+        if not (outcome and loaded.instance.work is None):
+            proceed = Proceed(lane=job.lane) if job.lane else self._proceed
+            if not keep or (outcome and outcome.ending is _NOT_STARTED):
+                proceed = _APPLY_INPUTS
+            call = unit.apply(loaded, proceed, unit.now).call
+            if spare is not None and call:
+                job.limits = self._limits.of(call.key[0], call.kind)
+                if job.limits and not take(spare, job.limits, 1):
+                    call = None  # It waits in its queue.
+            _measure(job, loaded.instance, call)
+        if call is None:
+            _write(unit, job, loaded, UNCLAIMED)
+            return None
+        repeatable = _is_repeatable(call)
+        is_as_claimed = job.claim and job.claim.repeatable == repeatable
+        if not (is_as_claimed and loaded.instance.progress is loaded.stored.progress):
+            _write(unit, job, loaded, (job.worker, repeatable))
+        return call
 
     def _on_failure(self, job: Job, error: StoreError) -> list[_Next]:
         """If the store refuses it, keep its replies to route later, or else park the instance."""
@@ -388,6 +381,27 @@ class Claims:
 
 def _is_repeatable(call: Call) -> bool:
     return not (call.handler.once or call.reconciles)
+
+
+def _measure(job: Job, instance: InstanceState, call: Call | None) -> None:
+    if call:
+        progress = instance.progress
+        job.unsent = progress.lanes[job.lane].unsent if job.lane else progress.unsent
+    if job.claim:
+        job.size = len(instance.text or "") + (len(call.outgoing.effect.issue) if call else 0)
+
+
+def _catch_up(unit: UnitOfWork, job: Job, loaded: Loaded) -> None:
+    """Tell an instance its call's outcome, or what happened before it was claimed."""
+    if outcome := job.outcome:
+        unit.apply(loaded, outcome, unit.now)
+        if outcome.call.handler.once:
+            unit.batch.durable = True
+    elif job.claim:
+        if job.claim.orphaned:
+            unit.apply(loaded, WorkerDied(job.claim.repeatable, job.lane), unit.now)
+        if job.timers_until is not None:
+            _fire_timers_before_retry(unit, loaded, job.lane, job.timers_until)
 
 
 def _fire_timers_before_retry(unit: UnitOfWork, loaded: Loaded, name: str, until: int) -> None:
