@@ -150,7 +150,7 @@ def test_a_page_from_chromiums_back_cache_has_its_own_filters_again(tmp_path, pa
     options = {**chromium_options(), "ignore_default_args": ["--disable-back-forward-cache"]}
     with Site(tmp_path) as site, launch(**options) as browser:
         tab = browser.new_page()
-        tab.goto(f"{site.serve()}instances?show=retrying")
+        tab.goto(f"{site.serve(site.runner(**incident.APP))}instances?show=retrying")
         tab.evaluate("addEventListener('pageshow', event => window.cached = event.persisted)")
         choose(tab, "Parked", "1h")
         devtools = tab.context.new_cdp_session(tab)
