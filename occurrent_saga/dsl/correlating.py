@@ -58,9 +58,8 @@ class CorrelatingBuilder(EventBuilder[E, S, C, R]):
     ) -> Self:
         """Send events of one type to the instance that has subscribed to their key.
 
-        An event whose key nobody has held yet waits for a subscriber, and is never pruned. One that
-        comes after its key was given up is a late event for the last holder. A start event cannot
-        be found by key.
+        An event whose key nobody holds waits for a subscriber, and is never pruned. So does one
+        that comes after its key was given up. A start event cannot be found by key.
 
         With `many`, any number of instances may hold a key, and an event goes to those that hold it
         when it is published.

@@ -302,8 +302,8 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
 
         `apply(entity, event)` must be pure. Without it the entity stays, and without `within` the
         run waits for ever. A cancel also undoes the earlier steps. Two runs cannot wait for the
-        same key at once. An event that comes after the wait shows as late on this run's timeline,
-        and never answers another run. So use a key for one wait only.
+        same key at once. An event that comes after the wait is held, and answers the next run that
+        waits for its key, unless `Admin.drop_held` drops it. So use a key for one wait only.
         """
         if within is not None:
             require_duration(within, "wait_for's within")

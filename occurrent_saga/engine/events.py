@@ -16,7 +16,7 @@ from ..model.inputs import CancelRequested, CommandFailed, Timeout
 from .change import Change, append, fail, is_left, is_on_newer_version, observe, park, queue, update
 from .early import admit_early, ask_about_order, hold
 from .faults import Fault, printable
-from .inputs import EventArrived, EventRejected, EventTooLate, TimerDue, Unstorable
+from .inputs import EventArrived, EventRejected, TimerDue, Unstorable
 from .instance import InstanceState
 from .journal import Ignored, Late, Rejected, StoredEntry, Waiting, key_of
 from .messages import (
@@ -62,10 +62,6 @@ def on_rejected(change: Change, input: EventRejected) -> None:
     if not (progress.troubles or progress.waiting):
         change.disposition = PARKED
         park(change, input.side, input.fault)
-
-
-def on_too_late(change: Change, input: EventTooLate) -> None:
-    change.disposition = _unapplied(change, input.message)
 
 
 def on_timer(change: Change, input: TimerDue) -> None:

@@ -45,12 +45,6 @@ class AddressedArrived(Struct, frozen=True, gc=False):
     """Why it cannot be applied."""
 
 
-class EventTooLate(Struct, frozen=True, gc=False):
-    """An event for a key that this instance has given up. It is only recorded."""
-
-    message: Message
-
-
 class DropHeld(Struct, frozen=True):
     """For a key's row, or an id that has not started: hold these events no longer."""
 
@@ -58,7 +52,7 @@ class DropHeld(Struct, frozen=True):
 
 
 class KeyUnheld(Struct, frozen=True, gc=False):
-    """For a key's row: keep this event, as no instance has held its key."""
+    """For a key's row: keep this event, as no instance holds its key."""
 
     message: Message
 
@@ -67,8 +61,6 @@ class HolderChanged(Struct, frozen=True, gc=False):
     """For a key's row: the instance with this id has the key now. Empty if none has."""
 
     holder: str
-    run: int = 0
-    """How often that instance has been restarted."""
 
 
 class ForwardHeld(Struct, frozen=True, gc=False):
@@ -262,7 +254,6 @@ Input: TypeAlias = (
     EventArrived
     | EventRejected
     | AddressedArrived
-    | EventTooLate
     | DropHeld
     | KeyUnheld
     | HolderChanged

@@ -1,11 +1,8 @@
 """Finding an instance by key.
 
-A key has a row of its own, which keeps its events until it has a holder, and then names it.
+A key has a row of its own, which names its holder and keeps the events that came while it had none.
 Both an event that finds no holder and an instance that takes the key write that row, so if they
 race, one of them is decided again. A key that many may hold has a row for each subscriber.
-
-Once the key is given up, the row still names its last holder. An event that comes then was meant
-for a wait that is over. So it goes to that instance as a late one, and never to the next holder.
 
 The functions here only combine steps. `Instances` is whatever keeps the instances between them.
 """
@@ -27,7 +24,6 @@ from .inputs import (
     DropHeld,
     EventArrived,
     EventRejected,
-    EventTooLate,
     ForwardHeld,
     HolderChanged,
     Input,
@@ -51,7 +47,7 @@ def row_id(subscription: str) -> str:
 
 
 def on_holder_changed(change: Change, input: HolderChanged) -> None:
-    update(change, ended=True, holder=input.holder, run=input.run)
+    update(change, ended=True, holder=input.holder)
 
 
 def on_unheld(change: Change, input: KeyUnheld) -> None:
@@ -136,20 +132,18 @@ def take_keys(instances: Instances, change: Change) -> None:
 
     def note(change: Change) -> None:
         for subscription in _taken(change):
-            holder = HolderChanged(key[1], change.instance.progress.run)
-            instances.step((saga.name, row_id(subscription)), holder, change.now)
+            instances.step((saga.name, row_id(subscription)), HolderChanged(key[1]), change.now)
             taken.append(subscription)
 
     note(change)
     while taken:
         subscription = taken.popleft()
         row = saga.name, row_id(subscription)
-        while instances.instance(row).held:
+        while instances.instance(row).held and holder_of(instances, saga.name, subscription):
             event = instances.step(row, ForwardHeld(), change.now).entries[-1].event
             assert event
             try:
-                arrived = EventArrived(decode(saga.events, event))
-                input = _for_last_holder(instances, key, subscription, arrived)
+                input: Input = EventArrived(decode(saga.events, event))
             except UnreadableError as error:
                 input = EventRejected(event, "input", describe(error, type_name(event)))
             note(instances.step(key, input, change.now))
@@ -164,29 +158,13 @@ def _taken(change: Change) -> Iterable[str]:
 def target_of(
     instances: Instances, saga: str, subscription: str, input: EventArrived
 ) -> tuple[Key, Input]:
-    """Where an event goes now: to the last instance that took its key, or else to the key's row."""
-    row = saga, row_id(subscription)
-    holder = saga, instances.instance(row).progress.holder
-    if not holder[1] or not _exists(instances.instance(holder)):
-        return row, KeyUnheld(input.message)
-    if subscription in instances.instance(holder).progress.subscriptions:
-        fire_earlier_timers(instances, holder, input.message.event)
-    return holder, _for_last_holder(instances, holder, subscription, input)
-
-
-def _exists(instance: InstanceState) -> bool:
-    return instance.version > 0 or instance.progress.ended
-
-
-def _for_last_holder(
-    instances: Instances, holder: Key, subscription: str, input: EventArrived
-) -> Input:
-    """If it has given the key up, only the `on_late` of the run that had it may take the event."""
-    progress = instances.instance(holder).progress
-    if subscription in progress.subscriptions:
-        return input
-    is_same_run = progress.run == instances.instance((holder[0], row_id(subscription))).progress.run
-    return input if progress.ended and is_same_run else EventTooLate(input.message)
+    """Where an event goes now: to its key's holder, or else to that key's row."""
+    holder = holder_of(instances, saga, subscription)
+    if holder:
+        fire_earlier_timers(instances, (saga, holder), input.message.event)
+    if holder and holder_of(instances, saga, subscription):
+        return (saga, holder), input
+    return (saga, row_id(subscription)), KeyUnheld(input.message)
 
 
 def fire_earlier_timers(instances: Instances, key: Key, event: Event) -> None:

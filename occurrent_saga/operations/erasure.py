@@ -24,9 +24,9 @@ from ..runtime.erased_ids import note_erased
 from ..runtime.rows import all_kept, bare_row, instance_of
 from ..runtime.unit_of_work import RequestRefused, UnitOfWork
 from ..stores.interface import Store
-from ..stores.values import ANY_SAGA, EARLY, ENDED, ERASURES, GONE, KEY, Entry, Kept, Row
+from ..stores.values import ANY_SAGA, EARLY, ENDED, ERASURES, GONE, Entry, Kept, Row
 from .family import Messages, events_of, family_of
-from .key_cleanup import keys_naming
+from .key_cleanup import drop_keys
 
 AUDIT_TRAIL = (":erasures", f"{RESERVED_PREFIX}erasures")
 """The row whose journal records every erasure of a store, and every drop of held events."""
@@ -44,10 +44,8 @@ def erase(root: Key, actor: str, sagas: Mapping[str, SagaVersions], unit: UnitOf
         _require_finished(member.row, is_child=member.row.key != root)
     messages = Messages(root, family)
     rows = [member.row for member in family.values()]
-    keys = list(keys_naming(store, rows))
     kept += all_kept(store)
-    reachable = [*rows, *(row for row in keys if row.status == KEY)]
-    if any(_is_undelivered(store, it, messages, sagas, reachable) for it in dict.fromkeys(kept)):
+    if any(_is_undelivered(store, it, messages, sagas, rows) for it in dict.fromkeys(kept)):
         raise RequestRefused(
             "An event for it or a child has yet to be delivered. Let a worker run first."
         )
@@ -56,8 +54,9 @@ def erase(root: Key, actor: str, sagas: Mapping[str, SagaVersions], unit: UnitOf
 
     events = events_of(store, family.values(), messages)
     needed = _needed_by_others(store, events, family)
-    unit.batch.removed += [replace(row, revision=row.revision + 1) for row in (*rows, *keys)]
+    unit.batch.removed += [replace(row, revision=row.revision + 1) for row in rows]
     unit.batch.emptied = sorted(events - needed)
+    drop_keys(unit, rows)
     # A child's saga may be one that this runner lacks.
     transactions = [it for it in family if it[0] not in sagas or sagas[it[0]].latest.saga.entity]
     note_erased(unit, transactions, (trail.version if trail else 0) + 1)

@@ -11,6 +11,7 @@ from ..engine.children import FROM_A_CHILD
 from ..engine.effects import published_id
 from ..engine.instance import read_progress
 from ..engine.journal import Applied, StoredEntry, read_entry
+from ..engine.keys import row_id
 from ..engine.messages import FROM_A_PARENT, FROM_A_SAGA, Addressed, is_addressed
 from ..model.events import Event, Key
 from ..model.handlers import command_id_of
@@ -136,7 +137,23 @@ def events_of(store: Store, family: Collection[Member], messages: Messages) -> s
         # One that was published in an envelope with an id of its own.
         or (event.source != FROM_A_SAGA and (event.causation, event.body) in published)
     }
-    return received | following | store.seen(list(derived))
+    return received | following | store.seen(list(derived)) | _forwarded(store, family)
+
+
+def _forwarded(store: Store, family: Collection[Member]) -> set[Key]:
+    """The events that their keys gave them. A key's journal names those even after a prune."""
+    holders = {member.row.key for member in family}
+    keys = [
+        (member.row.saga, row_id(subscription))
+        for member in family
+        for subscription, many in read_progress(member.row.progress).subscriptions.items()
+        if not many
+    ]
+    rows = [
+        it for it in store.load(keys) if (it.saga, read_progress(it.progress).holder) in holders
+    ]
+    journals = (key.journal for key in _members(store, rows).values())
+    return {it.event.key for journal in journals for it in journal if it.event}
 
 
 def _correlated(store: Store, correlation: str) -> Iterator[Event]:

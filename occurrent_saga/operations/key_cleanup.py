@@ -1,29 +1,26 @@
 """Removing the rows of keys and subscribers that name an instance which is erased or forgotten."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import groupby, islice
-from operator import attrgetter
+from itertools import islice
 
 from msgspec.structs import replace
 
 from ..engine.instance import read_progress
+from ..engine.keys import row_id
+from ..engine.subscriptions import is_shared
 from ..model.events import Key
-from ..model.text import to_json
 from ..runtime.repository import Repository
 from ..runtime.rows import scan
 from ..runtime.unit_of_work import BATCH, UnitOfWork
-from ..stores.interface import Store
 from ..stores.values import ERASED_ID, KEY, SUBSCRIBER, Query, Row
 
 
-def keys_naming(store: Store, instances: Sequence[Row]) -> Iterator[Row]:
-    """The rows of the keys that these instances hold, or were the last to hold."""
-    for saga, group in groupby(sorted(instances, key=attrgetter("saga")), attrgetter("saga")):
-        ids = {instance.id for instance in group}
-        text = f'"holder":{to_json(*ids).decode()}' if len(ids) == 1 else None
-        query = Query(statuses=(KEY, SUBSCRIBER), saga=saga, progress_contains=text)
-        yield from (row for row in scan(store, query) if _holder(row)[1] in ids)
+def drop_keys(unit: UnitOfWork, instances: Sequence[Row]) -> None:
+    """Add to a commit the removal of the keys that these instances hold."""
+    holders = {instance.key for instance in instances}
+    rows = unit.store.load(list({key for instance in instances for key in _key_rows(instance)}))
+    _remove(unit, [row for row in rows if _holder(row) in holders])
 
 
 def drop_orphaned_keys(repository: Repository, changed_by: int) -> int:
@@ -32,8 +29,8 @@ def drop_orphaned_keys(repository: Repository, changed_by: int) -> int:
     Among them are the rows of erased ids.
     """
     query = Query(statuses=(KEY, SUBSCRIBER, ERASED_ID), changed_by=changed_by)
-    keys = (row.key for row in scan(repository.store, query) if not row.held)
     work = partial(_drop_orphans, changed_by)
+    keys = (row.key for row in scan(repository.store, query) if not row.held)
     dropped: list[Row] = []
     while batch := list(islice(keys, BATCH)):
         # One that an open transaction has locked is left for the next time.
@@ -43,11 +40,24 @@ def drop_orphaned_keys(repository: Repository, changed_by: int) -> int:
 
 def _drop_orphans(changed_by: int, unit: UnitOfWork, keys: Sequence[Key]) -> list[Row]:
     # Whoever takes a key writes its row. So if that happens after this read, the commit fails.
-    rows = [row for row in unit.store.load(keys) if row.changed <= changed_by and not row.held]
-    existing = {holder.key for holder in unit.store.load(list(set(map(_holder, rows))))}
-    orphans = [row for row in rows if _holder(row) not in existing]
-    unit.batch.removed += [replace(row, revision=row.revision + 1) for row in orphans]
-    return orphans
+    rows = [row for row in unit.store.load(keys) if row.changed <= changed_by]
+    holders = unit.store.load(list({_holder(row) for row in rows}))
+    in_use = {key for holder in holders for key in _key_rows(holder)}
+    return _remove(unit, [row for row in rows if row.key not in in_use])
+
+
+def _remove(unit: UnitOfWork, rows: Sequence[Row]) -> list[Row]:
+    """A row that holds events stays. It has no holder, who would have been given them."""
+    removed = [replace(row, revision=row.revision + 1) for row in rows if not row.held]
+    unit.batch.removed += removed
+    return removed
+
+
+def _key_rows(instance: Row) -> list[Key]:
+    return [
+        (instance.saga, row_id(subscription) + (instance.id if is_shared(subscription) else ""))
+        for subscription in read_progress(instance.progress).subscriptions
+    ]
 
 
 def _holder(row: Row) -> Key:

@@ -162,7 +162,7 @@ class Reader:
         return [record.audit for record in records if record.audit]
 
     def held(self, saga: str | Saga | None = None) -> Iterator[HeldEvent]:
-        """The events that wait for a start or for a key's first holder, fetched as read."""
+        """The events that wait for a start or for a key's holder, fetched as read."""
         name = saga.name if isinstance(saga, Saga) else saga
         return (
             list_held(self.store, name, self._read_event) if is_storable(name or "") else iter(())

@@ -54,8 +54,8 @@ def load_holders(unit: UnitOfWork, routes: Sequence[Route], *, fresh: bool) -> N
 
 def to_holder(unit: UnitOfWork, route: Route, input: Input, now: int) -> Change:
     assert isinstance(route.input, EventArrived)
-    key, given = target_of(unit, route.key[0], route.subscription, route.input)
-    return unit.apply(unit.loaded[key], input if given is route.input else given, now)
+    key, unheld = target_of(unit, route.key[0], route.subscription, route.input)
+    return unit.apply(unit.loaded[key], unheld if key == route.key else input, now)
 
 
 def to_subscribers(

@@ -1,4 +1,4 @@
-"""Updating the rows of subscribers to the shared keys that instances hold, just before a commit.
+"""Updating the rows of keys and subscribers to what instances hold, just before a commit.
 
 Until then such a row may be out of date. That does no harm, as the instance is always asked too.
 """
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ..engine.inputs import HolderChanged
 from ..engine.keys import row_id
 from ..engine.subscriptions import is_shared
+from ..model.errors import ConflictError
 from ..model.events import Key
 
 if TYPE_CHECKING:
@@ -18,20 +19,23 @@ if TYPE_CHECKING:
 def write_keys(unit: "UnitOfWork", changed: Iterable[tuple[Key, str]]) -> None:
     """`changed` has instances, each with a subscription that it has taken or given up."""
     added: dict[Key, str] = {}
-    dropped: list[Key] = []
+    dropped: list[tuple[Key, str]] = []
     for (saga, id), subscription in changed:
-        if not is_shared(subscription):
-            continue  # Its row was written as it was taken, and goes on naming its last holder.
         loaded = unit.loaded[saga, id]
-        row = saga, row_id(subscription) + id
+        shared = is_shared(subscription)
+        row = saga, row_id(subscription) + (id if shared else "")
         if subscription not in loaded.instance.progress.subscriptions:
-            dropped.append(row)
-        elif subscription not in loaded.stored.progress.subscriptions:
+            dropped.append((row, id))
+        elif shared and subscription not in loaded.stored.progress.subscriptions:
             added[row] = id
+    # A key is taken on the guess that it has no row. If none is written, no conflict would tell.
+    guessed = [row for row, _ in dropped if row in unit.loaded and unit.loaded[row].row is None]
+    if guessed and unit.store.load(guessed):
+        raise ConflictError("A key that was taken for new has a holder, or events that wait.")
     unit.load(added, new=True)
-    unit.load(dropped)
+    unit.load(row for row, _ in dropped)
     for row, id in added.items():
         unit.step(row, HolderChanged(id), unit.now)
-    for row in dropped:
-        if unit.loaded[row].row:
+    for row, id in dropped:
+        if unit.loaded[row].instance.progress.holder == id:
             unit.step(row, HolderChanged(""), unit.now)

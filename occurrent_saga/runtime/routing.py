@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from ..engine.children import could_not_start
 from ..engine.correlation import Route, first_arrivals, route
 from ..engine.inputs import EventArrived, EventRejected
-from ..engine.keys import holder_of
 from ..engine.messages import (
     DUPLICATE,
     FROM_A_SAGA,
@@ -184,10 +183,7 @@ class Router:
             return True
         loaded = unit.loaded[route.key]
         if route.subscription:
-            holder = route.key[0], loaded.instance.progress.holder
-            # A key that was given up may be taken anew, and the event is then not too late.
-            is_free = holder[1] and not holder_of(unit, holder[0], route.subscription)
-            return bool(is_free) or holder in unit.parents_to_tell
+            return (route.key[0], loaded.instance.progress.holder) in unit.parents_to_tell
         if loaded.instance.started or isinstance(route.input, EventRejected):
             return route.key in unit.parents_to_tell
         return not isinstance(route.input.message.value, loaded.saga.latest.saga.starts)

@@ -195,8 +195,6 @@ class Store(Instances, EventLog, Claims, Listings, Editions, Protocol):
         one only if it also changed by the time that `early_before` has for its saga. Events that
         are not kept, and that no journal names, lose their content or are deleted by the same two
         times. Gives the number of rows emptied or deleted.
-
-        A `KEY` row that holds no event and changed by `before` loses its journal too, uncounted.
         """
 
     def scrub(self) -> None:

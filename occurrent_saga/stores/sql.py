@@ -21,7 +21,6 @@ from .values import (
     FORMAT,
     GONE,
     IN_LANES,
-    KEY,
     Count,
     Edition,
     Entry,
@@ -410,10 +409,8 @@ class SqlStore:
         pruned += self._delete_all(Query(statuses=(EARLY,), changed_by=before), early_before or {})
         if forget is not None:
             pruned += self._delete_all(Query(statuses=ENDED, changed_by=forget), {})
-        for rows in self._with_history(before, "i.status IN (?, ?, ?)", *ENDED):
+        for rows in self._completed_with_history(before):
             pruned += self._transact(partial(self._empty_rows, rows))
-        for rows in self._with_history(before, "i.status = ? AND i.held = 0", KEY):
-            self._transact(partial(self._empty_rows, rows))
         positions = self._unneeded_events(before, forget)
         for start in range(0, len(positions), _PRUNE_AT_ONCE):
             some = positions[start : start + _PRUNE_AT_ONCE]
@@ -435,16 +432,16 @@ class SqlStore:
                 deleted += self._transact(partial(self._delete_rows, idle))
         return deleted
 
-    def _with_history(self, before: int, condition: str, *params: str) -> Iterator[list[_Revision]]:
+    def _completed_with_history(self, before: int) -> Iterator[list[_Revision]]:
         """In batches. It goes by the journal, where a row that is already pruned has nothing."""
         rows = self._join("saga_instances", "i", "i.saga = j.saga AND i.id = j.id")
         after = (_EARLIEST, "", "")
         while found := self._read(
             f"SELECT j.saga, j.id, j.born, i.revision FROM saga_journal j {rows}"
             " WHERE (j.born, j.saga, j.id) > (?, ?, ?) AND i.born = j.born"
-            f" AND {condition} AND i.changed <= ? AND i.ready IS NULL"
+            " AND i.status IN (?, ?, ?) AND i.changed <= ? AND i.ready IS NULL"
             " ORDER BY j.born, j.saga, j.id LIMIT ?",
-            [*after, *params, before, _PRUNE_AT_ONCE],
+            [*after, *ENDED, before, _PRUNE_AT_ONCE],
         ):
             saga, id, born, _ = found[-1]
             after = (born, saga, id)

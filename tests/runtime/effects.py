@@ -111,7 +111,3 @@ def node(name="node", version=1, children=True, cancels=False):
 
 def seen(runner, id, name="node"):
     return list(runner.instance(name, id).state.seen)
-
-
-def late(runner, id, name="node"):
-    return [record.input for record in runner.timeline(name, id) if record.kind == "late"]

@@ -16,7 +16,7 @@ from occurrent_saga import (
     stored,
 )
 from occurrent_saga.stores.values import KEY, SUBSCRIBER, Query
-from tests.runtime.effects import Asked, Began, Paid, Seen, Suspended, late, node, seen
+from tests.runtime.effects import Asked, Began, Paid, Seen, Suspended, node, seen
 from tests.runtime.faulty import Crash, Faulty
 from tests.runtime.support import MINUTE, Do, drain
 
@@ -52,12 +52,10 @@ def test_events_wait_for_a_subscriber_through_restarts_and_pruning(start, runner
     assert other.stats().held == {}
 
 
-def test_held_events_that_the_subscriber_gives_up_on_are_late_for_it(runner):
+def test_held_events_that_the_subscriber_gives_up_on_go_to_the_next(runner):
     runner.publish_all([Paid("k", 1, ("drop k",)), Paid("k", 2, ("end",)), Paid("k", 3)])
-    runner.publish_all([Began(id, ("hold k",)) for id in "ab"])
-    assert [seen(runner, id) for id in "ab"] == [["paid 1"], []]
-    assert [it.amount for it in late(runner, "a")] == [2, 3]
-    assert (runner.stats().held, runner.stats().unapplied) == ({}, {"node": 2})
+    runner.publish_all([Began(id, ("hold k",)) for id in "abc"])
+    assert [seen(runner, id) for id in "abc"] == [["paid 1"], ["paid 2"], ["paid 3"]]
 
 
 def test_a_key_that_one_batch_takes_and_gives_up_still_brings_its_events(runner):
@@ -71,8 +69,7 @@ def test_a_long_chain_of_held_events_is_followed(start):
     runner.publish_all(Paid(f"k{n}", n, (f"drop k{n}", f"hold k{n + 1}")) for n in range(600))
     runner.publish(Began("a", ("hold k0",)))
     assert len(seen(runner, "a")) == 600
-    assert runner.instance("node", "a").subscriptions == (("Paid", "k600"),)
-    assert runner.stats().held == {}
+    assert rows(runner) == 1
 
 
 def test_a_second_subscriber_parks_and_sends_nothing(runner, sent):
@@ -86,13 +83,12 @@ def test_a_second_subscriber_parks_and_sends_nothing(runner, sent):
     assert admin.retry("node", "b").unwrap().status is Status.PARKED
     runner.publish_all([Asked("a", ("end",)), Paid("k", 2)])
     assert admin.retry("node", "b").unwrap().status is Status.ACTIVE
-    runner.publish(Paid("k", 3))
     runner.run_pending()
-    assert (sent, seen(runner, "b"), late(runner, "a")) == (["charge"], ["paid 3"], [Paid("k", 2)])
+    assert (sent, seen(runner, "b")) == (["charge"], ["paid 2"])
 
 
 @pytest.mark.parametrize("how", ["unsubscribe", "end", "timer", "cancel"])
-def test_an_event_for_a_key_that_was_given_up_is_late_for_its_last_holder(runner, clock, how):
+def test_giving_a_key_up_leaves_no_row(runner, clock, how):
     runner.publish(Began("a", ("hold k", "follow s", "arm 1")))
     assert rows(runner) == 2
     if how == "timer":
@@ -101,13 +97,9 @@ def test_an_event_for_a_key_that_was_given_up_is_late_for_its_last_holder(runner
         Admin(runner, actor="ann").cancel("node", "a").unwrap()
     else:
         runner.publish(Asked("a", ("end",) if how == "end" else ("drop k", "leave s")))
-    assert runner.store.count(Query(statuses=(SUBSCRIBER,))) == 0
-    (delivery,) = runner.publish(Paid("k")).deliveries
-    assert (delivery.saga_id, delivery.disposition) == ("a", Disposition.IGNORED)
+    assert rows(runner) == 0
+    assert runner.publish(Paid("k"))["node"] is Disposition.HELD
     assert runner.publish(Suspended("s"))["node"] is Disposition.IGNORED
-    runner.publish_all([Began("b", ("hold k",)), Paid("k", 2)])
-    assert (late(runner, "a"), seen(runner, "b")) == ([Paid("k")], ["paid 2"])
-    assert (runner.stats().held, runner.stats().unapplied) == ({}, {"node": 1})
 
 
 def test_a_key_with_an_on_late_outlasts_the_end_until_a_live_instance_wants_it(start, sent):
@@ -249,10 +241,10 @@ def test_the_release_check_reads_ended_instances_that_a_late_event_can_reach(
 def test_a_timer_that_was_due_first_takes_the_key_from_an_event(runner, clock):
     runner.publish_all([Began("a", ("hold k", "arm 1")), Began("b", ("follow s", "arm 1"))])
     clock.advance(2 * MINUTE)
-    assert runner.publish(Paid("k"))["node"] is Disposition.IGNORED
+    assert runner.publish(Paid("k"))["node"] is Disposition.HELD
     assert runner.publish(Suspended("s"))["node"] is Disposition.IGNORED
     assert seen(runner, "a") == seen(runner, "b") == ["timeout"]
-    assert (late(runner, "a"), runner.stats().unapplied) == ([Paid("k")], {"node": 1})
+    assert runner.stats().unapplied == {}
 
 
 def test_cancelling_a_parked_instance_gives_its_waiting_payment_to_on_late(start, sent):

@@ -16,7 +16,7 @@ from returns.result import Failure, Success
 
 from occurrent_saga import Admin, ChildEnded, Retry, Runner, Status, Succeeded, transaction
 from occurrent_saga.stores.postgres import PostgresStore
-from tests.runtime.effects import Asked, Began, Paid, Suspended, late, node, seen
+from tests.runtime.effects import Asked, Began, Paid, Suspended, node, seen
 from tests.runtime.support import Do, eventually
 
 ROUNDS = range(40)
@@ -127,14 +127,14 @@ def test_of_two_instances_that_take_one_key_exactly_one_parks(processes, place, 
         assert runner.publish(Paid(f"k{n}")).deliveries[0].saga_id == statuses[Status.ACTIVE]
 
 
-def test_an_event_that_races_an_unsubscribe_is_applied_or_late(processes, place, runner):
+def test_an_event_that_races_an_unsubscribe_is_applied_or_held(processes, place, runner):
     runner.publish_all(Began(f"a{n}", (f"hold k{n}",)) for n in ROUNDS)
     drops = (Asked(f"a{n}", (f"drop k{n}",)) for n in ROUNDS)
     race(processes, place, drops, (Paid(f"k{n}") for n in ROUNDS))
     runner.publish_all(Began(f"b{n}", (f"hold k{n}",)) for n in ROUNDS)
     for n in ROUNDS:
-        outcome = seen(runner, f"a{n}"), late(runner, f"a{n}"), seen(runner, f"b{n}")
-        assert outcome in [(["paid 1", "asked"], [], []), (["asked"], [Paid(f"k{n}")], [])]
+        outcome = seen(runner, f"a{n}"), seen(runner, f"b{n}")
+        assert outcome in [(["paid 1", "asked"], []), (["asked"], ["paid 1"])]
 
 
 def test_a_child_that_ends_as_its_parent_does_is_reported_once(processes, place, runner):

@@ -29,7 +29,6 @@ from ..values import (
     EARLY,
     ENDED,
     GONE,
-    KEY,
     PARKED,
     Batch,
     Claim,
@@ -517,8 +516,6 @@ class MemoryStore:
                 self._rows[key] = replace(row, state=None, held=0)
                 del self._journals[key]
                 pruned += 1
-            elif row.status == KEY and not row.held:
-                self._journals.pop(key, None)
         return pruned
 
     def _prune_events(self, before: int, forget: float) -> None:

@@ -1,10 +1,9 @@
 """What erasing an instance needs: two searches, emptying events in a commit, and scrubbing."""
 
 import pytest
-from msgspec.structs import replace
 
 from ...model.errors import ConflictError
-from ...stores.values import KEY, Batch, Query
+from ...stores.values import Batch, Query
 from .samples import ODD_TEXT, Opener, entry, event, filled, ids, journal, logged, row, stored, take
 
 
@@ -46,18 +45,6 @@ class Erasure:
         with pytest.raises(ConflictError):
             store.commit(Batch(created=[row("new")], emptied=[event("a").key, event("b").key]))
         assert (logged(store), stored(store, row("new"))) == ([event("a")], None)
-
-    def test_pruning_takes_the_journal_of_a_key_that_holds_nothing(
-        self, open_store: Opener
-    ) -> None:
-        idle = row("idle", version=1, status=KEY, state=None)
-        rows = [idle, replace(idle, id="holding", held=1), replace(idle, id="recent", changed=11)]
-        store = open_store()
-        events = [event(each.id) for each in rows]
-        store.commit(Batch(events, [entry(each, 1, event(each.id)) for each in rows], rows))
-        assert store.prune(10, 10) == 0
-        assert [stored(store, each) for each in rows] == rows
-        assert (journal(store, idle), logged(store)) == ([], events[1:])
 
     def test_scrubbing_changes_nothing_that_is_stored(self, open_store: Opener) -> None:
         store = filled(open_store, row("later", ready=2), row("sooner", ready=1))
