@@ -1,4 +1,4 @@
-"""Listing and dropping the events that are held for a start, or for a key that nobody has held."""
+"""Listing and dropping the events that are held for a start, or for a key that nobody holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
