@@ -7,6 +7,7 @@ from ..operations.commands import commands_of
 from .formatting import stamp
 from .situation import NO_WORKER, Situation
 from .timeline import Entry, read_entries
+from .transactions import is_undoing
 from .values import name_of, type_of
 
 _ENTRIES = 100
@@ -25,6 +26,15 @@ class Act:
     def _decision(self) -> Entry | None:
         first = self.later[0] if self.later else None
         return first if first and type_of(first.record.input) == "saga.Resolved" else None
+
+    @property
+    def is_retry(self) -> bool:
+        """An undo that is found to have had no effect is called again too."""
+        if decision := self._decision:
+            record = decision.record
+            had_no_effect = name_of(record.input["decision"]) == "FailedNoEffect"
+            return had_no_effect and is_undoing(record.before or {})
+        return self.audit.action == "retry"
 
     def is_same_as(self, actor: str, action: str, item: str) -> bool:
         name, decided = self.audit.action, None
@@ -61,7 +71,7 @@ def act_after(reader: Reader, saga: str, id: str, version: int) -> Act | None:
 
 def report(reader: Reader, saga: str, id: str, act: Act, instance: Instance | None) -> Report:
     """Read `instance` before `act`, so that no work seems done of which `act` knows nothing."""
-    is_retry = act.audit.action == "retry"
+    is_retry = act.is_retry
     result = _result_of_retry(reader, saga, id, act) if is_retry else None
     if result == "failed":
         return Report("It failed again.", str(act), is_bad=True)
@@ -71,9 +81,7 @@ def report(reader: Reader, saga: str, id: str, act: Act, instance: Instance | No
         has_work = is_retry and saga in reader.store.count_kept()
     if not has_work:
         is_stuck = bool(instance and instance.reason)
-        return Report(
-            "Done.", f"{act} It now needs you for something else." if is_stuck else str(act)
-        )
+        return Report("Done.", f"{act} It needs an operator again." if is_stuck else str(act))
     if is_retry and result is None:
         headline, text = "The retry is queued.", f"{act} A worker will make it."
     else:
@@ -99,5 +107,5 @@ def _result_of_retry(reader: Reader, saga: str, id: str, act: Act) -> str | None
 
 
 def _is_a_result(record: Record) -> bool:
-    is_the_request = type_of(record.input) == "saga.RetryRequested"
+    is_the_request = type_of(record.input) in ("saga.RetryRequested", "saga.Resolved")
     return record.kind in ("applied", "failed", "parked") and not is_the_request

@@ -9,7 +9,8 @@ from .formatting import counted, span, stamp
 
 def standing(command: CommandStatus) -> str:
     words = _words(command)
-    return f"{words}; an attempt may have had its effect" if _is_in_doubt(command) else words
+    must_add = _is_in_doubt(command) and command.status != "failed"
+    return f"{words}; an attempt may have had its effect" if must_add else words
 
 
 def tone_of(command: CommandStatus) -> str:
@@ -31,8 +32,10 @@ def _words(command: CommandStatus) -> str:
             return f"sent at {at}" + (
                 f", {span(delay)} later" if delay >= timedelta(seconds=1) else ""
             )
-        case "failed" | "withdrawn":
-            return f"{command.status} at {at}"
+        case "failed":
+            return f"called, outcome unknown at {at}" if command.uncertain else f"refused at {at}"
+        case "withdrawn":
+            return f"withdrawn at {at}"
         case "skipped":
             return f"skipped by an operator at {at}"
         case "dropped":

@@ -15,20 +15,21 @@ class SharedOptions:
     """On what the command needs that its words leave out."""
 
 
-def shared_options(store: Store, app: str | None) -> SharedOptions:
-    """No word holds a password."""
+def shared_options(store: Store, app: str | None, *, in_environment: bool = False) -> SharedOptions:
+    """No word holds a password. A store that is named `in_environment` with one is left to that."""
     if PROGRAM.get() != STANDALONE:  # A framework's own command knows both.
         return SharedOptions([], [])
     words, notes = [], []
     address = str(store.path) if isinstance(store, SqliteStore) else getattr(store, "url", None)
-    if address:
-        words += ["--store", address]
-    else:
+    if not address:
         notes.append("The command line can only reach a SQLite file or PostgreSQL.")
-    if getattr(store, "has_password", False):
+    elif not getattr(store, "has_password", False):
+        words += ["--store", address]
+    elif not in_environment:
+        words += ["--store", address]
         notes.append("The password is left out. It is asked for, unless PGPASSWORD has it.")
     if app := app or os.environ.get("OCCURRENT_SAGA_APP"):
         words += ["--app", app]
     else:
-        notes.append("Nobody has named the definitions, so it asks for them, as module:attribute.")
+        notes.append("The definitions are not known here, so it asks for them. Or add --app.")
     return SharedOptions(words, notes)

@@ -37,7 +37,17 @@ Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
 _FLOW = "saga.Flow"
 _LOOK_BACK = 100
 _BOOKKEEPING = {
-    RUN: ("id", "step", "key", "finished", "repeatable", "doubt", "undo_in_doubt", "fan_out"),
+    RUN: (
+        "id",
+        "step",
+        "key",
+        "finished",
+        "repeatable",
+        "doubt",
+        "undo_in_doubt",
+        "fan_out",
+        "erasure",
+    ),
     _FLOW: ("step", "entered", "visits"),
 }
 _VERBS = {

@@ -120,7 +120,11 @@ def _cancel(outline: Outline, now: int, view: Change) -> str | None:
     if not is_sagas:
         sentences = list(_what_is_dropped(outline, view))
     elif outline.rigid:
-        sentences = ["Starts no further step or item, and undoes those that take effect."]
+        sentences = ["Undoes what has taken effect."]
+        if instance.progress.lanes:
+            sentences.append("An item that a worker has just taken may still run, and be undone.")
+        elif instance.unsent:
+            sentences.append("The queued step is still called if it may have begun.")
     else:
         sentences = ["Sends it CancelRequested, so that it winds itself down."]
     if live := instance.progress.children:
@@ -161,6 +165,8 @@ def _what_is_dropped(outline: Outline, view: Change) -> Iterator[str]:
 def _after_cancel(view: Change, now: int) -> Change | None:
     trial = Change(view.saga, view.instance.without_state(), now, view.history)
     try:
+        if trial.instance.progress.summarised:  # So that it is only replayed once.
+            state_of(trial, compiled_for(trial.saga, trial.instance))
         on_cancel(trial, CancelRequest("trial"))
         resume(trial)
     except UnreadableError:

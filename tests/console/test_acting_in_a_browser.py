@@ -102,6 +102,9 @@ def test_the_showcase_is_told_and_operated_truthfully(page, site, cli, monkeypat
     tab.take("The undo had no effect")
     tab.shows("[role=status]", "the undo of charge-card had no effect")
     tab.shows("#timeline", "FailedNoEffect for the undo of step 'charge-card'")
+    work()
+    page.reload()
+    tab.shows("[role=status]", "It failed again.")
 
     # A form that is sent twice says what was done, and one that was overtaken by whom.
     tab.open("delivery", "d-poisoned")

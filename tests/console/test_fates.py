@@ -200,6 +200,8 @@ def test_a_suggested_command_finds_the_store_and_holds_no_password(cli, postgres
         shown = cli("show delivery d --store", address).out
         for view in (text(page), shown):
             assert "hunter2" not in view and "The password is left out" in view
+        monkeypatch.setenv("OCCURRENT_SAGA_STORE", address)
+        assert "--store" not in cli("show delivery d").out
         monkeypatch.delenv("OCCURRENT_SAGA_STORE")
         monkeypatch.delenv("OCCURRENT_SAGA_APP")
         pasted = re.search(r"occurrent-saga (cancel .*)", shown)[1]

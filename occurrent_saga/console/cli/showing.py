@@ -1,5 +1,6 @@
 """The `show` command: one instance, its timeline, and what can be done."""
 
+import os
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated
@@ -10,7 +11,7 @@ from ... import Instance, Reader
 from ..actions import ITEMS_SHOWN, Offer, command_line, offers
 from ..formatting import RequestError, counted, relative, stamp, visible
 from ..situation import NO_WORKER, Situation
-from ..suggestions import shared_options
+from ..suggestions import SharedOptions, shared_options
 from ..timeline import (
     Entry,
     lane_notes,
@@ -65,11 +66,13 @@ def show(
             )
         summary(reader, instance)
         if instance.reason or instance.attempts or uncertain_calls(instance):
-            _suggest(reader, instance, app)
+            in_environment = store == os.environ.get("OCCURRENT_SAGA_STORE")
+            _suggest(
+                reader, instance, shared_options(reader.store, app, in_environment=in_environment)
+            )
 
 
-def _suggest(reader: Reader, instance: Instance, app: str | None) -> None:
-    shared = shared_options(reader.store, app)
+def _suggest(reader: Reader, instance: Instance, shared: SharedOptions) -> None:
     situation = Situation(reader, instance)
     for offer in offers(reader, instance):
         print_line()
@@ -154,8 +157,9 @@ def _facts(reader: Reader, instance: Instance, now: datetime) -> Iterator[tuple[
         yield "child", visible(str(child))
     for event, key in instance.subscriptions:
         yield "awaits", visible(f"{event} with key {key}")
+    paused = ", once it is no longer parked" if instance.troubles else ""
     for name, due in instance.timers.items():
-        yield "timer", f"{visible(name)}, due {relative(due, now)} ({stamp(due)}Z)"
+        yield "timer", f"{visible(name)}, due {relative(due, now)} ({stamp(due)}Z){paused}"
     for name, note in lane_notes(instance):
         yield "lane", f"{name}: {note}"
     for command in situation.commands:
