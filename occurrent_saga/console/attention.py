@@ -13,6 +13,7 @@ from .formatting import counted, span
 from .lines import Line, line_of
 from .listing import Condition
 from .queues import Backlog
+from .sending import describe_limit
 
 _GROUPS_OF_A_KIND = 8
 _MESSAGES_OF_A_CLASS = 5
@@ -109,7 +110,7 @@ def _unsent(backlog: Backlog, now: datetime) -> Delay:
     )
     for limit in backlog.limits:
         verdict = "A limit holds it back" if limit.is_reached else "It has a limit"
-        text += f" {verdict}: {limit.description}."
+        text += f" {verdict}: {describe_limit(limit)}."
     return Delay(text=text, saga=backlog.saga, condition=Condition.BACKLOG, since=backlog.since)
 
 

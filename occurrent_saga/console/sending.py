@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import assert_never
 
 from ..operations.commands import CommandStatus
+from ..operations.limits import LimitUse
 from .formatting import counted, span, stamp
 
 
@@ -11,6 +12,14 @@ def standing(command: CommandStatus) -> str:
     words = _words(command)
     must_add = _is_in_doubt(command) and command.status != "failed"
     return f"{words}; an attempt may have had its effect" if must_add else words
+
+
+def pace(limit: LimitUse) -> str:
+    return f"per {span(limit.per)}" if limit.per else "at a time"
+
+
+def describe_limit(limit: LimitUse) -> str:
+    return f"{limit.calls:,} {pace(limit)}, {limit.used:,} used"
 
 
 def tone_of(command: CommandStatus) -> str:
@@ -48,9 +57,8 @@ def _words(command: CommandStatus) -> str:
             return "queued behind earlier commands"
         case "limited":
             assert command.limit
-            calls, period = command.limit
-            per = f"per {span(period)}" if period else "at once"
-            return f"queued, held back by the limit of {counted(calls, 'call')} {per}"
+            limit = command.limit
+            return f"queued, held back by the limit of {counted(limit.calls, 'call')} {pace(limit)}"
         case "calling":
             return "with a worker now"
         case "retrying":

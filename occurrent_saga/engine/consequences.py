@@ -25,7 +25,16 @@ from .inputs import CancelRequest
 from .instance import EMPTY, InstanceState, lane_of
 from .journal import History, Outgoing
 from .messages import type_name
-from .reading import all_unsent, command_of, compiled_for, first_unsent, inbox, state_of, unsent
+from .reading import (
+    all_unsent,
+    command_of,
+    compiled_for,
+    first_unsent,
+    inbox,
+    origin,
+    state_of,
+    unsent,
+)
 from .registry import SagaVersions
 from .requests import side_to_skip, why_not_skip
 from .step import query
@@ -165,8 +174,7 @@ def _what_is_dropped(outline: Outline, view: Change) -> Iterator[str]:
 def _after_cancel(view: Change, now: int) -> Change | None:
     trial = Change(view.saga, view.instance.without_state(), now, view.history)
     try:
-        if trial.instance.progress.summarised:  # So that it is only replayed once.
-            state_of(trial, compiled_for(trial.saga, trial.instance))
+        origin(trial)  # Asking for this entry later would have a long fan-out replayed twice.
         on_cancel(trial, CancelRequest("trial"))
         resume(trial)
     except UnreadableError:

@@ -23,10 +23,9 @@ def record_departures(
 ) -> None:
     """`at` is when they left, if that was not now."""
     second = (at or change.now) // 10**6
+    loss = None if fate == "sent" else (fate, uncertain)
     departures = change.instance.progress.departures
-    departures += tuple(
-        [Departure(it.position, it.number, second, fate, uncertain) for it in commands]
-    )
+    departures += tuple([Departure(it.position, it.number, second, loss) for it in commands])
     if len(departures) >= MOST_IN_PROGRESS:
         append(change, Departed(change.now, departures))
         departures = ()

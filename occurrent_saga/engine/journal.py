@@ -178,16 +178,15 @@ Fate: TypeAlias = Literal["sent", "failed", "withdrawn", "skipped", "dropped", "
 cancel, and `requeued` when a migration writes it anew."""
 
 
-class Departure(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
+class Departure(Struct, frozen=True, gc=False, array_like=True):
     """What became of the command that has this position and number."""
 
     position: int
     number: int
     second: int
     """Since 1970."""
-    fate: Fate = "sent"
-    uncertain: bool = False
-    """It does not count as sent, but an attempt may have had its effect."""
+    unsent: tuple[Fate, bool] | None = None
+    """None if it was sent. Otherwise its fate, and whether an attempt may have had its effect."""
 
 
 class _Entry(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="kind", tag=str.lower):

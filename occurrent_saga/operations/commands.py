@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from itertools import islice, zip_longest
 from typing import Any, Literal, TypeAlias
@@ -16,12 +16,11 @@ from ..engine.instance import side_of
 from ..engine.journal import Applied, Departed, Departure, Fate, Outgoing, StoredEntry, read_entry
 from ..engine.reading import first_unsent, unsent
 from ..model.errors import UnreadableError
-from ..model.moments import MICROSECOND, to_micros, to_moment
+from ..model.moments import to_micros, to_moment
 from ..runtime.lane_rows import lane_key
-from ..runtime.permits import Limit
 from ..runtime.rows import instance_of, read
-from ..stores.values import LIMITS, Queue, Row, Span
-from .editions import descriptions
+from ..stores.values import Row, Span
+from .limits import LimitUse, limits_on
 from .reader import Reader
 
 Standing: TypeAlias = Literal[
@@ -51,8 +50,8 @@ class CommandStatus:
     """It does not count as sent, but an attempt may have had its effect."""
     attempts: int = 0
     """How many have failed, if it is unsent."""
-    limit: tuple[int, timedelta | None] | None = None
-    """If it is `limited`: how many calls are allowed in a period, or with None at once."""
+    limit: LimitUse | None = None
+    """The one that holds it back, if it is `limited`."""
 
 
 class Commands:
@@ -63,7 +62,7 @@ class Commands:
         self._store = reader.store
         self._row = row
         self._instance = instance_of(row)
-        self._exhausted: dict[str, Limit | None] = {}
+        self._limits: dict[str, list[LimitUse]] = {}
 
     def issued(self, first: int, last: int) -> list[CommandStatus]:
         """Those of a stretch of the timeline, in order."""
@@ -125,7 +124,8 @@ class Commands:
         )
         if departure:
             at = to_moment(departure.second * 10**6)
-            return evolve(status, status=departure.fate, at=at, uncertain=departure.uncertain)
+            fate, uncertain = departure.unsent or ("sent", False)
+            return evolve(status, status=fate, at=at, uncertain=uncertain)
         if not self._is_unsent(outgoing):
             return status
         if self._heads.get(status.lane) != _place(outgoing):
@@ -148,9 +148,8 @@ class Commands:
         if lane.retry_at is not None:
             status = evolve(status, at=to_moment(lane.retry_at))
         is_due = lane.retry_at is None or lane.retry_at <= self._now
-        if is_due and (limit := self._exhausted_limit(lane.call)):
-            period = limit.period * MICROSECOND if limit.period else None
-            return evolve(status, status="limited", limit=(limit.size, period))
+        if is_due and (limit := self._reached_limit(lane.call)):
+            return evolve(status, status="limited", limit=limit)
         if lane.retry_at is None:
             return evolve(status, status="queued")
         return evolve(status, status="retrying" if lane.attempts else "postponed")
@@ -179,27 +178,10 @@ class Commands:
         rows = [self._row, *(self._store.load(list(keys)) if keys else ())]
         return {keys.get(row.key, "") for row in rows if row.owner and self._has_workers}
 
-    @cached_property
-    def _limits(self) -> dict[str, list[Limit]]:
-        return {
-            kind: [
-                Limit(Queue(LIMITS, name, period > 0), size, period) for name, size, period in sets
-            ]
-            for description in descriptions(self._store, self._row.saga)
-            for kind, sets in description.get("limits", {}).items()
-        }
-
-    def _exhausted_limit(self, kind: str) -> Limit | None:
-        if kind not in self._exhausted:
-            self._exhausted[kind] = next(filter(self._is_used_up, self._limits.get(kind, ())), None)
-        return self._exhausted[kind]
-
-    def _is_used_up(self, limit: Limit) -> bool:
-        permits = self._store.load([limit.key(number) for number in range(limit.size)])
-        return bool(permits) and all(
-            (row.owner and self._has_workers) or (row.ready or 0) > limit.last_used_by(self._now)
-            for row in permits
-        )
+    def _reached_limit(self, kind: str) -> LimitUse | None:
+        if kind not in self._limits:
+            self._limits[kind] = limits_on(self._reader, self._row.saga, kind)
+        return next((limit for limit in self._limits[kind] if limit.is_reached), None)
 
 
 def commands_of(reader: Reader, saga: str, id: str) -> Commands | None:

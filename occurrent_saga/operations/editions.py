@@ -76,7 +76,7 @@ def rank(registry: Registry, registrations: list[Edition]) -> list[Edition]:
             "takes": sorted({*doc["takes"], *recorded.get("takes", ())}),
             "hold_early": max(doc["hold_early"], recorded.get("hold_early", 0)),
         }
-        if limits := recorded.get("limits", {}) | _limits(registry, saga):
+        if limits := _limits(registry, saga, recorded.get("limits", {})):
             widest["limits"] = limits
         if entity := saga.latest.saga.entity:
             widest["id_prefix"] = entity.id_prefix
@@ -86,11 +86,15 @@ def rank(registry: Registry, registrations: list[Edition]) -> list[Edition]:
     return new
 
 
-def _limits(registry: Registry, saga: SagaVersions) -> dict[str, list[list[Any]]]:
-    """For each limited kind of call: the queue, size and period of each set of permits."""
+def _limits(registry: Registry, saga: SagaVersions, recorded: dict[str, Any]) -> dict[str, Any]:
+    """For each limited kind of call: the queue, size and period of each set of permits.
+
+    What is `recorded` stays for the kinds that this runner has no handler for.
+    """
     limits = Limits(registry)
     kinds = (kind for it in saga.versions.values() for kind in it.kinds) if limits.all else ()
-    return {
+    kept = {kind: [] if saga.latest.handler_of_kind(kind) else it for kind, it in recorded.items()}
+    return kept | {
         kind: [[limit.queue.name, limit.size, limit.period] for limit in found]
         for kind in kinds
         if (found := limits.of(saga.name, kind))

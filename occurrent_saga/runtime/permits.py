@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import partial
 
 from attrs import define, field, frozen
-from msgspec import json
 from msgspec.structs import replace
 
 from ..engine.registry import CompiledSaga, Registry
@@ -22,10 +21,9 @@ from ..model.events import Key
 from ..model.handlers import Handler
 from ..model.moments import CENTURY, FOREVER, MICROSECOND
 from ..model.storage import schema_of
-from ..model.text import to_json
 from ..model.types import with_subclasses
 from ..stores.interface import LockedError
-from ..stores.values import LIMITS, PERMIT, Queue, Quota, Row
+from ..stores.values import LIMITS, PERMIT, Queue, Quota
 from .repository import Repository
 from .rows import bare_row
 from .unit_of_work import UnitOfWork
@@ -56,11 +54,6 @@ class Limit:
     def has(self, key: Key) -> bool:
         """False for a row that a release with a higher limit has left behind."""
         return int(key[1].rpartition(" ")[2]) < self.size
-
-
-def period_of(permit: Row) -> int:
-    """That of a `Rate` if this is its first permit, and otherwise 0."""
-    return int(json.decode(permit.progress).get("period", 0))
 
 
 def _limits_of(name: str, handler: Handler) -> Iterator[Limit]:
@@ -204,19 +197,13 @@ class Permits:
             self.held[key] = _Permit(limit, claim.ready, Use(now, now) if is_spent else None)
 
     def create(self, limits: Iterable[Limit]) -> None:
-        """Add the rows that the store lacks. The first of a `Rate` tells readers its period."""
+        """Add the rows that the store lacks."""
 
         def work(limit: Limit, unit: UnitOfWork) -> None:
             keys = [limit.key(number) for number in range(limit.size)]
-            stored = {row.key: row for row in unit.store.load(keys)}
-            note = to_json({"period": limit.period}).decode() if limit.period else "{}"
-            if (first := stored.get(keys[0])) and first.progress != note:
-                unit.batch.changed.append(
-                    replace(first, revision=first.revision + 1, progress=note)
-                )
+            stored = {row.key for row in unit.store.load(keys)}
             for key in (key for key in keys if key not in stored):
                 row = bare_row(key, unit.now, PERMIT)
-                row = replace(row, progress=note) if key == keys[0] else row
                 _, name, delayed = limit.queue
                 unit.batch.created.append(replace(row, ready=-FOREVER, queue=name, delayed=delayed))
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 from contextlib import closing
+from datetime import timedelta
 from io import StringIO
 from threading import Event
 
@@ -10,7 +11,7 @@ import pytest
 from returns.result import Failure, Success
 
 from examples import showcase
-from occurrent_saga import Admin, Handler, Reader, Runner, SqliteStore, call, transaction
+from occurrent_saga import Admin, Handler, Rate, Reader, Runner, SqliteStore, call, transaction
 from occurrent_saga.console.cli.options import open_store
 from occurrent_saga.console.window import trace_window
 from occurrent_saga.operations.commands import commands_of
@@ -92,9 +93,23 @@ def test_a_limit_on_concurrency_is_named_while_it_is_used_up(cli, start):
         assert entered.wait(60)
         runner.publish(Opened("second", send=("x",)))
         assert "with a worker now" in cli("show puppet first").out
-        assert "held back by the limit of 1 call at once" in cli("show puppet second").out
+        assert "held back by the limit of 1 call at a time" in cli("show puppet second").out
     finally:
         leave.set()
+
+
+def test_a_rate_that_another_saga_has_used_up_is_shown_until_a_worker_starts_without_it(cli, start):
+    def shown():
+        return cli("show other k").out
+
+    limited = Handler(lambda *_: None, rate=Rate(1, per=timedelta(days=9999)), limit_name="bank")
+    first = start(puppet().build(), limited)
+    first.publish(Opened("j", send=("x",)))
+    first.run_pending()
+    start(puppet("other").build(), limited).publish(Opened("k", send=("x",)))
+    assert "held back by the limit of 1 call" in shown()
+    start(puppet("other").build())
+    assert "queued, not sent yet" in shown()
 
 
 def test_the_window_leaves_an_event_that_it_cannot_route_to_a_worker(start):

@@ -17,6 +17,7 @@ from ..formatting import RequestError, counted, relative, stamp
 from ..lines import Line, line_of
 from ..listing import Condition, Filters, Listing
 from ..queues import Backlog, backlogs
+from ..sending import describe_limit
 from .options import Json, StoreAt, duration_option, open_reader
 from .terminal import Part, print_json, print_line, print_note, progress, table
 
@@ -129,7 +130,7 @@ def _attention_notes(
     if errors.others:
         yield f"Other errors hold up {counted(errors.others, 'more instance')}."
     workers = reader.live_workers()
-    for delay in delays(reader, sagas, backlogs(reader, workers), workers):
+    for delay in delays(reader, sagas, backlogs(reader), workers):
         if only in (None, delay.saga):
             yield f"Warning: {delay.text}"
     yield workers_note(workers)
@@ -149,7 +150,7 @@ def stats(store: StoreAt, json: Json = False) -> None:
     with open_reader(store) as reader:
         sagas = count_sagas(reader)
         workers = reader.live_workers()
-        due = backlogs(reader, workers)
+        due = backlogs(reader)
         if json:
             for saga in sagas:
                 calls = [_backlog_data(it) for it in due if it.saga == saga.name]
@@ -179,12 +180,12 @@ def _print_counts(sagas: list[SagaCounts]) -> None:
 
 
 def _due(backlog: Backlog, now: datetime) -> list[Part]:
-    limits = "; ".join(limit.description for limit in backlog.limits) or "-"
+    limits = "; ".join(describe_limit(limit) for limit in backlog.limits) or "-"
     return [backlog.saga, backlog.name, str(backlog.count), relative(backlog.since, now), limits]
 
 
 def _backlog_data(backlog: Backlog) -> dict[str, object]:
-    limits = [limit.description for limit in backlog.limits]
+    limits = [describe_limit(limit) for limit in backlog.limits]
     return {"call": backlog.name, "count": backlog.count, "since": backlog.since, "limits": limits}
 
 

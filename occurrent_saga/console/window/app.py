@@ -18,7 +18,7 @@ from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Re
 from starlette.routing import Route
 
 from ... import Admin, AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
-from .. import formatting, timeline, values
+from .. import formatting, sending, timeline, values
 from ..actions import perform
 from ..reports import act_after
 from . import instance_page, pages
@@ -159,7 +159,13 @@ def _templates() -> Environment:
     templates.filters["number"] = "{:,}".format
     for function in (
         *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),
-        *(timeline.status_label, timeline.status_note, values.inline, values.leaves),
+        *(
+            timeline.status_label,
+            timeline.status_note,
+            sending.describe_limit,
+            values.inline,
+            values.leaves,
+        ),
     ):
         templates.filters[function.__name__] = function
     return templates

@@ -56,7 +56,7 @@ _Number: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 def overview(reader: Reader) -> dict[str, Any]:
     sagas = count_sagas(reader)
     workers = reader.live_workers()
-    ready = backlogs(reader, workers)
+    ready = backlogs(reader)
     late = delays(reader, sagas, ready, workers)
     return {
         "kinds": _COUNTED,
