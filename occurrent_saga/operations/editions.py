@@ -93,7 +93,9 @@ def _limits(registry: Registry, saga: SagaVersions, recorded: dict[str, Any]) ->
     """
     limits = Limits(registry)
     kinds = (kind for it in saga.versions.values() for kind in it.kinds) if limits.all else ()
-    kept = {kind: [] if saga.latest.handler_of_kind(kind) else it for kind, it in recorded.items()}
+    kept: dict[str, Any] = {
+        kind: [] if saga.latest.handler_of_kind(kind) else it for kind, it in recorded.items()
+    }
     return kept | {
         kind: [[limit.queue.name, limit.size, limit.period] for limit in found]
         for kind in kinds
