@@ -283,7 +283,7 @@ def main(path: Path) -> None:
 if __name__ == "__main__":
     if sys.argv[1:]:
         main(Path(sys.argv[1]))
-        print(f"Now try: occurrent-saga ui --store {sys.argv[1]}")
+        print(f"Now try: occurrent-saga ui --store {sys.argv[1]} --app examples.showcase:app")
     else:
         with TemporaryDirectory() as folder:
             main(Path(folder, "showcase.db"))

@@ -174,7 +174,9 @@ def _what_is_dropped(outline: Outline, view: Change) -> Iterator[str]:
 def _after_cancel(view: Change, now: int) -> Change | None:
     trial = Change(view.saga, view.instance.without_state(), now, view.history)
     try:
-        origin(trial)  # Asking for this entry later would have a long fan-out replayed twice.
+        if trial.instance.progress.summarised:  # Read in this order, it is replayed only once.
+            origin(trial)
+            state_of(trial, compiled_for(trial.saga, trial.instance))
         on_cancel(trial, CancelRequest("trial"))
         resume(trial)
     except UnreadableError:
