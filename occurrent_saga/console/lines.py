@@ -44,7 +44,7 @@ def line_of(reader: Reader, row: Row) -> Line:
     return Line(
         saga=row.saga,
         id=row.id,
-        status="unknown" if instance.doubt else status_label(instance),
+        status=status_label(instance),
         step=instance.step,
         why=[clipped(sentence, _LONGEST_SENTENCE) for sentence in sentences if sentence],
         parent=instance.parent,
