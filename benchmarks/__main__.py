@@ -94,6 +94,8 @@ SCALE: list[Job] = [
         for kind in ("sqlite", "postgres")
     ),
     ("composing", "fan_out", "postgres", 2),
+    ("features", "features"),
+    ("feeds", "feeds"),
     ("tools", "wheel"),
     ("tools", "exploring"),
     ("proofs", "proving"),
