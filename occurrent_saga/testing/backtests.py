@@ -97,8 +97,8 @@ class _Replay(Simulation):
         self._has_keys = bool(saga.routing.by_key)
         self._reacts_after_the_end = bool(saga.late or saga.routing.restartable)
         self._effects: list[Issued] = []
-        self._commands: list[Issued] = []
-        self._on_command = on_command
+        self._on_command = on_command or self._effects.append
+        self._keeps_effects = on_command is None
         self._outcomes = Counter[str]()
         self._rejections = Counter[str]()
         self._completed = 0
@@ -153,13 +153,8 @@ class _Replay(Simulation):
     def _count(self, saga_id: str, applied: Prepared) -> None:
         for effect in applied.transition.effects:
             if isinstance(effect, Issue):
-                issued = Issued(self.now, saga_id, effect.command, effect.target)
-                if self._on_command is not None:
-                    self._on_command(issued)
-                else:
-                    self._commands.append(issued)
-                    self._effects.append(issued)
-            elif isinstance(effect, COMPARED_EFFECTS) and self._on_command is None:
+                self._on_command(Issued(self.now, saga_id, effect.command, effect.target))
+            elif isinstance(effect, COMPARED_EFFECTS) and self._keeps_effects:
                 self._effects.append(Issued(self.now, saga_id, effect))
         if applied.instance.progress.ended and not is_late(applied.transition):
             input = applied.cause.value
@@ -183,7 +178,9 @@ class _Replay(Simulation):
         return Backtest(
             events=events,
             late=late,
-            commands=tuple(self._commands),
+            commands=tuple(
+                [it for it in self._effects if not isinstance(it.command, COMPARED_EFFECTS)]
+            ),
             effects=tuple(self._effects),
             statuses=+Counter(statuses),
             outcomes=self._outcomes,

@@ -42,16 +42,23 @@ class MemoryInstances:
         self._journals: dict[Key, dict[int, StoredEntry]] = defaultdict(dict)
         self._subscribers: dict[tuple[str, str], set[str]] = defaultdict(set)
         """By saga and subscription, for the keys that many may hold."""
+        self._forgotten: dict[str, dict[str, None]] = defaultdict(dict)
+        """Ids by saga. Unlike a set, a dict of strings is no work for the garbage collector."""
 
     def fork(self, on_change: Callable[[Key, Change], None]) -> "MemoryInstances":
         fork = MemoryInstances(self._registry, on_change)
         fork.states |= self.states
+        fork._forgotten |= {saga: dict(ids) for saga, ids in self._forgotten.items()}
         fork._journals |= {key: dict(entries) for key, entries in self._journals.items()}
         fork._subscribers |= {key: set(ids) for key, ids in self._subscribers.items()}
         return fork
 
     def instance(self, key: Key, *, new: bool = False) -> InstanceState:
-        return self.states.get(key) or InstanceState(key[1])
+        if instance := self.states.get(key):
+            return instance
+        if key[1] in self._forgotten[key[0]]:
+            return InstanceState(key[1], progress=_ENDED)
+        return InstanceState(key[1])
 
     def step(self, key: Key, input: Input, now: int) -> Change:
         """One step of the engine. The keys that it takes are left to the caller."""
@@ -116,4 +123,4 @@ class MemoryInstances:
         self.drop_journal(key)
         del self.states[key]
         if not self._registry.sagas[key[0]].per_event:
-            self.states[key] = InstanceState(key[1], progress=_ENDED)
+            self._forgotten[key[0]][key[1]] = None
