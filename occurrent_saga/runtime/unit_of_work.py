@@ -1,6 +1,7 @@
 """One attempt at one commit: load instances, give them to the engine, and store what changed."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from ..engine.change import Change, NeedHistory, Refusal
 from ..engine.inputs import Input
@@ -23,6 +24,8 @@ BATCH = 1000
 """The most events, timers or outcomes in one commit."""
 BATCH_BYTES = 16 * 2**20
 """The most that a commit reads or writes, unless it is for a single item."""
+_SHORT_SPAN = 16
+"""The most entries of a journal that are fetched only because another instance needs its own."""
 
 
 class RequestRefused(SagaError):
@@ -35,6 +38,7 @@ class UnitOfWork:
     __slots__ = (
         "_cache",
         "_max_bytes",
+        "_peers",
         "_previous",
         "_registry",
         "_resubscribed",
@@ -74,6 +78,8 @@ class UnitOfWork:
         self._previous = previous
         self._max_bytes = max_bytes
         self._size = 0
+        self._peers: dict[str, tuple[Iterator[Loaded], int]] = {}
+        """By saga: the instances left to consider for reading ahead, and how many to take."""
         self._resubscribed: dict[tuple[Key, str], None] = {}
         """Instances, each with a subscription that it has taken or given up."""
         self.store = store
@@ -242,8 +248,29 @@ class UnitOfWork:
             if isinstance(answer, Refusal):
                 raise RequestRefused(answer.reason)
             if isinstance(answer, NeedHistory):
-                self.read_ahead([(loaded, answer.first, answer.last)])
+                self._read_with_peers(loaded, answer.first, answer.last)
             answer = step(loaded.saga, loaded.instance, input, now, loaded.history, known)
+
+    def _read_with_peers(self, loaded: Loaded, first: int, last: int) -> None:
+        """Fetch part of a journal, and the same part for some other instances of its saga.
+
+        The instances of a batch tend to need the same history. Each request takes more of them
+        than the last, so a batch needs few requests, and a lone need wastes nothing.
+        """
+        saga = loaded.saga
+        if last - first >= _SHORT_SPAN:
+            return self.read_ahead([(loaded, first, last)])
+        peers, count = self._peers.get(saga.name) or (iter(list(self.loaded.values())), 0)
+        lacking = (
+            peer
+            for peer in peers
+            if peer.saga is saga and peer is not loaded and first not in peer.history
+            if peer.row and peer.row.version >= first
+        )
+        group = [loaded, *islice(lacking, count)]
+        self.read_ahead([(member, first, last) for member in group])
+        size = sum([member.history_bytes for member in group]) // len(group)
+        self._peers[saga.name] = peers, min(4 * len(group), HISTORY_BYTES // (size or 1))
 
     def read_ahead(self, wanted: Sequence[tuple[Loaded, int, int]]) -> None:
         """Fetch parts of many journals in one request, each from one position to another."""
