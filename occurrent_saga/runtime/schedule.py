@@ -59,6 +59,8 @@ class Schedule:
         self._terms: dict[Queue, tuple[str, bool]] = {}
         self.ahead: dict[str, int] = {}
         """By kind, how many calls one thread gets through in half a round."""
+        self.likely_kinds: set[str] | None = None
+        """While a queue with no kind has a backlog: the kinds of call that it last led to."""
         self._fitting: dict[tuple[str, str], int] = {}
         """By saga and kind, how many instances to claim at once, going by their size."""
 
@@ -155,6 +157,11 @@ class Schedule:
             # Any job may have come from the queue that has no kind.
             fitting = fitting_a_turn(sum(found), len(found))
             self._fitting[saga, kind] = self._fitting[saga, ""] = fitting
+
+    def note_kinds(self, quotas: list[Quota], jobs: list[Job]) -> None:
+        """Learn what calls followed from the waiting inputs and withdrawals just claimed."""
+        has_more = any(not quota.queue.name and quota.queue in self._heads for quota in quotas)
+        self.likely_kinds = {job.kind for job in jobs if job.kind} if has_more else None
 
     def _terms_of(self, queue: Queue) -> tuple[str, bool]:
         """Its kind of call, and whether this runner makes those without storing the intent."""

@@ -281,10 +281,17 @@ class Worker:
         self._to_store += self._claims.begin_cached(jobs, ready)
         self._advance(ready, keep=True, first=True)
         self._schedule.weigh(jobs)
+        self._schedule.note_kinds(quotas, jobs)
         return True
 
     def _room(self, kind: str) -> int:
-        """How many more calls of a kind to claim."""
+        """How many more rows to claim from a queue. One with no kind may lead to any call."""
+        room = self._room_for_calls(kind)
+        if kind or (likely := self._schedule.likely_kinds) is None:
+            return room
+        return max(room, min(map(self._room_for_calls, likely), default=BATCH))
+
+    def _room_for_calls(self, kind: str) -> int:
         pool = self._services.pool
         if self._pooled:
             ahead = min(self._schedule.ahead.get(kind, 0) * pool.size, BATCH)
