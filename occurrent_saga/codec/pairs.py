@@ -233,9 +233,13 @@ def pydantic_type(cls: type, ordinary: Collection[type], dump_any: Hook, load_an
     def dump(value: Any) -> Any:
         if is_secret(type(value)) and value.get_secret_value():
             raise _secret_error(type(value).__name__)
-        return (
-            dump_any(value) if type(value) in ordinary else adapter.dump_python(value, mode="json")
-        )
+        if type(value) not in ordinary:
+            return adapter.dump_python(value, mode="json")
+        data = dump_any(value)
+        # Loading validates untagged data, and may refuse or change one text but keep another.
+        if type(data) is type(value) and type(read := load(data)) is type(value) and read != value:
+            raise ConversionError("it would not read back equal")
+        return data
 
     def load(data: Any) -> Any:
         tagged = type(data) is dict and "$type" in data

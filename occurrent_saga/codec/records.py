@@ -137,21 +137,32 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
     is_frozen = cls.__setattr__ is _Frozen.__setattr__
     # A mutable value may have changed since its validators passed it.
     is_unchecked = _sets_plainly(cls) and not any(it.validator for it in declared)
-    plain = (is_frozen or is_unchecked) and not (converts or hasattr(cls, "__attrs_post_init__"))
+    has_hooks = hasattr(cls, "__attrs_pre_init__") or hasattr(cls, "__attrs_post_init__")
+    derives = any(getattr(it.default, "takes_self", False) for it in declared if not it.init)
+    is_built_plainly = _has_generated_constructor(cls) and not (converts or has_hooks or derives)
+    plain = (is_frozen or is_unchecked) and is_built_plainly
     own_init = hasattr(cls, "__attrs_init__")
     return Record(fields, restore if converts or own_init else build, plain, is_frozen)
 
 
+def _has_generated_constructor(cls: Any) -> bool:
+    """Whether calling the class runs only an `__init__` that attrs or dataclasses wrote."""
+    code = getattr(cls.__init__, "__code__", None)
+    if code is None or cls.__new__ is not object.__new__ or type(cls).__call__ is not type.__call__:
+        return False
+    is_by_attrs: bool = code.co_filename.startswith("<attrs generated")
+    return is_by_attrs or code.co_qualname.startswith("__create_fn__.")
+
+
 def _sets_plainly(cls: Any) -> bool:
-    """Whether a mutable class has a generated `__init__`, and nothing that acts on assignments."""
-    source = getattr(getattr(cls.__init__, "__code__", None), "co_filename", "")
+    """Whether a mutable class has nothing that acts on assignments."""
     has_descriptors = any(
         isdatadescriptor(member) and not isinstance(member, _SLOTS)
         for base in cls.__mro__
         for member in vars(base).values()
         if not isinstance(member, property) or member.fset
     )
-    return cls.__setattr__ is object.__setattr__ and source.startswith("<") and not has_descriptors
+    return cls.__setattr__ is object.__setattr__ and not has_descriptors
 
 
 @frozen
@@ -197,7 +208,8 @@ def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:
     arguments = {it.name: it.name for it in declared if it.init}
     if signature(cls).parameters.keys() == arguments.keys():
         is_frozen = cls.__dataclass_params__.frozen
-        plain = (is_frozen or _sets_plainly(cls)) and not hasattr(cls, "__post_init__")
+        is_built_plainly = _has_generated_constructor(cls) and not hasattr(cls, "__post_init__")
+        plain = (is_frozen or _sets_plainly(cls)) and is_built_plainly
         return Record(fields, _builder(cls, arguments), plain, is_frozen)
 
     def default(name: str, _: object) -> Any:
@@ -218,7 +230,9 @@ def _named_tuple(cls: Any, hints: dict[str, Any]) -> Record:
         )
         for name in cls._fields
     )
-    return Record(fields, lambda values: cls(**values), plain=True, is_frozen=True)
+    generated = next(base for base in cls.__mro__ if "_fields" in vars(base))
+    plain = cls.__new__ is generated.__new__ and cls.__init__ is tuple.__init__
+    return Record(fields, lambda values: cls(**values), plain, is_frozen=True)
 
 
 def _struct(cls: Any, hints: dict[str, Any]) -> Record:
@@ -264,14 +278,29 @@ def _pydantic(cls: Any) -> Record:
         )
 
     builder = next(base for base in cls.__mro__ if "model_construct" in vars(base))
-    plain = builder.__module__.startswith("pydantic.") and not cls.__pydantic_post_init__
+    has_hooks = cls.__pydantic_post_init__ or not builder.__module__.startswith("pydantic.")
+    plain = not (has_hooks or _aliases_overlap(infos, keys))
     # Even a frozen model has a mutable part: the set of the fields that it was given.
     return Record(fields, construct, plain, tracks_unset=True)
 
 
 def _construct_key(name: str, info: Any) -> str:
-    paths = _alias_paths(info.alias) + _alias_paths(info.validation_alias)
-    return next((str(path[0]) for path in paths if len(path) == 1), name)
+    return next((str(path[0]) for path in _construct_paths(info) if len(path) == 1), name)
+
+
+def _construct_paths(info: Any) -> tuple[Path, ...]:
+    """Where `model_construct` looks for a field, before it tries the field's name."""
+    return _alias_paths(info.alias) + _alias_paths(info.validation_alias)
+
+
+def _aliases_overlap(infos: dict[str, Any], keys: dict[str, str]) -> bool:
+    """Whether `model_construct` may fill one field from the value that is given for another."""
+    owners = {key: name for name, key in keys.items()}
+    return any(
+        owners.get(str(path[0]), name) != name
+        for name, info in infos.items()
+        for path in _construct_paths(info)
+    )
 
 
 def _alias_paths(alias: Any) -> tuple[Path, ...]:

@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
+from inspect import getsource
+from math import isqrt
 from typing import Any, Literal, NamedTuple
 
 import pytest
-from attrs import define, field, frozen, validators
+from attrs import Factory, define, field, frozen, validators
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import defstruct, json
-from pydantic import BaseModel, ConfigDict, create_model
+from pydantic import AliasPath, BaseModel, ConfigDict, Field, create_model
+from pydantic_core import core_schema
 
 from occurrent_saga import EncodingError
 from occurrent_saga.codec import Serializer
@@ -134,7 +137,48 @@ class Adjusted(BaseModel):
         self.it = max(self.it, 0)
 
 
-@pytest.mark.parametrize("cls", [OwnInit, OwnSetter, Validated, Adjusted])
+def at_a_prompt(source):
+    """Its functions have no file, and in that are like generated ones."""
+    scope = {"dataclass": dataclass, "__name__": __name__}
+    exec(compile(source, "<stdin>", "exec"), scope)
+    return scope["OwnInit"]
+
+
+@dataclass(frozen=True)
+class FrozenOwnInit:
+    it: int
+
+    def __init__(self, it):
+        vars(self)["it"] = max(it, 0)
+
+
+@dataclass
+class OwnNew:
+    it: int
+
+    def __new__(cls, it):
+        isqrt(it)
+        return super().__new__(cls)
+
+
+@define(slots=False)
+class Derived:
+    it: int
+    root: int = field(init=False, default=Factory(lambda self: isqrt(self.it), takes_self=True))
+
+
+@define(slots=False)
+class Prepared:
+    it: int
+
+    def __attrs_pre_init__(self, it):
+        isqrt(it)
+
+
+BUILT_BY_USERS = [OwnInit, OwnSetter, Validated, Adjusted, FrozenOwnInit, OwnNew, Derived, Prepared]
+
+
+@pytest.mark.parametrize("cls", [*BUILT_BY_USERS, at_a_prompt(getsource(OwnInit))])
 def test_a_value_that_a_users_code_builds_is_checked_every_time(cls):
     serializer, value = Serializer([cls]), cls(it=1)
     serializer.write(value, copy=False)
@@ -151,3 +195,44 @@ def test_a_models_extra_field_is_refused_however_many_had_none():
     serializer.write(Open(it=1))
     with pytest.raises(EncodingError, match="more"):
         serializer.write(Open(it=1, more=2), copy=False)
+
+
+def test_so_is_a_named_tuple_with_its_own_new():
+    class Clamped(Point):
+        def __new__(cls, x, y):
+            return super().__new__(cls, max(x, 0), y)
+
+    serializer = Serializer([Clamped])
+    serializer.write(Clamped(1, 1))
+    with pytest.raises(EncodingError, match="read back equal"):
+        serializer.write(Clamped(1, 1)._replace(x=-1))
+
+
+class Address:
+    """As pydantic's `EmailStr`, it checks and tidies a plain string."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_):
+        return core_schema.str_schema(pattern="@", to_lower=True)
+
+
+@pytest.mark.parametrize("kind", [frozen, *MUTABLE_KINDS])
+@pytest.mark.parametrize("text", ["nobody", "Ann@shop"])
+def test_text_that_a_pydantic_type_would_refuse_or_change_is_never_stored(kind, text):
+    cls = holder(list[Address], kind)
+    serializer = Serializer([cls])
+    serializer.write(make(cls, ["ann@shop"]))
+    with pytest.raises(EncodingError, match=r"Holder\.it"):
+        serializer.write(make(cls, [text]), copy=False)
+
+
+def test_a_field_whose_alias_leads_into_another_field_is_checked_every_time():
+    class Person(BaseModel):
+        first: str = Field(validation_alias=AliasPath("names", 0))
+        names: list[str]
+
+    serializer, value = Serializer([Person]), Person(names=["Ann"])
+    serializer.write(value)
+    value.first = "Bob"
+    with pytest.raises(EncodingError, match="first"):
+        serializer.write(value, copy=False)
