@@ -8,6 +8,7 @@ import re
 from functools import lru_cache
 
 from .values import (
+    ACTIVE,
     CANCELLED,
     COMPLETED,
     EARLY,
@@ -90,6 +91,14 @@ def translate(query: str) -> str:
     return _TABLE.sub(lambda match: _TABLES[match[0]], _INDEX_HINT.sub("", query))
 
 
+def _noting(outcome: str, condition: str) -> str:
+    """The statement that gives rows an outcome. A live one keeps its status until it ends."""
+    return (
+        f"UPDATE instances SET status = CASE status WHEN '{COMPLETED}' THEN '{outcome}' ELSE status"
+        f""" END, ledger = '{{"{outcome}":true,' || substr(ledger, 2) WHERE {condition}"""
+    )
+
+
 def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]:
     """The statements that make version 2 of version 1, to run in one transaction.
 
@@ -110,12 +119,8 @@ def migration(definitions: dict[str, str], *, text: str, flag: str) -> list[str]
         f" trouble = {_TROUBLE}, progressed = {_PROGRESSED}"
         f" WHERE ready IS NOT NULL OR review OR status IN ('{EARLY}', '{PARKED}')"
         f" OR {_REPEATABLE}",
-        *(
-            f"UPDATE instances SET status = '{outcome}',"
-            f""" ledger = '{{"{outcome}":true,' || substr(ledger, 2)"""
-            f" WHERE status = '{COMPLETED}' AND {condition}"
-            for outcome, condition in ((CANCELLED, _WAS_CANCELLED), (FAILED, _HAS_FAILED))
-        ),
+        _noting(CANCELLED, f"status IN {ACTIVE, PARKED, COMPLETED} AND {_WAS_CANCELLED}"),
+        _noting(FAILED, f"status = '{COMPLETED}' AND {_HAS_FAILED}"),
         "ALTER TABLE instances RENAME COLUMN review TO delayed",
         "ALTER TABLE instances RENAME COLUMN shape TO requirements",
         "ALTER TABLE instances RENAME COLUMN ledger TO progress",

@@ -189,6 +189,22 @@ def test_the_migration_tells_failed_and_cancelled_instances_from_the_rest(old):
     ]
 
 
+@pytest.mark.parametrize("status", ["active", "parked"])
+def test_the_migration_keeps_the_cancel_of_an_instance_that_has_yet_to_end(old, status):
+    old.connection.execute(
+        f"""UPDATE instances SET status = '{status}', ledger = '{{"audited":true}}'"""
+        " WHERE id = 'fresh'"
+    )
+    old.connection.execute(
+        "INSERT INTO journal (saga, id, born, position, doc) VALUES ('s', 'fresh', 1, 1,"
+        """ '{"kind":"audit","at":1,"audit":{"action":"cancel"}}')"""
+    )
+    store = old.store()
+    store.join()
+    (found,) = store.load([("s", "fresh")])
+    assert (found.status, found.progress) == (status, '{"cancelled":true,"audited":true}')
+
+
 def test_each_row_gets_its_queue_and_each_edition_its_generation(old):
     store = old.store()
     store.join()
