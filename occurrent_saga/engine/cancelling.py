@@ -29,7 +29,7 @@ def why_not_cancel(instance: InstanceState) -> str | None:
 
 
 def winds_down(outline: Outline, instance: InstanceState) -> bool:
-    """Whether a cancel is the saga's to carry out."""
+    """Whether a cancel goes to the saga as `CancelRequested`, and does not end it at once."""
     takes_it = stored_name(CancelRequested) in outline.events
     return takes_it and instance.started and not instance.progress.ended
 
@@ -93,7 +93,7 @@ def cancel_child(change: Change, parent: str) -> None:
 
 
 def _queue_cancel(change: Change, actor: str) -> None:
-    """As an ordinary input, which parks the instance or waits for a newer release."""
+    """Give the cancel as an ordinary input, which may park or wait for a newer release."""
     _begin_cancelling(change, actor)
     receive(change, signal_message(change, CancelRequested()))
 

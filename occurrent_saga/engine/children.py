@@ -35,7 +35,7 @@ CANCELLED: Result[Any, Any] = Failure("cancelled")
 
 
 def stored_spawn(change: Change, effect: Spawn, cause: Metadata, number: int) -> StoredEffect:
-    """It is identified by its cause, and so is the same however often that is decided."""
+    """The spawn's id derives from its cause, so it is the same each time that is decided."""
     if number >= MOST_CHILDREN:
         raise _too_many()
     values = change.saga.latest.child_values
@@ -87,7 +87,7 @@ def _to_child(change: Change, kind: Any, spawn: StoredSpawn, cause: Metadata) ->
 
 
 def cancels(change: Change, but: str = "") -> Iterator[Message]:
-    """For each live child that is not detached, `but` the one that the present input is from."""
+    """A cancel for each live child that is not detached, except the child of the spawn `but`."""
     progress = change.instance.progress
     if not progress.children:
         return
@@ -104,7 +104,7 @@ def cancels(change: Change, but: str = "") -> Iterator[Message]:
 
 
 def result_of(change: Change, compiled: CompiledSaga, state: Any) -> Result[Any, Any]:
-    """Of an instance that has just reached a terminal state.
+    """The result of an instance that has just reached a terminal state.
 
     With no parent to tell, an error in the saga's function is left to whoever asks for the result.
     """

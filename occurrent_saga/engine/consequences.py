@@ -59,7 +59,7 @@ def allowed_actions(
 
 
 def actions_of(outline: Outline, now: int, view: Change) -> list[Action]:
-    """The same, as a function for `query`."""
+    """`allowed_actions`, in the form that `query` takes."""
     instance = view.instance
     progress = instance.progress
     actions: list[Action] = []

@@ -21,7 +21,7 @@ MOST_IN_PROGRESS = 64
 def record_departures(
     change: Change, commands: Iterable[Outgoing], fate: Fate, uncertain: bool = False, at: int = 0
 ) -> None:
-    """`at` is when they left, if that was not now."""
+    """Record that these commands have left their lane. `at` is when, if that was not now."""
     second = (at or change.now) // 10**6
     loss = None if fate == "sent" else (fate, uncertain)
     departures = change.instance.progress.departures
@@ -33,7 +33,10 @@ def record_departures(
 
 
 def record_dropped(change: Change, lane: str, fate: Fate, limit: int | None = None) -> None:
-    """Before an operator's request drops a lane's first commands. It works on a damaged journal."""
+    """Record a lane's first `limit` commands, or all, just before an operator drops them.
+
+    If the journal is damaged it records nothing, so that the request can still be granted.
+    """
     with suppress(UnreadableError):
         commands = list(islice(unsent(change, lane), limit))
         record_departures(change, commands[:1], fate, lane_in(change, lane).may_have_happened)

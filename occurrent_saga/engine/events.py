@@ -148,7 +148,7 @@ def drop_input(change: Change, first: StoredEntry) -> None:
 
 
 def _consume(change: Change, message: Message) -> Disposition | None:
-    """None if it could not be applied, and must wait."""
+    """Apply an input, after the timers due before it. None if that failed, and it must wait."""
     if change.instance.progress.timers:
         time = min(time_of(message.event), message.event.arrived)
         fired = 0
@@ -195,7 +195,7 @@ def _consume(change: Change, message: Message) -> Disposition | None:
 
 
 def _restarted(instance: InstanceState) -> InstanceState:
-    """As one that has not started, but with its journal and its unsent commands."""
+    """The instance as if it had not started, though it keeps its journal and unsent commands."""
     progress = instance.progress
     progress = replace(
         progress,
@@ -239,7 +239,10 @@ def is_answered_late(change: Change, cls: type) -> bool:
 
 
 def _unanswered(change: Change, message: Message) -> Disposition | None:
-    """For an input that the end overtook. A failure parks, as it would have had it come later."""
+    """Deal with an input that was still waiting at the end, and that no `on_late` takes.
+
+    An uncertain `CommandFailed` parks the instance, as a command that fails after the end does.
+    """
     failure = message.value
     if isinstance(failure, CommandFailed) and not failure.certain:
         why = f"It came after the end, and the saga has no on_late for it. {failure.reason}"

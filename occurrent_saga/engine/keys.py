@@ -40,10 +40,14 @@ KEY_PREFIX = f"{RESERVED_PREFIX}key "
 SUBSCRIBER_PREFIX = f"{RESERVED_PREFIX}subscriber "
 
 
-def row_id(subscription: str) -> str:
-    """That of a key's row. For a key that many may hold, each subscriber's id follows it."""
-    prefix = SUBSCRIBER_PREFIX if is_shared(subscription) else KEY_PREFIX
-    return f"{prefix}{digest(subscription)} "
+def row_id(subscription: str, holder: str = "") -> str:
+    """The id of a key's row.
+
+    A key that many may hold has a row for each `holder`. With none, this is their common prefix.
+    """
+    if is_shared(subscription):
+        return f"{SUBSCRIBER_PREFIX}{digest(subscription)} {holder}"
+    return f"{KEY_PREFIX}{digest(subscription)} "
 
 
 def on_holder_changed(change: Change, input: HolderChanged) -> None:
@@ -150,7 +154,7 @@ def take_keys(instances: Instances, change: Change) -> None:
 
 
 def _taken(change: Change) -> Iterable[str]:
-    """Of the keys that only one instance may hold."""
+    """The keys that a change has taken, except those that many instances may hold."""
     held = change.instance.progress.subscriptions
     return [it for it in change.subscriptions if held.get(it) is False]
 
@@ -168,7 +172,7 @@ def target_of(
 
 
 def fire_earlier_timers(instances: Instances, key: Key, event: Event) -> None:
-    """Those that were due before an event may give up the key by which it would come."""
+    """Fire the timers that were due before an event, as one may give up the event's key."""
     until = min(time_of(event), event.arrived)
     before = instances.instance(key)
     for in_a_row in count():

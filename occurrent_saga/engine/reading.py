@@ -135,7 +135,7 @@ def message_of(change: Change, stored: StoredEntry) -> Message:
 
 
 def origin(change: Change) -> Metadata:
-    """Of the run's first input. An operator's input carries on its headers and correlation."""
+    """The metadata of the run's first input. An operator's input inherits from it."""
     found = entries(change, change.instance.progress.run_start or 1)
     first = next((stored.event for stored in found if stored.event), None)
     return metadata_of(first) if first else NO_METADATA
@@ -247,9 +247,9 @@ def with_events(change: Change, compiled: CompiledSaga, state: Any, run: Callabl
 def remembered(
     saga: SagaVersions, latest: InstanceState, committed: InstanceState
 ) -> EarlierEvents | EarlierState | None:
-    """What `latest` has read of the journal, as far as its ancestor `committed` had got.
+    """The events or state that `latest` has in memory, cut back to the older `committed`.
 
-    Set as the `earlier` of any newer copy of that instance, it saves reading that again.
+    A newer copy of the instance that has this as its `earlier` need not read them from the journal.
     """
     if committed.progress.summarised:
         known = (committed.without_state().earlier, latest.earlier)

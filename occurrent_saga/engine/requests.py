@@ -75,7 +75,7 @@ def side_to_skip(progress: Progress) -> str:
 
 
 def _about(change: Change) -> tuple[int, ...]:
-    """Where the journal has the input or command that a retry or a skip is about, if it has."""
+    """The position of the input, or position and number of the command, being acted on."""
     instance = change.instance
     delayed = (side_of(name) for name, lane in instance.lanes.items() if lane.retry_at is not None)
     side = side_to_skip(instance.progress) if instance.progress.troubles else next(delayed, None)

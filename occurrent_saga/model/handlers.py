@@ -205,7 +205,10 @@ def result_of(answer: IOResult[Any, Any]) -> Result[Any, Any]:
 
 @frozen
 class InPlaceOf:
-    """From an `interpret`: a reply that stands for an answer, which must hold no event."""
+    """What an `interpret` gives to replace a handler's `answer` by a `reply`.
+
+    If the answer holds an event, which would be lost, the instance is parked instead.
+    """
 
     reply: Reply
     answer: object

@@ -28,7 +28,7 @@ class EventHistory(Struct, eq=False):
     _start: list[Any] | None = None
     _matches: dict[tuple[Hashable, int], tuple[int, list[int]]] | None = None
     _original: "EventHistory | None" = None
-    """What `extended` copied this from. Its caller watches that one, so it too gets `wanted`."""
+    """The history that `extended` copied this from. The engine looks for `wanted` on that one."""
 
     def extended(self, length: int, event: object) -> "EventHistory":
         """The history that has `event` after the first `length` events of this one."""

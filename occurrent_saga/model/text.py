@@ -1,4 +1,7 @@
-"""Text as it is stored: a subclass of `str`, such as a str enum, stands for its plain value."""
+"""Text for the store, and a few phrases that messages share.
+
+In stored text, a subclass of `str`, such as a str enum, stands for its plain value.
+"""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -11,7 +14,7 @@ _MOST_LISTED = 30
 
 
 def plain(name: str) -> str:
-    """Anything but text is left as it is, for `build` to report."""
+    """A subclass of `str` as a plain `str`. Any other value is left for `build` to report."""
     return str.__str__(name) if isinstance(name, str) else name
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 V = TypeVar("V")
 
 COLLECTIONS = frozenset({list, tuple, set, frozenset, dict, deque, type({}.values())})
-"""The classes that hold events and are none. A subclass, such as a `NamedTuple`, may be one."""
+"""The containers that are never an event. A subclass, such as a `NamedTuple`, may be one."""
 
 
 def members(form: Any) -> tuple[Any, ...]:
@@ -34,7 +34,7 @@ def classes(form: Any) -> tuple[type, ...]:
 
 
 def event_classes(form: Any) -> tuple[type, ...]:
-    """The same, where a form that no event can match is a mistake."""
+    """Like `classes`, but it refuses a form that includes None or names no class."""
     found = classes(form)
     if NoneType in found and len(set(found)) > 1:
         raise TypeError(f"None is never an event. Leave it out of {form!r}.")
@@ -62,7 +62,7 @@ def subclasses(cls: type) -> list[type]:
 
 
 def with_subclasses(bases: Iterable[type]) -> list[type]:
-    """Those of `object` are left out."""
+    """These classes and their subclasses at any depth, except the subclasses of `object`."""
     found = list(bases)
     for cls in found:
         found += [] if cls is object else subclasses(cls)

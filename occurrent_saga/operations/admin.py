@@ -9,7 +9,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, overload
 
 from attrs import field, frozen
-from msgspec import json
 from returns.result import Failure, Result, Success
 
 from ..engine.children import could_not_start
@@ -45,6 +44,7 @@ from ..runtime.runner import Runner
 from ..runtime.unit_of_work import BATCH, RequestRefused, UnitOfWork
 from ..stores.interface import LockedError, RefusedError
 from ..stores.values import ACTIVE, PARKED, VISIBLE, Kept, Query
+from .editions import longest_holds
 from .erasure import erase
 from .held import drop_held
 from .key_cleanup import drop_orphaned_keys
@@ -312,7 +312,8 @@ class Admin:
             if require_duration(forget_after, "forget_after") < older_than:
                 return Failure("forget_after must be at least as long as older_than.")
             forget = before(now, forget_after)
-        held_since = {saga: before(now, window) - 1 for saga, window in self._windows().items()}
+        holds = longest_holds(self._store)
+        held_since = {saga: before(now, hold) - 1 for saga, hold in holds.items()}
         pruned = self._store.prune(cutoff, forget, held_since)
         if forget is not None and drop_orphaned_keys(self._repository, forget):
             pruned += self._store.prune(cutoff, forget, held_since)  # The events that they named.
@@ -377,15 +378,6 @@ class Admin:
         so repeats are still duplicates. The audit record is in `Reader.erasures`.
         """
         return drop_held(self._repository, self.actor, saga_name, event_id, source, older_than)
-
-    def _windows(self) -> dict[str, timedelta]:
-        """For each saga, how long an early event may still count, under any live release."""
-        editions = live_editions(self._store.editions())
-        recorded: dict[str, list[timedelta]] = {edition.saga: [] for edition in editions}
-        for edition in editions:
-            if (window := json.decode(edition.doc).get("hold_early")) is not None:
-                recorded[edition.saga].append(timedelta(microseconds=window))
-        return {saga: max(known, default=timedelta.max) for saga, known in recorded.items()}
 
     def _find(self, unit: UnitOfWork, key: Key, at_version: int | None) -> Loaded:
         self._repository.check_open()

@@ -7,19 +7,20 @@ from msgspec import json
 
 from ..engine.children import FROM_A_CHILD
 from ..engine.instance import read_progress
-from ..engine.journal import Applied, StoredEntry, StoredSpawn, read_entry
+from ..engine.journal import Applied, StoredEntry, StoredSpawn
 from ..model.events import Key
 from ..runtime.rows import scan
 from ..stores.interface import Store
-from ..stores.values import ACTIVE, PARKED, Query, Row, Span
+from ..stores.values import ACTIVE, PARKED, Query, Row
 from .editions import descriptions
+from .paging import journal_of
 
 _ENTRIES = 1000
 _LIVE_ROWS = 2000
 
 
 def children_of(store: Store, parent: Row, limit: int) -> list[Key]:
-    """Up to `limit` of them: those that it has not heard the end of, and then the latest others.
+    """Up to `limit` children: first those that have not reported their end, then the latest.
 
     One whose id follows from its start event is missed while it lives, if its saga has thousands
     of live instances. One that could not start is given under the id that it was to have.
@@ -41,18 +42,16 @@ def children_of(store: Store, parent: Row, limit: int) -> list[Key]:
     return list(dict.fromkeys(keys))[:limit]
 
 
-def _entries(store: Store, row: Row) -> list[StoredEntry]:
-    """Those from the first live child's spawn, and the latest."""
-    latest = max(1, row.version - _ENTRIES + 1)
-    stretches = [(latest, row.version)]
+def _entries(store: Store, row: Row) -> Iterator[StoredEntry]:
+    """The entries that follow the first live child's spawn, and the journal's last entries."""
+    latest = row.version - _ENTRIES + 1
     if 0 < (first := read_progress(row.progress).spawned) < latest:
-        stretches.insert(0, (first, min(first + _ENTRIES, latest - 1)))
-    pages = store.journal([Span(row.saga, row.id, row.born, *it) for it in stretches])
-    return [read_entry(it.position, it.doc, it.event) for page in pages for it in page]
+        yield from journal_of(store, row, first, min(first + _ENTRIES, latest - 1))
+    yield from journal_of(store, row, latest)
 
 
 def _ids(store: Store, saga: str, spawns: list[str]) -> Iterator[str]:
-    """Of the children that were spawned with no id."""
+    """The ids of the children of these spawns, which did not give them one."""
     if prefixes := {it["id_prefix"] for it in descriptions(store, saga) if "id_prefix" in it}:
         derived = [(saga, f"{prefix}-{spawn}") for prefix in prefixes for spawn in spawns]
         rows = iter(sorted(store.load(derived)))

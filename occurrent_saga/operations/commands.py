@@ -1,6 +1,5 @@
 """How each of an instance's commands stands: what became of it, or what it is waiting for."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -13,22 +12,22 @@ from msgspec import json
 from ..codec import with_masked_repr
 from ..engine.change import Change
 from ..engine.instance import side_of
-from ..engine.journal import Applied, Departed, Departure, Fate, Outgoing, StoredEntry, read_entry
+from ..engine.journal import Applied, Departed, Departure, Fate, Outgoing, StoredEntry
 from ..engine.reading import first_unsent, unsent
 from ..model.errors import UnreadableError
 from ..model.moments import to_micros, to_moment
 from ..runtime.lane_rows import lane_key
 from ..runtime.rows import instance_of, read
-from ..stores.values import Row, Span
+from ..stores.values import Row
 from .limits import LimitUse, limits_on
+from .paging import journal_of
 from .reader import Reader
 
 Standing: TypeAlias = Literal[
     "queued", "behind", "limited", "calling", "retrying", "postponed", "parked", "withdrawing"
 ]
-"""Of an unsent command. One that is `behind` waits for earlier commands."""
+"""The status of an unsent command. One that is `behind` waits for earlier commands."""
 
-_PAGE = 250
 _FARTHEST = 10_000
 """How many later entries are searched for a command's fate."""
 
@@ -36,7 +35,7 @@ _FARTHEST = 10_000
 @frozen(kw_only=True)
 class CommandStatus:
     version: int
-    """That of the timeline's entry which issued it."""
+    """The version of the timeline's entry that issued it."""
     number: int
     command: Any
     """As its JSON data."""
@@ -55,7 +54,7 @@ class CommandStatus:
 
 
 class Commands:
-    """Those of one instance, as its row has them."""
+    """The commands of one instance, as they stood when its row was read."""
 
     def __init__(self, reader: Reader, row: Row) -> None:
         self._reader = reader
@@ -65,13 +64,14 @@ class Commands:
         self._limits: dict[str, list[LimitUse]] = {}
 
     def issued(self, first: int, last: int) -> list[CommandStatus]:
-        """Those of a stretch of the timeline, in order."""
-        found = [(it, stored) for stored in self._entries(first, last) for it in stored.commands]
+        """The commands that were issued from version `first` to `last`, in order."""
+        entries = journal_of(self._store, self._row, first, last)
+        found = [(it, stored) for stored in entries for it in stored.commands]
         left = self._departures({_place(it) for it, _ in found if not self._is_unsent(it)})
         return [self._status(it, stored, left.get(_place(it))) for it, stored in found]
 
     def unsent(self, limit: int) -> list[CommandStatus]:
-        """The first of each lane, then the second, and so on."""
+        """Up to `limit` unsent commands: the first of each lane, then the second, and so on."""
 
         def foremost(view: Change) -> list[CommandStatus]:
             lanes = [unsent(view, name) for name in islice(self._instance.lanes, limit)]
@@ -86,25 +86,18 @@ class Commands:
             return read(self._store, None, self._row, foremost)
         return []
 
-    def _entries(self, first: int, last: int) -> Iterator[StoredEntry]:
-        row = self._row
-        last = min(last, row.version)
-        for start in range(max(first, 1), last + 1, _PAGE):
-            span = Span(row.saga, row.id, row.born, start, min(start + _PAGE - 1, last))
-            page = self._store.journal([span])[0]
-            yield from (read_entry(it.position, it.doc, it.event) for it in page)
-
     def _is_unsent(self, outgoing: Outgoing) -> bool:
         lane = self._instance.lanes.get(outgoing.effect.lane)
         place = _place(outgoing)
         return lane is not None and place >= (lane.outbox, lane.sent) and place not in lane.dropped
 
     def _departures(self, wanted: set[tuple[int, int]]) -> dict[tuple[int, int], Departure]:
-        """Of two records about one command, the later holds."""
+        """What became of the commands at these places. If one has two records, the later counts."""
         latest = {_place(it): it for it in self._instance.progress.departures}
         found: dict[tuple[int, int], Departure] = {}
         if missing := wanted - latest.keys():
-            for stored in self._entries(min(missing)[0], max(missing)[0] + _FARTHEST):
+            last = max(missing)[0] + _FARTHEST
+            for stored in journal_of(self._store, self._row, min(missing)[0], last):
                 if isinstance(stored.entry, Applied | Departed) and stored.entry.departures:
                     found |= {_place(it): it for it in stored.entry.departures}
                     missing.difference_update(map(_place, stored.entry.departures))

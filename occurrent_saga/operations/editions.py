@@ -4,7 +4,7 @@ Each distinct set of definitions for a saga is an edition. Editions are ranked b
 version, then by their classes' schema versions, and then by when the store first saw them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import timedelta
 from enum import Enum
 from itertools import count
@@ -14,16 +14,15 @@ from attrs import asdict
 from msgspec import json
 
 from ..codec import Serializer
-from ..codec.enums import Values, is_numbered_by_position, misreading, resembles, values_of
+from ..codec.enums import values_of
 from ..engine.early import DOUBT_WINDOW
-from ..engine.instance import read_requirements
 from ..engine.registry import CompiledSaga, Registry, SagaVersions, event_types
 from ..model.ids import digest
 from ..model.moments import FOREVER, MICROSECOND
 from ..model.outline import Outline
 from ..model.storage import schema_of
 from ..model.text import to_json
-from ..model.types import subclasses
+from ..model.types import with_subclasses
 from ..runtime.directory import live_editions
 from ..runtime.permits import Limits
 from ..stores.interface import Store
@@ -32,24 +31,7 @@ from ..stores.values import Edition
 _VERSION, _RANK = 2**30, 2**8
 """An edition's number is version * _VERSION + rank * _RANK, with room between for latecomers."""
 
-_PLACES = " places"
-
-_LATER_FIELDS = {"saga.Flow": "visits", "saga.Run": "fan_out", "saga.Resolved": "item"}
-_LATER_CLASSES = {
-    "saga.FanOut",
-    "saga.FinishedItems",
-    "saga.Item",
-    "saga.ItemSucceeded",
-    "saga.ItemUndone",
-    "saga.OpenItem",
-    "saga.RunItem",
-    "saga.UndoItem",
-}
-
-_PIN = (
-    "Write out the numbers that its members had, in place of auto(). Or first start a runner once "
-    "with the previous release's sagas, handlers and classes, which records them"
-)
+PLACES = " places"
 
 
 def outlines(store: Store) -> dict[tuple[str, int], Outline]:
@@ -67,7 +49,7 @@ def rank(registry: Registry, registrations: list[Edition]) -> list[Edition]:
     live = {(edition.saga, edition.number) for edition in live_editions(registrations)}
     new: list[Edition] = []
     for name, saga in registry.sagas.items():
-        doc = _describe(registry, saga)
+        doc = describe(registry, saga)
         known = {it.number: json.decode(it.doc) for it in registrations if it.saga == name}
         saga.edition = _number(saga.latest.saga.version, doc, known)
         recorded = known.get(saga.edition, doc)
@@ -109,6 +91,16 @@ def descriptions(store: Store, saga: str) -> list[dict[str, Any]]:
     return [json.decode(edition.doc) for edition in editions if edition.saga == saga]
 
 
+def longest_holds(store: Store) -> dict[str, timedelta]:
+    """For each saga, how long an early event may still count, under any live release."""
+    editions = live_editions(store.editions())
+    recorded: dict[str, list[timedelta]] = {edition.saga: [] for edition in editions}
+    for edition in editions:
+        if (window := json.decode(edition.doc).get("hold_early")) is not None:
+            recorded[edition.saga].append(timedelta(microseconds=window))
+    return {saga: max(known, default=timedelta.max) for saga, known in recorded.items()}
+
+
 def _number(version: int, doc: dict[str, Any], known: dict[int, dict[str, Any]]) -> int:
     same = [
         number
@@ -126,7 +118,7 @@ def _number(version: int, doc: dict[str, Any], known: dict[int, dict[str, Any]])
     return max(peers, default=floor) + _RANK
 
 
-def _layout(compiled: CompiledSaga, types: Iterable[Any]) -> dict[str, Any]:
+def layout_of(compiled: CompiledSaga, types: Iterable[Any]) -> dict[str, Any]:
     return Serializer(types, compiled.codec).names.layout()
 
 
@@ -138,23 +130,22 @@ def _longest_hold(saga: SagaVersions) -> timedelta:
 
 def _taken_names(saga: SagaVersions) -> list[str]:
     """The names, present and former, of the events that a saga takes and of their subclasses."""
-    classes = [cls for compiled in saga.versions.values() for cls in compiled.saga.events]
-    for cls in classes:
-        classes += [] if cls is object else subclasses(cls)
-    schemas = map(schema_of, classes)
+    classes = (cls for compiled in saga.versions.values() for cls in compiled.saga.events)
+    schemas = map(schema_of, with_subclasses(classes))
     return sorted({name for schema in schemas for name in (schema.name, *schema.former)})
 
 
-def _describe(registry: Registry, saga: SagaVersions) -> dict[str, Any]:
+def describe(registry: Registry, saga: SagaVersions) -> dict[str, Any]:
+    """What an edition records about itself."""
     definitions = [saga.versions[version] for version in sorted(saga.versions)]
     shown = [asdict(each.saga.outline) for each in definitions]
-    layouts = _layouts(saga)
+    layouts = layouts_of(saga)
     handled = None
     if registry.handlers is not None:
-        handled = digest(_layout(saga.latest, registry.handlers.registered))
+        handled = digest(layout_of(saga.latest, registry.handlers.registered))
     enums = {
         scope: {name: values_of(cls) for name, cls in found.items()}
-        for scope, found in _enums(saga).items()
+        for scope, found in enums_of(saga).items()
     }
     schemas = {name: shape[0] for layout in layouts for name, shape in layout.items()}
     return {
@@ -168,18 +159,18 @@ def _describe(registry: Registry, saga: SagaVersions) -> dict[str, Any]:
     }
 
 
-def _enums(saga: SagaVersions) -> dict[str, dict[str, type[Enum]]]:
-    """The enums of a saga's events, and those of each version, which reads only its own data.
+def enums_of(saga: SagaVersions) -> dict[str, dict[str, type[Enum]]]:
+    """A saga's enums by scope: "events", and the number of each version for that version's data.
 
-    Each scope has them by name. Its twin, such as "events places", has them by the fields that
-    hold them, which stay the same when an enum is renamed or replaced.
+    A scope has its enums by name. A second scope, such as "events places", has the same enums by
+    the fields that hold them, since those stay the same when an enum is renamed or replaced.
     """
     found: dict[str, dict[str, type[Enum]]] = {}
     for version, compiled in saga.versions.items():
         for scope, types in ("events", event_types(compiled.saga)), (str(version), compiled.types):
             names = Serializer(types, compiled.codec).names
             found.setdefault(scope, {}).update(names.enums())
-            found.setdefault(f"{scope}{_PLACES}", {}).update(names.enum_places())
+            found.setdefault(f"{scope}{PLACES}", {}).update(names.enum_places())
     return found
 
 
@@ -192,81 +183,9 @@ def _has_enums(edition: dict[str, Any], doc: dict[str, Any]) -> bool:
     )
 
 
-def enum_faults(registry: Registry, saga: SagaVersions, store: Store) -> Iterator[tuple[str, str]]:
-    """A cause and a remedy for each enum whose stored values could be misread."""
-    editions = [json.decode(it.doc) for it in store.editions() if it.saga == saga.name]
-    unverified = _unverified(registry, saga, store, editions)
-    faults: list[tuple[str, str] | None] = []
-    for scope, enums in _enums(saga).items():
-        for edition in editions:
-            recorded = edition.get("enums", {}).get(scope, {})
-            faults += [misreading(cls, recorded.get(name, {})) for name, cls in enums.items()]
-            if not scope.endswith(_PLACES):
-                faults += [misreading(cls, values) for cls, values in _renamed(enums, recorded)]
-        for name, cls in enums.items():
-            if name in unverified and is_numbered_by_position(cls):
-                cause = (
-                    f"{cls.__name__} is numbered by position, and was stored by a release "
-                    "that did not record its numbers, so they may have shifted."
-                )
-                faults.append((cause, _PIN))
-    yield from dict.fromkeys(filter(None, faults))
-
-
-def _renamed(
-    enums: dict[str, type[Enum]], recorded: dict[str, Values]
-) -> Iterator[tuple[type[Enum], Values]]:
-    """Each new enum, with the values of any that has gone and that it resembles."""
-    known = {cls for name, cls in enums.items() if name in recorded}
-    for name, values in recorded.items():
-        for cls in () if name in enums else enums.values():
-            if cls not in known and resembles(cls, values):
-                yield cls, values
-
-
-def _unverified(
-    registry: Registry, saga: SagaVersions, store: Store, editions: list[dict[str, Any]]
-) -> set[str]:
-    """The classes that may have changed, if the store's editions record no enums yet.
-
-    Such an edition has only digests, which cover the order of each enum's members: one of the
-    saga's own classes, and one of its handlers' commands.
-    """
-    names: set[str] = set()
-    if not any("enums" in edition for edition in editions):
-        layouts = list(map(_as_in_format_1, _layouts(saga)))
-        if all(edition["hash"] != digest(edition["outlines"], layouts) for edition in editions):
-            names.update(name for edition in editions for name in edition["schemas"])
-            present = {name for layout in layouts for name in layout}
-            if any(edition["schemas"].keys() - present for edition in editions):
-                names |= present  # A class that has gone may be here under a new name.
-    workers = [edition for edition in editions if edition["handled"]]
-    if registry.handlers is not None and workers and not any("enums" in it for it in workers):
-        layout = _layout(saga.latest, registry.handlers.registered)
-        requirements = (
-            read_requirements(it.requirements) for it in store.groups() if it.saga == saga.name
-        )
-        changed = all(edition["handled"] != digest(layout) for edition in workers)
-        if changed and any(needed.commands != () for needed in requirements):
-            names.update(layout.keys() - _describe(registry, saga)["schemas"].keys())
-    return names
-
-
-def _as_in_format_1(layout: dict[str, Any]) -> dict[str, Any]:
-    """Without what our own classes have gained since, which says nothing about the user's."""
-    kept = {name: shape for name, shape in layout.items() if name not in _LATER_CLASSES}
-    for name in kept.keys() & _LATER_FIELDS:
-        version, fields = kept[name]
-        kept[name] = [
-            version,
-            {it: form for it, form in fields.items() if it != _LATER_FIELDS[name]},
-        ]
-    return kept
-
-
-def _layouts(saga: SagaVersions) -> list[dict[str, Any]]:
+def layouts_of(saga: SagaVersions) -> list[dict[str, Any]]:
     return [
-        _layout(compiled, types)
+        layout_of(compiled, types)
         for compiled in (saga.versions[version] for version in sorted(saga.versions))
         for types in (compiled.saga.events, (*compiled.saga.commands, *compiled.saga.stored_types))
     ]

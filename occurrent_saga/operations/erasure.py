@@ -11,25 +11,22 @@ from msgspec.structs import replace
 
 from ..engine.correlation import route
 from ..engine.instance import read_progress
-from ..engine.journal import Audit
 from ..engine.keys import KEY_PREFIX
-from ..engine.messages import RESERVED_PREFIX, decode, is_addressed
+from ..engine.messages import decode, is_addressed
 from ..engine.registry import SagaVersions
 from ..model.errors import UnreadableError
 from ..model.events import Key
-from ..model.text import to_json
 from ..runtime.broadcasts import Cursors
 from ..runtime.delivery import is_broadcast
 from ..runtime.erased_ids import note_erased
-from ..runtime.rows import all_kept, bare_row, instance_of
+from ..runtime.rows import all_kept, instance_of
 from ..runtime.unit_of_work import RequestRefused, UnitOfWork
 from ..stores.interface import Store
-from ..stores.values import ANY_SAGA, EARLY, ENDED, ERASURES, GONE, Entry, Kept, Row
+from ..stores.values import ANY_SAGA, EARLY, ENDED, GONE, Kept, Row
+from .audit_trail import AUDIT_TRAIL as AUDIT_TRAIL
+from .audit_trail import audit_trail, record
 from .family import Messages, events_of, family_of
 from .key_cleanup import drop_keys
-
-AUDIT_TRAIL = (":erasures", f"{RESERVED_PREFIX}erasures")
-"""The row whose journal records every erasure of a store, and every drop of held events."""
 
 
 def erase(root: Key, actor: str, sagas: Mapping[str, SagaVersions], unit: UnitOfWork) -> int:
@@ -125,21 +122,3 @@ def _needed_by_others(store: Store, events: set[Key], family: Collection[Key]) -
         if row not in family and not is_forwarded:
             needed.add(event)
     return needed
-
-
-def audit_trail(store: Store) -> Row | None:
-    return next(iter(store.load([AUDIT_TRAIL])), None)
-
-
-def record(unit: UnitOfWork, trail: Row | None, actor: str, action: str, detail: str) -> None:
-    """Add an audit record to a commit, which then fails unless `trail` is still the latest."""
-    audit = Audit(unit.now, {"actor": actor, "action": action, "detail": detail})
-    if trail:
-        row = replace(
-            trail, revision=trail.revision + 1, version=trail.version + 1, changed=unit.now
-        )
-        unit.batch.changed.append(row)
-    else:
-        row = replace(bare_row(AUDIT_TRAIL, unit.now, ERASURES), version=1)
-        unit.batch.created.append(row)
-    unit.batch.entries.append(Entry(*row.key, row.born, row.version, to_json(audit).decode(), None))

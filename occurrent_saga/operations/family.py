@@ -16,9 +16,10 @@ from ..engine.messages import FROM_A_PARENT, FROM_A_SAGA, Addressed, is_addresse
 from ..model.events import Event, Key
 from ..model.handlers import command_id_of
 from ..model.text import to_json
-from ..runtime.rows import LARGEST_PAGE, scan
+from ..runtime.rows import scan
 from ..stores.interface import Store
 from ..stores.values import GONE, VISIBLE, Query, Row, Span
+from .paging import logged_events
 
 
 @frozen
@@ -55,7 +56,7 @@ def _members(store: Store, rows: Sequence[Row]) -> dict[Key, Member]:
 
 
 def _naming_as_parent(store: Store, parents: Collection[Key]) -> Iterator[Row]:
-    """One pass over the instances for each saga of `parents`, whose journals may be gone."""
+    """The children of these instances, found by a scan, as a parent's journal may be pruned."""
     for saga, group in groupby(sorted(parents), itemgetter(0)):
         keys = set(group)
         # The stored field begins with the saga and the id. Several parents share only the saga.
@@ -68,9 +69,10 @@ def _naming_as_parent(store: Store, parents: Collection[Key]) -> Iterator[Row]:
 
 
 def _restarted_children(store: Store, parents: Sequence[Member]) -> dict[Key, Member]:
-    """A child that has begun another run no longer names its parent, but both journals tell.
+    """The children that have begun another run, and so no longer name their parent.
 
-    The child's must agree, as a `ChildEnded` also names a stranger whose id a spawn found in use.
+    The parent's journal names them in a `ChildEnded`. The child's journal must confirm that, since
+    a spawn that found its id in use also gives a `ChildEnded`, which names an unrelated instance.
     """
     spawns: dict[Key, set[str]] = {}
     for parent in parents:
@@ -104,9 +106,10 @@ class Messages:
 
 
 def events_of(store: Store, family: Collection[Member], messages: Messages) -> set[Key]:
-    """The events of the log that they received or published, their replies, and their messages.
+    """The events of the log that belong to a family.
 
-    No journal names the last three, but each has the correlation id of the input that led to it.
+    Its journals name those that it received. Those that it published, the replies to its commands,
+    and the messages between its parents and children are found by their ids or correlation ids.
     """
     received = set()
     derived = set()
@@ -131,7 +134,7 @@ def events_of(store: Store, family: Collection[Member], messages: Messages) -> s
     following = {
         event.key
         for correlation in correlations
-        for event in _correlated(store, correlation)
+        for event in logged_events(store, correlation=correlation)
         if event in messages
         or event.causation in commands
         # One that was published in an envelope with an id of its own.
@@ -141,7 +144,10 @@ def events_of(store: Store, family: Collection[Member], messages: Messages) -> s
 
 
 def _forwarded(store: Store, family: Collection[Member]) -> set[Key]:
-    """The events that their keys gave them. A key's journal names those even after a prune."""
+    """The events that waited for a key which the family took.
+
+    The key's journal still names them after the instance's own has been pruned.
+    """
     holders = {member.row.key for member in family}
     keys = [
         (member.row.saga, row_id(subscription))
@@ -154,10 +160,3 @@ def _forwarded(store: Store, family: Collection[Member]) -> set[Key]:
     ]
     journals = (key.journal for key in _members(store, rows).values())
     return {it.event.key for journal in journals for it in journal if it.event}
-
-
-def _correlated(store: Store, correlation: str) -> Iterator[Event]:
-    after = 0
-    while page := store.log(after, LARGEST_PAGE, correlation):
-        yield from (event for _, event in page)
-        after = page[-1][0]

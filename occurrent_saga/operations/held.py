@@ -23,7 +23,7 @@ from ..runtime.rows import read, scan
 from ..runtime.unit_of_work import BATCH, UnitOfWork
 from ..stores.interface import Store
 from ..stores.values import EARLY, KEY, PARKED, Query, Row
-from .erasure import audit_trail, record
+from .audit_trail import audit_trail, record
 
 _IDS_IN_AN_AUDIT = 100
 
@@ -116,7 +116,7 @@ def _drop(
 
 
 def _holding_rows(store: Store, saga: str | None) -> Iterator[Row]:
-    """Among them are instances that are parked on their start."""
+    """The rows that may hold events. An instance that is parked on its start is one of them."""
     return scan(store, Query(statuses=(EARLY, PARKED, KEY), saga=saga, has_held=True))
 
 

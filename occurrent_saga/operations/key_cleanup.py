@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ..engine.instance import read_progress
 from ..engine.keys import row_id
-from ..engine.subscriptions import is_shared
 from ..model.events import Key
 from ..runtime.repository import Repository
 from ..runtime.rows import scan
@@ -47,7 +46,7 @@ def _drop_orphans(changed_by: int, unit: UnitOfWork, keys: Sequence[Key]) -> lis
 
 
 def _remove(unit: UnitOfWork, rows: Sequence[Row]) -> list[Row]:
-    """A row that holds events stays. It has no holder, who would have been given them."""
+    """Add rows to the commit's removals, except those whose events still wait for a holder."""
     removed = [replace(row, revision=row.revision + 1) for row in rows if not row.held]
     unit.batch.removed += removed
     return removed
@@ -55,7 +54,7 @@ def _remove(unit: UnitOfWork, rows: Sequence[Row]) -> list[Row]:
 
 def _key_rows(instance: Row) -> list[Key]:
     return [
-        (instance.saga, row_id(subscription) + (instance.id if is_shared(subscription) else ""))
+        (instance.saga, row_id(subscription, instance.id))
         for subscription in read_progress(instance.progress).subscriptions
     ]
 

@@ -24,7 +24,10 @@ class LimitUse:
 
 
 def limits_on(reader: Reader, saga: str, kind: str) -> list[LimitUse]:
-    """A call may need permits under several names. Of those for one limit, the fullest counts."""
+    """The limits on a kind of call.
+
+    One limit may have a set of permits for each of several command classes. The fullest set counts.
+    """
     recorded = (it.get("limits", {}).get(kind) for it in reversed(descriptions(reader.store, saga)))
     used: dict[tuple[int, int], int] = {}
     for name, size, period in next((it for it in recorded if it is not None), ()):

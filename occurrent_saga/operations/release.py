@@ -39,7 +39,8 @@ from ..runtime.observe import log
 from ..runtime.rows import all_kept, read, scan
 from ..stores.interface import Store
 from ..stores.values import ACTIVE, EARLY, ENDED, KEY, PARKED, VISIBLE, Group, Query, Row
-from .editions import enum_faults, rank
+from .editions import rank
+from .enum_checks import enum_faults
 
 _SAMPLE = 200
 

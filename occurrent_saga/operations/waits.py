@@ -19,6 +19,7 @@ from ..runtime.rows import read, scan
 from ..runtime.worker import Services
 from ..stores.interface import Store
 from ..stores.values import ANY_SAGA, ENDED, PARKED, RECONCILE, Query, Row
+from .paging import logged_events
 from .views import Receipt
 
 Stage: TypeAlias = Literal["dispatched", "settled"]
@@ -42,7 +43,11 @@ def pauses(timeout: timedelta | float) -> Iterator[float]:
 
 
 def has_reached(services: Services, receipt: Receipt, stage: Stage) -> Literal[True] | None:
-    """Each thing is checked before the one that it leads to, so none slips between two checks."""
+    """Whether the work that follows from an event has reached a stage.
+
+    It checks kept events, then instances, then replies. Work moves in that same order, so none can
+    slip between two checks.
+    """
     if stage not in ("dispatched", "settled"):
         raise ValueError(f'until must be "dispatched" or "settled", not {stage!r}.')
     store = services.repository.store
@@ -66,18 +71,11 @@ def has_reached(services: Services, receipt: Receipt, stage: Stage) -> Literal[T
             return None
         known.update(ids)
         # A reply is stored with its command's completion, so by now each is in the log.
-        log = _correlated(store, receipt.correlation_id) if stage == "settled" else ()
-        events = [event for event in log if event.key not in known]
+        log = logged_events(store, correlation=receipt.correlation_id)
+        events = [event for event in log if event.key not in known] if stage == "settled" else []
         ids = [event.key for event in events]
         targets = {target for event in events for target in _targets(services, event)}
     return True
-
-
-def _correlated(store: Store, correlation_id: str) -> Iterator[Event]:
-    position = 0
-    while page := store.log(position, 1000, correlation_id):
-        position = page[-1][0]
-        yield from (event for _, event in page)
 
 
 def _targets(services: Services, event: Event) -> list[tuple[str, str | None]]:
@@ -93,7 +91,7 @@ def _targets(services: Services, event: Event) -> list[tuple[str, str | None]]:
 
 
 def _rows(store: Store, targets: set[tuple[str, str | None]]) -> Iterable[Row]:
-    """Where the instance is not known, those of its saga that have anything left to do."""
+    """The targets' rows. For a target with no id, its saga's busy and parked rows."""
     rows: Iterable[Row] = store.load([(saga, id) for saga, id in targets if id is not None])
     for saga in {saga or None for saga, id in targets if id is None}:
         busy = scan(store, Query(saga=saga, ready_by=FOREVER))

@@ -20,7 +20,7 @@ from .rows import bare_row
 from .unit_of_work import UnitOfWork
 
 _ENDED = '{"ended":true}'
-"""No runner caches a row that has ended."""
+"""The `progress` of such a row. It says "ended" so that no runner caches the row."""
 
 
 def _row_key(instance: Key) -> Key:
@@ -28,7 +28,7 @@ def _row_key(instance: Key) -> Key:
 
 
 def note_erased(unit: UnitOfWork, instances: Iterable[Key], erasure: int) -> None:
-    """Add to a commit the rows for these transactions."""
+    """Add to a commit a row for each of these transactions, which says that its id was erased."""
     keys = list(map(_row_key, instances))
     stored = {row.key: row for row in unit.store.load(keys)}
     for key in keys:
@@ -45,7 +45,7 @@ def load_named(unit: UnitOfWork, instances: list[Key]) -> None:
 
 
 def start_of(unit: UnitOfWork, instance: Key, begun: Message) -> Message:
-    """The input that starts a transaction, after `load_named`."""
+    """`begun`, or a `BegunAgain` in its place if the id was erased. Call `load_named` first."""
     erasure = unit.instance(_row_key(instance)).version
     if not erasure:
         return begun
@@ -58,7 +58,7 @@ def start_of(unit: UnitOfWork, instance: Key, begun: Message) -> Message:
 
 
 def renew_children(unit: UnitOfWork, routes: Iterable[Route]) -> None:
-    """Do the same for each route that spawns a transaction under an id that the user chose."""
+    """Apply `start_of` to each route that spawns a transaction under an id that the user chose."""
     spawns = [
         (route, input, input.start)
         for route in routes

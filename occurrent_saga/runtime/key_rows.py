@@ -22,11 +22,10 @@ def write_keys(unit: "UnitOfWork", changed: Iterable[tuple[Key, str]]) -> None:
     dropped: list[tuple[Key, str]] = []
     for (saga, id), subscription in changed:
         loaded = unit.loaded[saga, id]
-        shared = is_shared(subscription)
-        row = saga, row_id(subscription) + (id if shared else "")
+        row = saga, row_id(subscription, id)
         if subscription not in loaded.instance.progress.subscriptions:
             dropped.append((row, id))
-        elif shared and subscription not in loaded.stored.progress.subscriptions:
+        elif is_shared(subscription) and subscription not in loaded.stored.progress.subscriptions:
             added[row] = id
     # A key is taken on the guess that it has no row. If none is written, no conflict would tell.
     guessed = [row for row, _ in dropped if row in unit.loaded and unit.loaded[row].row is None]

@@ -19,7 +19,10 @@ _NEGLIGIBLE = 60 * 10**6
 def trouble_columns(
     old: Row | None, before: InstanceState, after: InstanceState, changed: int, now: int
 ) -> tuple[str | None, int | None]:
-    """For the row that follows `old`, which holds `before`. The time is None if it is `changed`."""
+    """The `trouble` and `progressed` of the row for `after`. `old` is the row for `before`.
+
+    `progressed` is None where it would say no more than the row's `changed` does.
+    """
     progress = after.progress
     trouble = None
     if (
@@ -67,9 +70,10 @@ def _text(kind: str, subject: str, error_class: str, error: str, id: str) -> str
 
 
 def _last_progress(old: Row, before: InstanceState, after: InstanceState, now: int) -> int:
-    """Progress is an input applied or a command sent, unless the same call still holds it up.
+    """When the instance last applied an input or sent a command.
 
-    So failed attempts, inputs that wait or are turned down, and audit entries are none.
+    Neither counts while a call is in doubt, or the same command stays stuck. Failed attempts,
+    inputs that wait or are turned down, and audit entries never count.
     """
     was, progress = before.progress, after.progress
     has_moved = (
