@@ -269,13 +269,19 @@ def function_problems(place: object, fn: Any, *arguments: str) -> Iterator[str]:
         yield f"gives {place} {kind_of(fn)}. Give it {wanted}."
     elif iscoroutinefunction(fn):
         yield f"gives {place} an async function. Give it a plain one, and do I/O in a handler."
-    else:
-        try:
-            signature(fn, follow_wrapped=False).bind(*arguments)
-        except TypeError:
-            yield f"gives {place} a function with other arguments. Give it {wanted}."
-        except ValueError:
-            pass  # Some built-in functions do not say what they take.
+    elif not takes(fn, *arguments):
+        yield f"gives {place} a function with other arguments. Give it {wanted}."
+
+
+def takes(fn: Callable[..., object], *arguments: str) -> bool:
+    """Whether `fn` can be called with this many arguments."""
+    try:
+        signature(fn, follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions do not say what they take.
+    return True
 
 
 def duplicate_problems(

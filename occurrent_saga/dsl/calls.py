@@ -11,7 +11,7 @@ from typing_extensions import TypeForm, TypeVar
 from ..model.errors import ReactionError
 from ..model.handlers import Context, Handler, InPlaceOf, Rate, Reply, Retry, RetryAfter, unwrapped
 from ..model.text import plain
-from .builder import UNDECLARED, T
+from .builder import UNDECLARED, T, takes
 from .run import (
     ItemSucceeded,
     ItemUndone,
@@ -83,7 +83,8 @@ def call(
 ) -> Call[T]:
     """One call of a `parallel` step: `fn(entity, context)` gives a `Success` or a `Failure`.
 
-    The options are those of a transaction's `step`, except `when`.
+    The options are those of a transaction's `step`, except `when`. As there, a call that leaves
+    nothing to take back needs an `undo` that does nothing.
     """
     handler = Handler(
         _forward(name, fn),
@@ -121,6 +122,8 @@ def succeeded(
 def _forward(name: str, fn: Callable[[Any, Context], object]) -> Callable[[Any, Context], object]:
     if not callable(fn):
         raise TypeError(f"Step {name!r} needs a function, not a {type(fn).__name__}.")
+    if not takes(fn, "entity", "context"):
+        raise TypeError(f"Step {name!r} needs a function of (entity, context).")
     return lambda command, context: fn(command.entity, context)
 
 
@@ -129,7 +132,8 @@ def _backward(
 ) -> Callable[[Any, Context], object]:
     if not callable(fn):
         raise TypeError(f"The undo of {name!r} must be a function, not a {type(fn).__name__}.")
-
+    if not takes(fn, "entity", "context"):
+        raise TypeError(f"The undo of {name!r} must be a function of (entity, context).")
     return lambda command, context: fn(command.entity, UndoContext.of(command, context))
 
 

@@ -26,7 +26,7 @@ from .run import (
     UndoItem,
     is_winding_down,
 )
-from .steps import Step
+from .steps import LACKS_UNDO, Step
 
 _NAMED_AT_MOST = 20
 
@@ -98,8 +98,8 @@ def _go_on(
                 Issue(command, request_id=item_key(run.key, item.name), lane=f"item {opened.lane}")
             )
         else:
-            why = "must be undone, and has no undo. Undo it by other means."
-            fan_out = fan_out.replaced(evolve(opened, doubt=f"{_named(run, item.name)} {why}"))
+            why = f"{_named(run, item.name)} {LACKS_UNDO}"
+            fan_out = fan_out.replaced(evolve(opened, doubt=why))
     return Transition(_with_items(run, fan_out), tuple(effects))
 
 

@@ -57,7 +57,7 @@ from .run import (
     handler_name,
     is_winding_down,
 )
-from .steps import Step, Wait
+from .steps import LACKS_UNDO, Step, Wait
 
 
 class Rules:
@@ -390,8 +390,7 @@ class Rules:
         run = evolve(run, phase=Phase.COMPENSATING, step=last.step, key=key)
         step = self._step(last.step)
         if not step.is_undoable:
-            why = f"Step {last.step!r} must be undone, and has no undo. Undo it by other means."
-            return _unknown(run, why, True)
+            return _unknown(run, f"Step {last.step!r} {LACKS_UNDO}", True)
         if isinstance(last, FinishedItems):
             run = evolve(run, finished=(*run.finished[:-1], evolve(last, items=())))
             return items.begin(run, step, reversed(last.items))

@@ -18,6 +18,15 @@ from .annotations import runtime_classes, unknown_names
 from .branches import time_label
 from .builder import UNDECLARED, function_problems, is_name
 
+EMPTY_UNDO_ADVICE = (
+    "If it never leaves anything to undo, give it undo=lambda *_: None, undo_idempotent=True."
+)
+LACKS_UNDO = (
+    "must be undone, and has no undo. Undo it by other means, and resolve it as succeeded. "
+    + EMPTY_UNDO_ADVICE
+)
+"""The reason for parking a run, after the name of the step or call."""
+
 
 @frozen
 class Calls:

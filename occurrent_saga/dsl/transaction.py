@@ -120,7 +120,8 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         duplicate, still return `Success` with the entity.
 
         - `undo(entity, context)` reverses it, and is given the entity that the step was given. With
-          no undo, a later failure leaves the run `UNKNOWN`.
+          no undo, a later failure leaves the run `UNKNOWN`. If there is nothing to take back, say
+          so with `undo=lambda *_: None, undo_idempotent=True`.
         - `idempotent` and `undo_idempotent` say that the receiver honours
           `context.idempotency_key`, so the call may be repeated.
         - `when(entity)` says whether to run the step at all.
@@ -189,7 +190,8 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         Each call gives `Success(output)` or `Failure(why)`. If one fails, no more are started, and
         those that succeeded are undone by `undo(item, context)`. `collect(entity, outputs)` makes
         the next entity from the outputs, in the items' order. Without it, the entity stays. The
-        other options are those of `step`, and `retry` and `time_limit` apply to each item.
+        other options are those of `step`, and `retry` and `time_limit` apply to each item. As in
+        a `step`, calls that leave nothing to take back need an `undo` that does nothing.
 
         The items must have an order, so they cannot be a set. With none, the step succeeds at once.
         `limit` is how many may be under way. An item in doubt keeps its place among those, and the

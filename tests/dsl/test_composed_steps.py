@@ -178,6 +178,7 @@ def test_a_parallel_call_with_no_undo_is_left_to_an_operator():
     assert run.fail("run last") == ["undo x"]
     assert run.undone("x") == []
     assert run.state.doubt.startswith("Call 'y' of step 's' must be undone, and has no undo")
+    assert "undo=lambda *_: None" in run.state.doubt
     assert run.give(Resolved(Succeeded(), "y")) == ["undo first"]
 
 

@@ -377,3 +377,26 @@ def test_a_decision_must_give_what_the_step_would_have(run):
     version = runner.instance("checkout", "r").version
     refusal = admin(runner).resolve("checkout", "r", Succeeded(), at_version=version).failure()
     assert "gave the type Order" in refusal
+
+
+def test_a_step_with_no_undo_names_the_remedy_and_can_be_retried_once_it_has_one(world):
+    world.script["c"] = refuse
+    before = Runner([world.builder(b={"undo": None}).build()])
+    before.begin("checkout", Order(), id="r")
+    before.run_pending()
+    assert "undo=lambda *_: None, undo_idempotent=True" in before.instance("checkout", "r").reason
+
+    fixed = world.builder(b={"undo": lambda *_: None, "undo_idempotent": True})
+    after = Runner([fixed.build()], store=before.store)
+    admin(after).retry("checkout", "r").unwrap()
+    after.run_pending()
+    assert (world[-1], state(after).phase) == ("undo a", Phase.FAILED)
+
+
+@pytest.mark.parametrize("wrong", [lambda: None, lambda order: None, lambda a, b, c: None])
+def test_a_step_or_undo_with_other_parameters_is_refused_at_once(wrong):
+    builder = transaction("checkout", entity=Order)
+    with pytest.raises(TypeError, match=r"Step 'a' needs a function of \(entity, context\)"):
+        builder.step("a", wrong)
+    with pytest.raises(TypeError, match=r"undo of 'a' must be a function of \(entity, context\)"):
+        builder.each("a", refuse, items=list, undo=wrong)
