@@ -1,5 +1,6 @@
 """Testing sagas with no store, thread or sleep, and testing stores."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ..model.diagram import Diagram, diagram
@@ -42,3 +43,8 @@ __all__ = [
     "scenario",
     "traces",
 ]
+
+# So that `import *` works without the solver.
+if not TYPE_CHECKING and find_spec("crosshair") is None:
+    __all__.remove("Proof")
+    __all__.remove("prove")

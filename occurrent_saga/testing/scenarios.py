@@ -9,7 +9,7 @@ from warnings import warn
 from attrs import evolve, field, frozen
 from typing_extensions import TypeVar
 
-from ..dsl.run import Phase, RunItem, RunStep, UndoItem, UndoStep
+from ..dsl.run import Phase, Run, RunItem, RunStep, UndoItem, UndoStep
 from ..engine import InstanceState
 from ..model.effects import Effect, Issue
 from ..model.events import Key
@@ -86,7 +86,8 @@ class Scenario(Generic[S]):
     def of(self, saga: Saga | str, saga_id: SagaId | None = None) -> "Scenario[Any]":
         """From here on, `state`, `then_step` and their like are about this instance.
 
-        With no id, that is the saga's first to start.
+        With no id, that is the saga's first to start. Checks of effects, such as `then_commands`,
+        still cover every instance.
         """
         id = None if saga_id is None else id_text(saga_id)
         return evolve(self, subject=(self._system.named(saga).name, id))
@@ -161,22 +162,22 @@ class Scenario(Generic[S]):
     def then_state(self, state: S) -> Self:
         """The instance's state equals this."""
         __tracebackhide__ = True
-        return self._expect("state", [state], [self.state])
+        return self._expect_of_instance("state", state, self.state)
 
     def then_step(self, step: str | None) -> Self:
         """The instance is in this step."""
         __tracebackhide__ = True
-        return self._expect("step", [step], [self._instance().step])
+        return self._expect_of_instance("step", step, self._instance().step)
 
     def then_phase(self, phase: Phase) -> Self:
         """The transaction is in this phase."""
         __tracebackhide__ = True
-        return self._expect("phase", [phase], [getattr(self.state, "phase", None)])
+        return self._expect_of_instance("phase", phase, getattr(self.state, "phase", None))
 
     def then_completed(self, completed: bool = True) -> Self:
         """The instance has ended; or, given False, it has not."""
         __tracebackhide__ = True
-        return self._expect("completion", [completed], [self._instance().completed])
+        return self._expect_of_instance("completion", completed, self._instance().completed)
 
     def then_holds(self, *invariants: Invariant) -> Self:
         """The whole run passes these invariants, and those that `explore` has of its own."""
@@ -256,16 +257,39 @@ class Scenario(Generic[S]):
         return [effect.command for effect in self._outcome().effects if isinstance(effect, Issue)]
 
     def _expect(self, what: str, expected: Sequence[object], actual: Sequence[object]) -> Self:
+        """Compare what all the instances have done."""
+        __tracebackhide__ = True
+        names = ", ".join(map(repr, self._system.sagas))
+        sagas = f"Sagas {names}" if len(self._system.sagas) > 1 else f"Saga {names}"
+        return self._compare(f"{sagas}: wrong {what}", expected, actual)
+
+    def _expect_of_instance(self, what: str, expected: object, actual: object) -> Self:
+        __tracebackhide__ = True
+        trace = self._instance()
+        return self._compare(
+            f"Saga {trace.saga!r}: wrong {what}", [expected], [actual], _why_unfinished(trace.state)
+        )
+
+    def _compare(
+        self, heading: str, expected: Sequence[object], actual: Sequence[object], note: str = ""
+    ) -> Self:
         __tracebackhide__ = True
         if snapshot(list(expected)) != snapshot(list(actual)):
             lines = ndiff(list(map(_line, expected)), list(map(_line, actual)))
-            note = "" if self.trace.inputs else "No instance has started.\n"
-            saga = self._subject[0] if self._subject else self.trace.saga
+            note = note if self.trace.inputs else "No instance has started.\n"
             raise AssertionError(
-                f"Saga {saga!r}: wrong {what} (- expected, + actual).\n"
-                f"{note}{''.join(lines).rstrip()}"
+                f"{heading} (- expected, + actual).\n{note}{''.join(lines).rstrip()}"
             )
         return self
+
+
+def _why_unfinished(state: object) -> str:
+    """A line on a transaction that is parked or being undone. Otherwise it is empty."""
+    if isinstance(state, Run) and state.phase is Phase.UNKNOWN:
+        return f"{state.doubt}\n"
+    if isinstance(state, Run) and state.phase is Phase.COMPENSATING:
+        return f"It is undoing step {state.step!r}. Give each undo an outcome: Success(None).\n"
+    return ""
 
 
 def _call_name(command: object) -> object:

@@ -5,8 +5,22 @@ from datetime import timedelta
 import pytest
 from attrs import frozen
 from hypothesis import strategies as st
+from returns.result import Failure, Success
 
-from occurrent_saga import END, STAY, Issue, Publish, Withdraw, flow, on, stateless, timeout
+from occurrent_saga import (
+    END,
+    STAY,
+    Issue,
+    Phase,
+    Publish,
+    Withdraw,
+    call,
+    flow,
+    on,
+    stateless,
+    timeout,
+    transaction,
+)
 from occurrent_saga.testing import explore, scenario
 
 
@@ -133,3 +147,44 @@ def test_a_report_says_that_an_event_was_made_up_which_a_saga_may_publish():
     assert "PaidUp was made up" in report(sagas, [ships_when_charged])
     outside = {PaidUp: st.just(PaidUp("a"))}
     assert "made up" not in report(sagas, [ships_when_charged], strategies=outside)
+
+
+def nothing(*_):
+    return None
+
+
+def steps():
+    return transaction("claim", entity=int)
+
+
+@pytest.mark.parametrize(
+    ("builder", "missing"),
+    [
+        (steps().step("ask", nothing).step("pay", nothing), ("ask",)),
+        (steps().step("ask", nothing, undo=nothing).step("pay", nothing), ()),
+        (steps().query("ask", nothing).step("pay", nothing), ()),
+        (steps().each("ask", nothing, items=lambda _: [1, 2]), ("ask",)),
+        (steps().each("ask", nothing, items=lambda _: [1, 2], undo=nothing), ()),
+        (steps().parallel("ask", call("a", nothing, undo=nothing), call("b", nothing)), ("ask",)),
+        (steps().parallel("ask", *(call(name, nothing, undo=nothing) for name in "ab")), ()),
+    ],
+)
+def test_a_search_names_the_steps_at_which_a_failure_finds_no_undo(builder, missing):
+    coverage = explore(builder.build(), runs=60)
+    assert coverage.missing_undos == missing
+    assert ("undo=lambda *_: None" in str(coverage)) == bool(missing)
+
+
+@pytest.mark.parametrize(
+    ("undo", "why"), [(None, "has no undo"), (nothing, "Give each undo an outcome")]
+)
+def test_a_scenario_says_why_a_failed_run_has_not_ended(undo, why):
+    claim = steps().step("ask", nothing, undo=undo).step("pay", nothing).build()
+    with pytest.raises(AssertionError, match=why):
+        scenario(claim).when(1, Success(1), Failure("no")).then_phase(Phase.FAILED)
+
+
+def test_wrong_effects_are_not_blamed_on_the_one_saga_that_was_picked():
+    both = scenario([shop(), steps().step("pay", nothing).build()]).when(Placed("a"))
+    with pytest.raises(AssertionError, match="Sagas 'the-shop', 'claim': wrong commands"):
+        both.of("claim").then_commands()

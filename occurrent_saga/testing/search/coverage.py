@@ -5,6 +5,9 @@ from enum import Enum
 
 from attrs import evolve, frozen
 
+from ...dsl.fan_out import call_of
+from ...dsl.run import FORWARD, Phase, Run
+from ...dsl.steps import EMPTY_UNDO_ADVICE
 from ...model.events import Key
 from ...model.inputs import Timeout
 from ...model.outline import BranchOutline
@@ -36,6 +39,8 @@ class Coverage:
     """The declared replies that can come after the end, and that have no `on_late`."""
     dead_ends: tuple[str, ...]
     """Steps from which no run reached an end."""
+    missing_undos: tuple[str, ...]
+    """Steps at which a failed transaction waited for an operator, for lack of an undo."""
 
     def __str__(self) -> str:
         lines = [
@@ -58,6 +63,10 @@ class Coverage:
                 "If it has one that takes many inputs to reach, raise max_moves."
                 for step in self.dead_ends
             ),
+            *(
+                f"Missing undo: a failure can park the run at {step}. {EMPTY_UNDO_ADVICE}"
+                for step in self.missing_undos
+            ),
         ]
         return "\n".join(lines)
 
@@ -72,6 +81,7 @@ class CoverageRecorder:
         self._sources: dict[_Place, set[_Place]] = defaultdict(set)
         """The places from which an instance has gone to each."""
         self._without_timer: set[_Place] = set()
+        self._without_undo: set[_Place] = set()
         self._late_replies: dict[type, None] = {}
 
     def note(self, walk: Walk, applied: list[Applied]) -> None:
@@ -94,6 +104,8 @@ class CoverageRecorder:
         saga = self._sagas[result.key[0]]
         place = _place(saga, result.transition.state)
         self._places.add(place)
+        if _lacks_undo(saga, result.transition.state):
+            self._without_undo.add(place)
         self.branches.add((saga.name, result.transition.branch))
         before = _place(saga, earlier.transition.state) if earlier else (saga.name, None)
         self._sources[place].add(before)
@@ -144,6 +156,7 @@ class CoverageRecorder:
             waits_forever=tuple(self._name(*it) for it in reached if it in self._without_timer),
             late_replies=tuple(sorted(self._late_replies, key=lambda cls: cls.__name__)),
             dead_ends=tuple(self._name(*it) for it in reached if it not in ending),
+            missing_undos=tuple(self._name(*it) for it in reached if it in self._without_undo),
         )
 
     def _name(self, saga: str, name: str | None) -> str:
@@ -160,6 +173,18 @@ def _place(saga: Saga, state: object) -> _Place:
         return saga.name, None
     kind = source(state) if isinstance(state, Enum) else type(state).__name__
     return saga.name, saga.step_of(state) or kind
+
+
+def _lacks_undo(saga: Saga, run: object) -> bool:
+    """A cancelled run does not count: it can stop even at a last step, which needs no undo."""
+    if not isinstance(run, Run) or run.phase is not Phase.UNKNOWN:
+        return False
+    if run.direction is FORWARD or run.cancelled:
+        return False
+    step = next(it for it in saga.outline.steps if it.name == run.step)
+    if step.calls and run.fan_out:
+        return any(call_of(item) not in step.undos for item in run.fan_out.doubts)
+    return not step.undoable
 
 
 def _is_taken_by(branch: BranchOutline, input: object) -> bool:
