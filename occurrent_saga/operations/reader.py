@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import partial, reduce
 from itertools import islice
 from operator import or_
+from os import PathLike
 from typing import Any
 
 from attrs import evolve
@@ -64,6 +65,8 @@ class Reader:
     """Changes nothing. A value whose class it does not know is given as its JSON data."""
 
     def __init__(self, store: Store, *, clock: Clock | None = None) -> None:
+        if isinstance(store, str | PathLike):
+            raise TypeError("Give a store, such as SqliteStore(path) or PostgresStore(dsn).")
         self.store = store
         self.clock = clock or SystemClock()
         self._registry: Registry | None = None

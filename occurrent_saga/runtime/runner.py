@@ -87,7 +87,6 @@ class Runner(Reader):
         router = Router(registry, self.store, observed=observed, has_worker=dispatch)
         repository.deliver = router.publish_following
         self._registry = registry
-        self._dispatches = dispatch
         self.services = Services(
             repository=repository,
             router=router,
@@ -95,6 +94,7 @@ class Runner(Reader):
             pool=Pool(concurrency, count_kinds(registry, reconcile)),
             holds=TimerHolds(lambda: repository.on_news({})),
             reconcile=reconcile,
+            dispatch=dispatch,
         )
         """Its parts, for `Admin` and `AsyncRunner`. They may change in any release."""
         self._publisher = Publisher(repository, router)
@@ -226,7 +226,7 @@ class Runner(Reader):
 
     def _control(self, loop: EventLoop | None = None) -> Control:
         self.services.repository.check_open()
-        if not self._dispatches:
+        if not self.services.dispatch:
             raise SagaError("This runner was made with dispatch=False, so it runs nothing.")
         return self._workers.control(loop)
 

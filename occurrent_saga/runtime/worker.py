@@ -56,6 +56,7 @@ class Services:
     pool: Pool[Job]
     holds: TimerHolds
     reconcile: bool
+    dispatch: bool
 
 
 class Worker:

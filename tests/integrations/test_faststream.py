@@ -322,6 +322,13 @@ async def test_a_feed_whose_timers_could_not_be_right_is_refused(bus):
             await feed(shop, bus.source()).__aenter__()
 
 
+@on("nats")
+async def test_a_feed_that_could_hold_no_workers_timers_is_refused(bus):
+    async with Shop(dispatch=False) as shop:
+        with pytest.raises(SagaError, match="Run each worker under a feed"):
+            await feed(shop, bus.source()).__aenter__()
+
+
 def cloudevent(id, data):
     attributes = {"specversion": "1.0", "id": id, "source": "/s", "type": "PaymentReserved"}
     return {**attributes, "data": data}

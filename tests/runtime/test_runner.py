@@ -1,4 +1,5 @@
 import threading
+from pathlib import Path
 from uuid import UUID
 
 import pytest
@@ -323,3 +324,9 @@ def test_each_attempt_gets_the_command_as_it_was_issued(start, clock):
     clock.set(runner.run_pending())
     runner.run_pending()
     assert seen == ["tea", "tea"]
+
+
+@pytest.mark.parametrize("path", ["sagas.db", Path("sagas.db")])
+def test_a_path_is_not_taken_for_a_store(path):
+    with pytest.raises(TypeError, match=r"SqliteStore\(path\)"):
+        Runner([], store=path)

@@ -87,6 +87,12 @@ async def feed(runner: AsyncRunner, *sources: Source) -> AsyncIterator[None]:
 
     A plain message's `correlation_id` and headers become the event's.
     """
+    if not runner.sync.services.dispatch:
+        raise SagaError(
+            "A feed needs a runner without dispatch=False. It holds back only its own runner's "
+            "timers, so a worker elsewhere would fire them while timely events wait in the broker. "
+            "Run each worker under a feed."
+        )
     if runner.running:
         raise SagaError(
             "This runner is already started, so its timers may have overtaken the backlog. "
