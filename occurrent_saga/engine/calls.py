@@ -133,7 +133,7 @@ def _is_unwanted(change: Change, call: Call) -> bool:
 
 
 def _drop_withdrawn(change: Change, outgoing: Outgoing) -> None:
-    """No call of it is under way. This needs no handler, so any worker can do it."""
+    """Drop a lane's withdrawn first command. This needs no handler, so any worker can do it."""
     name = outgoing.effect.lane
     lane = lane_in(change, name)
     is_told = lane.may_have_happened and _takes_failures(change, outgoing)

@@ -48,7 +48,7 @@ class Lane(Struct, frozen=True, gc=False, omit_defaults=True):
     outbox: int = 0
     sent: int = 0
     call: str = ""
-    """The kind of call that the first of them needs. All down to `withdrawn` is about that one."""
+    """The kind of call that the first command needs. Fields up to `withdrawn` are about it too."""
     attempts: int = 0
     retry_at: int | None = None
     maybe_sent: bool = False
@@ -56,11 +56,11 @@ class Lane(Struct, frozen=True, gc=False, omit_defaults=True):
     calling: bool = False
     """A call that must not be repeated has begun, and its outcome is not known."""
     deaths: int = 0
-    """How many workers have died while they had it."""
+    """How many workers have died while they had claimed the command."""
     watched: bool = False
     """A call that is suspected of those deaths has begun, and its outcome is not known."""
     errors: tuple[str, ...] = ()
-    """The classes of error whose tracebacks its journal has."""
+    """The classes of the command's errors whose tracebacks are in the journal."""
     failure: Fault | None = None
     """Its last error, in brief."""
     withdrawn: bool = False
@@ -94,7 +94,7 @@ class Progress(Lane, frozen=True):
     timer_names: tuple[str, ...] = ()
     """Only given once a timer has had a key. As they may be many, they are kept earliest first."""
     troubles: Mapping[str, Fault] = EMPTY
-    """What parked it: at most one for each lane, under `side_of` it, and one on another side."""
+    """What parked it: one fault for each lane, under `side_of(lane)`, and at most one other."""
     has_unknown_fields: bool = field(default=False, name="foreign")
     """Its state holds fields that the code which last wrote it did not know."""
     audited: bool = False
@@ -123,8 +123,9 @@ class Progress(Lane, frozen=True):
     uncertain_key: str = field(default="", name="review_key")
     reconcile_at: int | None = field(default=None, name="review_at")
     reconciled: int = field(default=0, name="reviews")
-    """How often the reconciler has been asked about that key, and `other_doubts` more in turn."""
+    """How often the reconciler has been asked. It is asked about each uncertain call in turn."""
     other_doubts: int = 0
+    """How many calls are uncertain besides the one with `uncertain_key`."""
     winding_down: bool = False
 
     run: int = 0
@@ -171,6 +172,7 @@ class Requirements(
     edition: int = 0
     """The newest release that has written it."""
     state_type: str = ""
+    """The stored name of its state's class. It makes a release check sample each class apart."""
     timers: tuple[str, ...] | None = ()
     """None if they were too many to list, as with `commands`."""
     commands: tuple[str, ...] | None = ()
@@ -318,13 +320,13 @@ def side_of(lane: str) -> str:
 
 
 def lane_of(side: str) -> str | None:
-    """The reverse. None for a trouble that is not a command's."""
+    """The reverse of `side_of`. None for a trouble that is not a command's."""
     kind, _, lane = side.partition(" ")
     return lane if kind == "command" else None
 
 
 def with_lane(progress: Progress, name: str, lane: Lane) -> Progress:
-    """A default lane is a changed `progress`."""
+    """`progress` with one lane replaced. The default lane is itself a `Progress`."""
     if isinstance(lane, Progress):
         progress = lane
     else:
@@ -340,7 +342,7 @@ def with_lane(progress: Progress, name: str, lane: Lane) -> Progress:
 
 
 def at_command(lane: L, unsent: int, position: int, number: int, call: str) -> L:
-    """With another command as the first unsent one."""
+    """The lane with another command first, and no trace of the attempts at the one before."""
     lane = replace(lane, unsent=unsent, outbox=position, sent=number, call=call)
     if lane.attempts or lane.calling or lane.deaths or lane.maybe_sent or lane.withdrawn:
         lane = replace(

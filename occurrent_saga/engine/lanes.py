@@ -24,7 +24,10 @@ from .registry import CompiledSaga
 def with_commands(
     progress: Progress, commands: Iterable[Outgoing], withdrawn: Iterable[Outgoing]
 ) -> Progress:
-    """With each command at the back of its lane. Lanes that are being emptied make room."""
+    """`progress` with each command at the back of its lane.
+
+    A lane that has `withdrawn` commands may soon be empty, so it does not count towards the limit.
+    """
     lanes: dict[str, Lane] = {"": progress, **progress.lanes}
     for outgoing in commands:
         lane = lanes.get(outgoing.effect.lane, NO_COMMANDS)
@@ -45,7 +48,7 @@ def with_commands(
 
 
 def without_waits(progress: Progress, names: Iterable[str]) -> Progress:
-    """Let a worker look at once at those of these lanes whose command is untried, to drop it."""
+    """Make each of these lanes ready now if its first command is untried, so a worker drops it."""
     lanes = dict(progress.lanes)
     for name in names:
         if not lanes[name].may_have_happened:
@@ -54,7 +57,7 @@ def without_waits(progress: Progress, names: Iterable[str]) -> Progress:
 
 
 def open_lane(change: Change, name: str) -> Lane | None:
-    """None if it has no command, or its first may not leave."""
+    """The lane, or None if it has no command or its first may not leave."""
     progress = change.instance.progress
     lane = progress.lanes.get(name, NO_COMMANDS) if name else progress
     if (progress.troubles or progress.barriers) and not progress.is_open(name, lane):
@@ -114,7 +117,10 @@ def to_withdraw(
 
 
 def withdraw(change: Change, commands: Iterable[Outgoing], issued_at: int) -> None:
-    """No worker can have those of journal position `issued_at`, which is not stored yet."""
+    """Drop these commands, but only mark one that is first in its lane, as a worker may have it.
+
+    Those of journal position `issued_at` are not stored yet, so even a first one is dropped.
+    """
     by_lane: dict[str, dict[tuple[int, int], Outgoing]] = {}
     for outgoing in commands:
         by_lane.setdefault(outgoing.effect.lane, {})[outgoing.position, outgoing.number] = outgoing

@@ -11,9 +11,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 from returns.result import Failure
 
-from ..model.effects import (
-    Transition,
-)
+from ..model.effects import Transition
 from ..model.features import Attention
 from ..model.storage import stored_name
 from .change import Change, Prepared, observe, stored_entry, update
@@ -21,12 +19,7 @@ from .children import CANCELLED, at_the_end, result_of, with_spawns
 from .departures import ALONG_WITH_AN_INPUT
 from .effects import take_on
 from .instance import EMPTY, InstanceState, Requirements
-from .journal import (
-    ABSENT,
-    UNREAD,
-    Applied,
-    Outgoing,
-)
+from .journal import ABSENT, UNREAD, Applied, Outgoing
 from .lanes import withdraw, without_waits
 from .messages import Message
 from .reading import origin, state_of, value_of, with_events

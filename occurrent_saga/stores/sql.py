@@ -21,6 +21,7 @@ from .values import (
     FORMAT,
     GONE,
     IN_LANES,
+    PARKED,
     Count,
     Edition,
     Entry,
@@ -43,6 +44,8 @@ _Revision: TypeAlias = tuple[str, str, int, int]
 """A row's saga, id, birth and revision."""
 
 ROW = ", ".join(Row.__struct_fields__)
+ROW_OF_I = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
+"""The same columns, for a query in which the rows are `i`."""
 _EVENT = ", ".join(f"e.{name}" for name in Event.__struct_fields__)
 EMPTY_EVENTS = (
     "UPDATE saga_events SET body = '', correlation = NULL, causation = NULL, headers = NULL"
@@ -359,8 +362,8 @@ class SqlStore:
 
     def count_held(self) -> dict[tuple[str, str], int]:
         sums = self._read(
-            "SELECT saga, CASE WHEN status = 'parked' AND state IS NULL THEN 'early' ELSE status"
-            " END, sum(held) FROM saga_instances i WHERE held > 0 GROUP BY 1, 2"
+            f"SELECT saga, CASE WHEN status = '{PARKED}' AND state IS NULL THEN '{EARLY}'"
+            " ELSE status END, sum(held) FROM saga_instances i WHERE held > 0 GROUP BY 1, 2"
         )
         return {(saga, status): int(held) for saga, status, held in sums}
 
@@ -433,7 +436,7 @@ class SqlStore:
         return deleted
 
     def _completed_with_history(self, before: int) -> Iterator[list[_Revision]]:
-        """In batches. It goes by the journal, where a row that is already pruned has nothing."""
+        """The rows to empty, in batches. They are found by their journals, so none is empty."""
         rows = self._join("saga_instances", "i", "i.saga = j.saga AND i.id = j.id")
         after = (_EARLIEST, "", "")
         while found := self._read(

@@ -13,7 +13,7 @@ from ...model.errors import StoreError
 from ...model.events import Key
 from ...model.moments import CENTURY, LONGEST_LOCK_WAIT, require_duration
 from ..sizes import too_large
-from ..sql import Run, SqlStore
+from ..sql import ROW_OF_I, Run, SqlStore
 from ..values import FORMAT, Batch, IdPattern, Quota, Row, Scope, Work
 from . import commits, polls
 from .faults import locked
@@ -27,7 +27,6 @@ from .writer import NOT_DURABLE, UNLESS_SETTLED, Receipt, Writer, receipt_query
 
 T = TypeVar("T")
 
-_ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
 _FITS = "sum(coalesce(octet_length(i.state), 0) + octet_length(i.progress)) OVER () <= ?"
 _RELEASE_TIMEOUT = 0.01
 """Seconds for which `release` tries again, for rows that another runner was just writing."""
@@ -196,13 +195,13 @@ class PostgresStore(SqlStore):
     def load(self, keys: Sequence[Key], max_bytes: int | None = None) -> list[Row]:
         rows, params = self._rows_by_key(keys)
         if max_bytes is None:
-            return self._rows(self._read(f"SELECT {_ROW} FROM {rows}", params, often=True))
+            return self._rows(self._read(f"SELECT {ROW_OF_I} FROM {rows}", params, often=True))
         # Rows that are too large come back without their texts. Measuring does not read those.
         columns = [
             f"CASE WHEN fits THEN {name} END" if name in ("state", "progress") else name
             for name in Row.__struct_fields__
         ]
-        sql = f"SELECT {', '.join(columns)} FROM (SELECT {_ROW}, {_FITS} AS fits FROM {rows}) i"
+        sql = f"SELECT {', '.join(columns)} FROM (SELECT {ROW_OF_I}, {_FITS} AS fits FROM {rows}) i"
         found = self._rows(self._read(sql, [max_bytes, *params], often=True))
         if found and found[0].progress is None:
             raise too_large(max_bytes)

@@ -18,14 +18,13 @@ from ...model.events import Key
 from ...model.moments import LONGEST_LOCK_WAIT, require_duration
 from ...model.text import to_json
 from ..sizes import take_rows
-from ..sql import Run, SqlStore
+from ..sql import ROW_OF_I, Run, SqlStore
 from ..values import Batch, IdPattern, Query, Quota, Row, Scope, Work
 from . import commits, polls
 from .database import Database
 
 T = TypeVar("T")
 
-_ROW = ", ".join(f"i.{name}" for name in Row.__struct_fields__)
 _FEW = 30_000
 """Up to so many rows are found through a narrow index, and then sorted."""
 _DUE = (
@@ -135,7 +134,7 @@ class SqliteStore(SqlStore):
                 cursor.close()  # A query that is left half read keeps its snapshot.
 
         return self._in_any_format(
-            lambda sql: self._database.read(partial(take, sql)), f"SELECT {_ROW} FROM {rows}"
+            lambda sql: self._database.read(partial(take, sql)), f"SELECT {ROW_OF_I} FROM {rows}"
         )
 
     def reserve(self, keys: Sequence[Key]) -> list[Row]:
