@@ -10,12 +10,12 @@ from ..runtime.unit_of_work import UnitOfWork
 from ..stores.interface import Store
 from ..stores.values import ERASURES, Entry, Row
 
-AUDIT_TRAIL = (":erasures", f"{RESERVED_PREFIX}erasures")
+_KEY = (":erasures", f"{RESERVED_PREFIX}erasures")
 """The row whose journal records every erasure of a store, and every drop of held events."""
 
 
 def audit_trail(store: Store) -> Row | None:
-    return next(iter(store.load([AUDIT_TRAIL])), None)
+    return next(iter(store.load([_KEY])), None)
 
 
 def record(unit: UnitOfWork, trail: Row | None, actor: str, action: str, detail: str) -> None:
@@ -27,6 +27,6 @@ def record(unit: UnitOfWork, trail: Row | None, actor: str, action: str, detail:
         )
         unit.batch.changed.append(row)
     else:
-        row = replace(bare_row(AUDIT_TRAIL, unit.now, ERASURES), version=1)
+        row = replace(bare_row(_KEY, unit.now, ERASURES), version=1)
         unit.batch.created.append(row)
     unit.batch.entries.append(Entry(*row.key, row.born, row.version, to_json(audit).decode(), None))

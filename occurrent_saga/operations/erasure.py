@@ -23,7 +23,6 @@ from ..runtime.rows import all_kept, instance_of
 from ..runtime.unit_of_work import RequestRefused, UnitOfWork
 from ..stores.interface import Store
 from ..stores.values import ANY_SAGA, EARLY, ENDED, GONE, Kept, Row
-from .audit_trail import AUDIT_TRAIL as AUDIT_TRAIL
 from .audit_trail import audit_trail, record
 from .family import Messages, events_of, family_of
 from .key_cleanup import drop_keys

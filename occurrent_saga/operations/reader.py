@@ -1,32 +1,27 @@
 """Reading a store, with or without the definitions that wrote it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial, reduce
+from functools import partial
 from itertools import islice
-from operator import or_
 from os import PathLike
 from typing import Any
 
-from attrs import evolve
 from msgspec import json
 
-from ..codec import Serializer, with_masked_repr
-from ..engine import journal
+from ..codec import with_masked_repr
 from ..engine.consequences import actions_of
-from ..engine.faults import Fault, plain_name
-from ..engine.instance import InstanceState, lane_of, read_requirements, side_of
-from ..engine.messages import checked_id, is_addressed, is_event, metadata_of
+from ..engine.instance import InstanceState, side_of
+from ..engine.messages import checked_id, is_addressed, metadata_of
 from ..engine.reading import compiled_for
-from ..engine.registry import CompiledSaga, Registry
+from ..engine.registry import Registry
 from ..engine.subscriptions import topic_and_key
 from ..model.errors import UnreadableError
 from ..model.events import Key
 from ..model.features import MANY, Action
-from ..model.history import EventHistory
-from ..model.inputs import NO_METADATA, Envelope, SagaId, Timeout
+from ..model.inputs import Envelope, SagaId
 from ..model.moments import FOREVER, before, to_micros, to_moment
 from ..model.saga import Saga
 from ..model.text import is_storable
@@ -44,12 +39,13 @@ from ..stores.values import (
     VISIBLE,
     Query,
     Row,
-    Span,
 )
+from .audit_trail import audit_trail
 from .editions import outlines
-from .erasure import AUDIT_TRAIL
 from .held import HeldEvent, list_held
-from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, Trouble
+from .paging import logged_events
+from .timeline import read_event, timeline_of
+from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, trouble_of
 
 _PAGE = 500
 _SENDING = (ACTIVE, *ENDED)
@@ -160,87 +156,32 @@ class Reader:
 
     def erasures(self) -> list[Audit]:
         """Who has erased an instance or dropped held events, oldest first. No instance is named."""
-        rows = self.store.load([AUDIT_TRAIL])
-        records = (_record(stored, {}) for row in rows for stored in self._entries(row, 1))
+        trail = audit_trail(self.store)
+        records = timeline_of(self.store, None, trail) if trail else ()
         return [record.audit for record in records if record.audit]
 
     def held(self, saga: str | Saga | None = None) -> Iterator[HeldEvent]:
         """The events that wait for a start or for a key's holder, fetched as read."""
         name = saga.name if isinstance(saga, Saga) else saga
-        return (
-            list_held(self.store, name, self._read_event) if is_storable(name or "") else iter(())
-        )
+        if not is_storable(name or ""):
+            return iter(())
+        return list_held(self.store, name, partial(read_event, self._registry))
 
     def timeline(self, saga: str | Saga, saga_id: SagaId, first: int = 1) -> Iterator[Record]:
         """The history from version `first`, with the failures, waits and audits in between.
 
         When `first` is past the start, the first change of state has no `before`.
         """
-        row = self._row(saga, saga_id)
-        if row is None:
-            return
-        compiled = self._compiled(row)
-        read_own = _lenient(compiled.serializer if compiled else None)
-        memory = compiled.saga.memory if compiled and first == 1 else None
-        events = EventHistory([])
-        received = 0
-        run = (
-            1 if first < instance_of(row).progress.run_start else instance_of(row).progress.run + 1
-        )
-        state = step = None
-        is_whole = False
-        tracebacks: dict[str, str] = {}
-        for stored in self._entries(row, first):
-            entry = stored.entry
-            if isinstance(entry, journal.Applied) and entry.run:
-                run = entry.run + 1
-                events = EventHistory([])
-                received = 0
-                state = step = None
-            record = evolve(_record(stored, tracebacks), run=run)
-            if stored.event and not isinstance(entry, journal.Migrated | journal.Requeued):
-                read_input = self._read_event if is_event(stored.event, stored.logged) else read_own
-                input = read_input(json.decode(stored.event.body))
-                if isinstance(entry, journal.Applied) and entry.timer:
-                    input = input if type(input) is Timeout else Timeout(row.id, entry.timer)
-                elif memory and isinstance(entry, journal.Applied):
-                    events = events.extended(received, input)
-                    received += 1
-                record = evolve(record, input=input, metadata=metadata_of(stored.event))
-            if isinstance(entry, journal.Applied | journal.Requeued | journal.Withdrawn):
-                readers = read_own, self._read_event, self._read_start, partial(_type_of, compiled)
-                effects = tuple(it.effect(*readers) for it in entry.effects)
-                record = evolve(record, effects=effects)
-            if isinstance(entry, journal.Applied):
-                record = evolve(record, before=state, step_before=step, branch=entry.branch)
-                if entry.summary and compiled and is_whole:
-                    state = compiled.saga.on_input(state, record.input, NO_METADATA, False).state
-                else:
-                    state = read_own(json.decode(entry.state))
-                    is_whole = not (entry.summary or isinstance(state, dict))
-                    state = memory.attach(state, events, received) if memory else state
-                step = entry.step
-                record = evolve(record, state=state, step=step)
-            yield record
-
-    def _entries(self, row: Row, first: int) -> Iterator[journal.StoredEntry]:
-        """Fetched in pages that grow as the reader goes on. Pruned entries are left out."""
-        size = 16
-        while first <= row.version:
-            span = Span(row.saga, row.id, row.born, first, min(first + size - 1, row.version))
-            page = self.store.journal([span])[0]
-            yield from (journal.read_entry(it.position, it.doc, it.event) for it in page)
-            first = span.last + 1
-            size = min(4 * size, 2 * _PAGE)
+        if row := self._row(saga, saga_id):
+            yield from timeline_of(self.store, self._registry, row, first)
 
     def events(self, after: int = 0) -> Iterator[Envelope]:
         """The event log in the order it was stored. `time` is the publisher's, or the arrival's."""
-        while page := self.store.log(after, _PAGE):
-            after = page[-1][0]
-            for event in (event for _, event in page if not is_addressed(event)):
+        for event in logged_events(self.store, after=after):
+            if not is_addressed(event):
                 metadata = metadata_of(event)
                 yield Envelope(
-                    self._read_event(json.decode(event.body)),
+                    read_event(self._registry, json.decode(event.body)),
                     id=event.id,
                     source=event.source,
                     time=metadata.time,
@@ -284,22 +225,9 @@ class Reader:
         """How many workers are alive. On PostgreSQL, a dead one counts until its lease ends."""
         return self.store.count_workers()
 
-    def _read_event(self, data: Any) -> Any:
-        return _lenient(self._registry.events if self._registry else None)(data)
-
-    def _read_start(self, saga: str, data: Any) -> Any:
-        with suppress(UnreadableError):
-            if self._registry:
-                return self._registry.child_values.read(saga, data)
-        return with_masked_repr(data)
-
     def _row(self, saga: str | Saga, saga_id: SagaId) -> Row | None:
         key = key_of(saga, saga_id)
         return next(iter(self.store.load([key])), None) if is_storable(key[0]) else None
-
-    def _compiled(self, row: Row) -> CompiledSaga | None:
-        saga = self._registry.sagas.get(row.saga) if self._registry else None
-        return saga.versions.get(read_requirements(row.requirements).version) if saga else None
 
     def _state(self, row: Row, instance: InstanceState, eager: bool) -> Any:
         data = json.decode(row.state or "null")
@@ -313,14 +241,14 @@ class Reader:
             if memory and eager and instance.progress.received <= _EAGER_EVENTS:
                 memory.events(state).events()  # So that the state outlives the store.
             return state
-        return with_masked_repr(json.decode(row.state))
+        return with_masked_repr(data)
 
     def _instance(self, row: Row, eager: bool) -> Instance:
         instance = instance_of(row)
         progress = instance.progress
         lanes = instance.lanes.values()
         retry_at = instance.retry_at if lanes else None
-        troubles = tuple(_trouble(side, fault) for side, fault in progress.troubles.items())
+        troubles = tuple(trouble_of(side, fault) for side, fault in progress.troubles.items())
         reasons = [*(f"{it.subject}: {it.error}" for it in troubles), progress.attention]
         reasons.append("It waits for the newer release that wrote it." if row.needs else None)
         return Instance(
@@ -343,7 +271,7 @@ class Reader:
             changed=to_moment(row.changed),
             progressed=to_moment(row.stalled_since),
             failures=tuple(
-                _trouble(side_of(name), lane.failure)
+                trouble_of(side_of(name), lane.failure)
                 for name, lane in (instance.open_lanes().items() if lanes else ())
                 if lane.attempts and lane.failure
             ),
@@ -373,62 +301,4 @@ def _checked_after(after: object) -> Key:
     raise TypeError(
         f"after= must be a saga's name and an id, not {after!r}. "
         "Give (last.saga, last.id), of the last instance that you read."
-    )
-
-
-def _type_of(compiled: CompiledSaga | None, topics: Sequence[str]) -> Any:
-    """The class or union that a subscription named, or else its name."""
-    known = {rule.topic: rule.cls for rule in compiled.saga.routing.by_key} if compiled else {}
-    if known.keys() >= set(topics):
-        return reduce(or_, map(known.get, topics))
-    return " | ".join(topic.removesuffix(MANY) for topic in topics)
-
-
-def _lenient(serializer: Serializer | None) -> Callable[[Any], Any]:
-    def read_data(data: Any) -> Any:
-        try:
-            return serializer.read(data) if serializer else with_masked_repr(data)
-        except UnreadableError:
-            return with_masked_repr(data)
-
-    return read_data
-
-
-def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
-    """With the fields that need no classes. `tracebacks` has the last one of each kind of error."""
-    entry = stored.entry
-    kind: Any = entry.__struct_config__.tag
-    record = Record(kind=kind, version=stored.position, at=to_moment(entry.at))
-    if isinstance(entry, journal.InputEntry | journal.Failed | journal.Postponed) and (
-        call := entry.call
-    ):
-        started, ended = to_moment(call.started), to_moment(call.ended)
-        record = evolve(record, attempt=call.attempt, started=started, ended=ended)
-    if isinstance(entry, journal.Failed):
-        fault = entry.trouble
-        tracebacks[fault.kind] = traceback = fault.traceback or tracebacks.get(fault.kind, "")
-        trouble = evolve(_trouble("command", fault), traceback=traceback)
-        return evolve(record, trouble=trouble, step=entry.step)
-    if isinstance(entry, journal.Parked):
-        return evolve(record, trouble=_trouble(entry.side, entry.trouble))
-    if isinstance(entry, journal.Withdrawn):
-        return evolve(record, uncertain=entry.uncertain)
-    if isinstance(entry, journal.Rejected):
-        return evolve(record, reason=entry.reason)
-    if isinstance(entry, journal.Postponed):
-        return evolve(record, subject=plain_name(entry.command), until=to_moment(entry.until))
-    if isinstance(entry, journal.Audit):
-        return evolve(record, audit=Audit(record.at, **entry.audit), about=entry.about)
-    return record
-
-
-def _trouble(side: str, fault: Fault) -> Trouble:
-    lane = lane_of(side)
-    kind: Any = side if lane is None else "command"
-    return Trouble(
-        side=kind,
-        lane=lane or None,
-        subject=plain_name(fault.subject),
-        error=fault.error,
-        traceback=fault.traceback,
     )

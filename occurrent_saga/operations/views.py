@@ -10,6 +10,8 @@ from typing import Any, Generic, Literal
 from attrs import evolve, field, frozen
 
 from ..codec import MASK_TEXT
+from ..engine.faults import Fault, plain_name
+from ..engine.instance import lane_of
 from ..engine.messages import Disposition
 from ..model.effects import Effect, Issue, S_co
 from ..model.inputs import Metadata
@@ -44,6 +46,18 @@ class Trouble:
     error: str
     traceback: str = field(repr=False)
     lane: str | None = field(default=None, repr=False)
+
+
+def trouble_of(side: str, fault: Fault) -> Trouble:
+    lane = lane_of(side)
+    kind: Any = side if lane is None else "command"
+    return Trouble(
+        side=kind,
+        lane=lane or None,
+        subject=plain_name(fault.subject),
+        error=fault.error,
+        traceback=fault.traceback,
+    )
 
 
 @frozen(kw_only=True)
