@@ -187,9 +187,7 @@ def _note_attention(change: Change, compiled: CompiledSaga, attention: Attention
     if attention.reason != progress.attention:
         if not (progress.attention and progress.other_doubts):  # Those others are no younger.
             update(change, uncertain_since=change.now, under_way_at=0)
-        observe(
-            change, "parked", f"step {change.instance.step!r}", error="its outcome is not known"
-        )
+        observe(change, "parked", f"step {change.instance.step!r}", error="it needs a decision")
     update(
         change, doubt=None, attention=attention.reason, actions=attention.actions, reconcile_at=None
     )
