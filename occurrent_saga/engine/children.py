@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from returns.result import Failure, Result, Success
 
 from ..model.effects import Spawn
-from ..model.errors import ReactionError, reraise_if_interrupt
+from ..model.errors import ReactionError
 from ..model.events import Event
 from ..model.ids import digest
 from ..model.inputs import ChildEnded, Metadata
@@ -104,19 +104,11 @@ def cancels(change: Change, but: str = "") -> Iterator[Message]:
 
 
 def result_of(change: Change, compiled: CompiledSaga, state: Any) -> Result[Any, Any]:
-    """The result of an instance that has just reached a terminal state.
-
-    With no parent to tell, an error in the saga's function is left to whoever asks for the result.
-    """
+    """The result of an instance that has just reached a terminal state. An error here parks it."""
     if change.instance.progress.cancelled:
         return CANCELLED
     if result := compiled.saga.result:
-        try:
-            return with_events(change, compiled, state, partial(result, state))
-        except Exception as error:
-            reraise_if_interrupt(error)
-            if change.instance.progress.parent:
-                raise
+        return with_events(change, compiled, state, partial(result, state))
     return Success(None)
 
 

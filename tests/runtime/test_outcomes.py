@@ -36,12 +36,14 @@ def test_outcomes_are_counted_and_filtered_before_and_after_pruning(start):
 
 
 def test_a_result_function_decides_the_outcome_of_each_run(start):
-    def result(count):
-        return {1: Failure("too few"), 2: Success(2)}[count.inputs]
-
-    runner = start(puppet().restartable().result(result).build())
-    # The function raises for three inputs, which is no reason to hold up the end.
-    for inputs, outcome in [(1, Outcome.FAILED), (2, Outcome.SUCCEEDED), (3, Outcome.SUCCEEDED)]:
+    results = {1: Failure("too few"), 2: Success(2)}
+    runner = start(puppet().restartable().result(lambda count: results[count.inputs]).build())
+    for inputs, outcome in [(1, Outcome.FAILED), (2, Outcome.SUCCEEDED), (3, None)]:
         for number in range(1, inputs + 1):
             runner.publish((Opened if number == 1 else Told)("k", end=number == inputs))
         assert runner.instance("puppet", "k").outcome is outcome
+
+    # The function raised for three inputs, so the outcome is not known until it is fixed.
+    assert runner.instance("puppet", "k").reason == "Told: KeyError: 3"
+    results[3] = Failure("too many")
+    assert Admin(runner, actor="ann").retry("puppet", "k").unwrap().outcome is Outcome.FAILED
