@@ -162,10 +162,11 @@ class Listing:
             self._read[row.key] = position, row
 
     def total(self) -> str:
-        """In words, as counting a search's matches takes too long if they are very many."""
+        """In words, as it takes too long to count very many stalled rows or matches of a search."""
         count = 0
         for _, query in self._queries:
-            most = _MOST_COUNTED + 1 if query.id_pattern else None
+            reads_rows = query.id_pattern or query.stalled_by is not None
+            most = _MOST_COUNTED + 1 if reads_rows else None
             if (found := self._store.count(query, most)) == most:
                 return f"more than {_MOST_COUNTED:,}"
             count += found

@@ -13,6 +13,7 @@ from attrs import evolve
 
 from ..model.errors import StoreError
 from ..model.events import Event, Key
+from ..model.moments import FOREVER
 from . import version1
 from .sizes import KEPT_BYTES
 from .values import (
@@ -67,6 +68,7 @@ _STALLED_SINCE = (
 )
 
 _PRUNE_AT_ONCE = 2000
+_LARGE_BACKLOG = 1000
 _EARLIEST = -(2**63)
 _SURROGATES = range(0xD800, 0xE000)
 """No stored text holds these code points."""
@@ -112,6 +114,11 @@ class SqlStore:
     def _format(self, *, refresh: bool = False) -> int:
         """The store's format version as it was last seen, or with `refresh` as it is now."""
         raise NotImplementedError
+
+    @property
+    def is_migrated(self) -> bool:
+        """False while it is still in an earlier format. The first write migrates it."""
+        return self._format() == FORMAT or self._format(refresh=True) == FORMAT
 
     def _fetch(self, sql: str, params: Sequence[Any], often: bool) -> list[Any]:
         """Run a query. One that is run `often` has a best plan that no parameter changes."""
@@ -332,11 +339,15 @@ class SqlStore:
         if after:
             where += f" AND ({', '.join(columns)}) {follows} ({', '.join('?' * len(columns))})"
             params += after[-len(columns) :]
-        sql = (
-            f"SELECT {ROW} FROM saga_instances i {self._index_for(query, not order.by_age)}"
+        # To sort only the keys is quicker than to sort whole rows.
+        keys = (
+            "SELECT saga AS its_saga, id AS its_id FROM saga_instances i"
+            f" {self._index_for(query, not order.by_age)}"
             f" WHERE {where} ORDER BY {', '.join(it + direction for it in columns)} LIMIT ?"
         )
-        return self._rows(self._read(sql, [*params, limit]))
+        whole = self._join("saga_instances", "i", "i.saga = its_saga AND i.id = its_id")
+        rows = self._rows(self._read(f"SELECT {ROW} FROM ({keys}) k {whole}", [*params, limit]))
+        return sorted(rows, key=order.place_of, reverse=order.backwards)
 
     def count_troubles(self) -> dict[tuple[str, str], Count]:
         found = self._read(
@@ -354,11 +365,35 @@ class SqlStore:
         return {Queue(row[0], row[1], bool(row[2])): Count(*row[3:]) for row in found}
 
     def count(self, query: Query, most: int | None = None) -> int:
+        if most is None and (backlog := self._count_large_backlog(query)) is not None:
+            return backlog
         where, params = self._where(query)
         rows = f"saga_instances i {self._index_for(query, False)} WHERE {where}"
         if most is not None:
             rows = f"(SELECT 1 FROM {rows} LIMIT {most:d}) found"
         return int(self._read(f"SELECT count(*) FROM {rows}", params)[0][0])
+
+    def _count_large_backlog(self, query: Query) -> int | None:
+        """The index of ready rows lacks their status, and to fetch every row for it is slow.
+
+        So count all of a saga's in the index, less those of another status. None if that does not
+        answer the query, or is no quicker.
+        """
+        backlog = Query(statuses=query.statuses, saga=query.saga, ready_by=FOREVER)
+        if query != backlog or query.saga is None:
+            return None
+        all_ready = "SELECT count(*) FROM saga_instances i WHERE saga = ? AND ready IS NOT NULL"
+        ready = self._read(all_ready, [query.saga])[0][0]
+        if ready < _LARGE_BACKLOG:
+            return None
+        statuses = {group.status for group in self.groups()} - set(query.statuses)
+        others = Query(statuses=tuple(statuses), saga=query.saga)
+        if self.count(others, ready) == ready:
+            return None
+        where, params = self._where(evolve(others, ready_by=FOREVER))
+        unwanted = f"SELECT count(*) FROM saga_instances i {self._index_for(others, False)}"
+        difference = f"SELECT ({all_ready}) - ({unwanted} WHERE {where})"
+        return int(self._read(difference, [query.saga, *params])[0][0])
 
     def count_held(self) -> dict[tuple[str, str], int]:
         sums = self._read(

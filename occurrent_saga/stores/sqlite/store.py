@@ -19,7 +19,7 @@ from ...model.moments import LONGEST_LOCK_WAIT, require_duration
 from ...model.text import to_json
 from ..sizes import take_rows
 from ..sql import ROW_OF_I, Run, SqlStore
-from ..values import Batch, IdPattern, Query, Quota, Row, Scope, Work
+from ..values import ENDED, Batch, IdPattern, Query, Quota, Row, Scope, Work
 from . import commits, polls
 from .database import Database
 
@@ -105,6 +105,8 @@ class SqliteStore(SqlStore):
         elif query.due_by is not None:
             hint = "INDEXED BY instances_due"
         elif query.ready_by is not None:
+            if query.statuses == ENDED and self._has_more_ready_than_ended():
+                return "INDEXED BY instances_group"
             hint = "INDEXED BY instances_ready"
         elif query.id_pattern:
             return "INDEXED BY instances_id"
@@ -117,6 +119,10 @@ class SqliteStore(SqlStore):
             if self._read(f"SELECT count(*) FROM ({some})", params)[0][0] == _FEW:
                 return "INDEXED BY instances_id"
         return hint
+
+    def _has_more_ready_than_ended(self) -> bool:
+        ready = self._read("SELECT count(*) FROM saga_instances i WHERE ready IS NOT NULL")[0][0]
+        return bool(self.count(Query(statuses=ENDED), ready) < ready)
 
     # Instances
 
