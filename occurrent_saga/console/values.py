@@ -1,10 +1,12 @@
 """Formatting stored JSON data for display. Every result has its hidden fields masked."""
 
 import json
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
-from functools import cache
+from functools import cache, partial
+from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import attrs
@@ -33,42 +35,49 @@ def masked(data: Any) -> Any:
 
     The values of a command's own headers are masked too, as they often hold credentials.
     """
-    match data:
-        case None | str() | int() | float():
-            return data
-        case datetime():
-            return data.isoformat()
-        case list() | tuple():
-            return list(map(masked, data))
-        case dict() | Mapping():  # The first is far quicker to test.
-            # A lane or a timer may have this name too.
-            hidden = names if isinstance(names := data.get("$hide"), list | tuple) else ()
-            return _masked_items(data.items(), hidden)
-        case timedelta():
-            return data.total_seconds()
-        case Enum():
-            return data.value
-        case Struct():
-            return masked(structs.asdict(data))
-    if isinstance(data, Issue) and data.headers:
-        data = attrs.evolve(data, headers=dict.fromkeys(data.headers, MASK))
-    names, read = _field_reader(data.__class__)
-    return _masked_items(zip(names, read(data), strict=True), ())
-
-
-def _masked_items(items: Iterable[tuple[Any, Any]], hidden: Container[Any]) -> dict[Any, Any]:
-    return {
-        key: MASK if key in hidden else value if type(value) in JSON_EXACT else masked(value)
-        for key, value in items
-    }
+    return _masker(data.__class__)(data)
 
 
 @cache
-def _field_reader(cls: Any) -> tuple[list[str], Callable[[Any], list[Any]]]:
-    """The keys of a view's data, and a function that gives their values."""
+def _masker(cls: Any) -> Callable[[Any], Any]:
+    """Choosing once for each class keeps a long list quick."""
+    for bases, masker in _MASKERS:
+        if issubclass(cls, bases):
+            return masker
     names = [field.name for field in attrs.fields(cls)]
-    name = stored_name(cls)
-    return ["$type", *names], lambda view: [name, *map(view.__getattribute__, names)]
+    tag = {"$type": stored_name(cls)}
+    read = attrgetter(*names) if len(names) > 1 else partial(attrs.astuple, recurse=False)
+
+    def masked_view(view: Any) -> dict[str, Any]:
+        if cls is Issue and view.headers:
+            view = attrs.evolve(view, headers=dict.fromkeys(view.headers, MASK))
+        return tag | _masked_items(zip(names, read(view), strict=True))
+
+    return masked_view
+
+
+def _masked_mapping(data: Mapping[Any, Any]) -> dict[Any, Any]:
+    if not data:
+        return {}
+    shown = _masked_items(data.items())
+    if isinstance(hidden := data.get("$hide"), list | tuple):  # A lane may have this name too.
+        shown.update({name: MASK for name in shown if name in hidden})
+    return shown
+
+
+def _masked_items(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {key: it if type(it) in JSON_EXACT else _masker(it.__class__)(it) for key, it in items}
+
+
+_MASKERS: list[tuple[Any, Callable[[Any], Any]]] = [
+    (NoneType | str | int | float, lambda data: data),
+    (datetime, datetime.isoformat),
+    (list | tuple, lambda data: [*map(masked, data)] if data else []),
+    (Mapping, _masked_mapping),
+    (timedelta, timedelta.total_seconds),
+    (Enum, attrgetter("_value_")),
+    (Struct, lambda data: masked(structs.asdict(data))),
+]
 
 
 def type_of(data: Any) -> str:

@@ -12,7 +12,7 @@ import pytest
 from examples import showcase
 from examples.orders import OrderPlaced, PaymentReserved, by_flow
 from occurrent_saga import Runner, SqliteStore
-from occurrent_saga.console.cli import app
+from occurrent_saga.console.cli import COMMANDS
 from occurrent_saga.console.formatting import RequestError, duration, span
 from occurrent_saga.stores.postgres import PostgresStore
 from tests.console import hostile
@@ -239,9 +239,9 @@ def test_a_pipe_that_closes_early_ends_it_quietly(spawn, db):
 
 
 def test_every_command_has_help_with_an_example(cli):
-    for command in app.registered_commands:
-        assert f"\n  {command.name} " in cli("--help").out
-        assert f"\n  occurrent-saga {command.name} " in cli(f"{command.name} --help").out
+    for command in COMMANDS:
+        assert f"\n  {command} " in cli("--help").out
+        assert f"\n  occurrent-saga {command} " in cli(f"{command} --help").out
     assert cli("list -h") == cli("list --help")
 
 
@@ -266,7 +266,8 @@ def test_a_missing_extra_is_named_in_one_line(library, command, extra, tmp_path)
 def test_listing_loads_no_other_commands_libraries(db):
     done = python(
         "import sys; from occurrent_saga.console.cli import run; run(['stats']);"
-        "print({'starlette', 'psycopg', 'cloudevents', 'hypothesis', 'rich'} & set(sys.modules))"
+        "print({'starlette', 'psycopg', 'cloudevents', 'hypothesis', 'rich',"
+        "'occurrent_saga.console.cli.operating'} & set(sys.modules))"
     )
     assert done.stdout.endswith("\nset()\n")
 

@@ -1,7 +1,8 @@
-"""The command line. Each command imports what only it needs, so that all of them start quickly."""
+"""The command line. Only the command that is run is loaded, so that it starts quickly."""
 
 import os
 import sys
+from importlib import import_module
 from io import TextIOWrapper
 from typing import Annotated
 
@@ -9,30 +10,41 @@ import typer
 
 from ... import SagaError
 from ..actions import PROGRAM
-from . import backtesting, holding, operating, reading, releasing, serving, showing
 from .terminal import print_error
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_FUNCTIONS = {
+    "reading": ("list_", "stats", "erasures", "export"),
+    "showing": ("show",),
+    "serving": ("ui", "run"),
+    "operating": ("retry", "skip", "cancel", "resolve", "reconcile", "prune", "erase", "retire"),
+    "holding": ("held", "drop_held"),
+    "releasing": ("diagram", "check", "migrate", "import_"),
+    "backtesting": ("backtest",),
+}
+COMMANDS = {
+    function.rstrip("_").replace("_", "-"): (module, function)
+    for module, functions in _FUNCTIONS.items()
+    for function in functions
+}
 _SHARED = {"--store": 2, "--app": 2, "--actor": 2, "--json": 1, "--yes": 1, "-y": 1}
 """The options that may come before the command, and how many words each takes up."""
 
-for command in (
-    *(reading.list_, showing.show, reading.stats, reading.erasures, reading.export, serving.ui),
-    *(operating.retry, operating.skip, operating.cancel, operating.resolve),
-    *(operating.reconcile, operating.prune, operating.erase, operating.retire),
-    *(holding.held, holding.drop_held),
-    *(releasing.diagram, releasing.check, releasing.migrate, backtesting.backtest),
-    *(releasing.import_, serving.run),
-):
-    app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
+
+def _app_for(words: list[str]) -> typer.Typer:
+    """It has the command that the words begin with, or else all of them."""
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(overall)
+    for name in COMMANDS.keys() & words[:1] or COMMANDS:
+        module, function = COMMANDS[name]
+        app.command(name)(getattr(import_module(f".{module}", __name__), function))
+    return app
 
 
-@app.callback(invoke_without_command=True)
 def overall(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -67,7 +79,8 @@ def run(arguments: list[str]) -> int:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # It may not be in UTF-8.
     try:
-        status = app(command_first(arguments), prog_name=PROGRAM.get(), standalone_mode=False)
+        words = command_first(arguments)
+        status = _app_for(words)(words, prog_name=PROGRAM.get(), standalone_mode=False)
         sys.stdout.flush()
         return status or 0
     except typer.TyperException as error:

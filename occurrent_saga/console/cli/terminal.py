@@ -21,7 +21,6 @@ Part: TypeAlias = str | tuple[str, str]
 _STYLES: dict[str, dict[str, Any]] = {
     **{name: {"fg": "red"} for name in ("bad", "parked", "unknown")},
     **{name: {"fg": "yellow"} for name in ("warn", "failed", "retrying", "compensating")},
-    **{name: {"fg": "yellow"} for name in ("cancelled", "cancelling")},
     **{name: {"fg": "green"} for name in ("good", "completed")},
     **{name: {"bold": True} for name in ("plain", "heading")},
     **{name: {"fg": "blue"} for name in ("active", "postponed", "held")},
@@ -29,6 +28,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "quiet": {"dim": True},
 }
 _PASSWORD = re.compile(r"(?<=://)([^:/@\s]*:).*(?=@)|(password\s*=\s*)(?:'[^']*'|\S+)", re.I)
+_encode = json.JSONEncoder(check_circular=False).encode
 _ROWS_MEASURED = 500
 _MAX_WIDTH = 60
 
@@ -52,7 +52,7 @@ def print_lines(indent: str, text: str, style: str = "") -> None:
 
 def print_json(value: object) -> None:
     # In ASCII, which leaves no control character as it is. One write, as it may be unbuffered.
-    sys.stdout.write(f"{json.dumps(masked(value))}\n")
+    sys.stdout.write(f"{_encode(masked(value))}\n")
 
 
 def print_note(text: str) -> None:
