@@ -10,7 +10,7 @@ from ..model.moments import to_micros, to_moment
 from ..stores.values import TROUBLES, Count, Order, Query, trouble_parts, trouble_text
 from .counts import SagaCounts
 from .formatting import counted, span
-from .lines import Line, line_of
+from .lines import Line, lines_of
 from .listing import Condition
 from .queues import Backlog
 from .sending import describe_limit
@@ -60,8 +60,7 @@ def error_groups(reader: Reader, saga: str | None = None) -> ErrorGroups:
         others += sum(count.rows for _, count in groups[_GROUPS_OF_A_KIND:])
         for (name, trouble), count in groups[:_GROUPS_OF_A_KIND]:
             query = Query(saga=name, trouble_prefix=trouble, stalled_by=count.earliest)
-            for row in reader.store.page(query, Order(by_age=True), 1):
-                oldest = line_of(reader, row)
+            for oldest in lines_of(reader, reader.store.page(query, Order(by_age=True), 1)):
                 shown.append(ErrorGroup(trouble=trouble, count=count.rows, oldest=oldest))
     return ErrorGroups(shown=shown, others=others)
 

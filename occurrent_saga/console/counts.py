@@ -6,6 +6,7 @@ from attrs import frozen
 
 from .. import Outline, Reader, Stats, Status
 from ..operations.editions import outlines
+from ..stores.sql import SqlStore
 from ..stores.values import trouble_parts
 
 INSTANCE_COUNTS = (
@@ -51,6 +52,16 @@ def count_sagas(reader: Reader) -> list[SagaCounts]:
     for (saga, trouble), count in reader.store.count_troubles().items():
         troubled[saga, trouble_parts(trouble)[0]] += count.rows
     return [_counts_of(name, newest.get(name), stats, troubled) for name in sorted(names)]
+
+
+def format_note(reader: Reader) -> str:
+    """What the counts and filters get wrong until the store is migrated. Empty once it is."""
+    if isinstance(reader.store, SqlStore) and not reader.store.is_migrated:
+        return (
+            "This store is still in the format of 0.1.0, which has no outcomes. Until a runner's "
+            "first write migrates it, failed and cancelled instances count and filter as succeeded."
+        )
+    return ""
 
 
 def _counts_of(

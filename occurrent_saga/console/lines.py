@@ -1,7 +1,9 @@
 """A row as a line of a list: how it stands, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
+from functools import cache, partial
+from typing import TypeAlias
 
 from attrs import frozen
 from msgspec import json
@@ -11,15 +13,19 @@ from ..model.errors import UnreadableError
 from ..model.events import Key
 from ..model.moments import to_moment
 from ..operations.held import held_by
-from ..stores.values import EARLY, IN_LANES, KEY, Row
+from ..operations.limits import LimitUse, limits_on
+from ..runtime.rows import instance_of
+from ..stores.values import EARLY, IN_LANES, UNKNOWN, VISIBLE, Row, trouble_text
 from .formatting import clipped, counted, relative, span
 from .queues import work_name
-from .timeline import status_label, status_note
+from .sending import describe_limit
+from .timeline import live_children, status_label, status_note
 from .transactions import run_of
 from .values import inline
 
 _LONGEST_SENTENCE = 200
 _MOST_NAMED = 3
+_Limits: TypeAlias = Callable[[str, str], list[LimitUse]]
 
 
 @frozen(kw_only=True)
@@ -35,12 +41,22 @@ class Line:
     progressed: datetime
 
 
-def line_of(reader: Reader, row: Row) -> Line:
-    if row.status in (EARLY, KEY):
-        return _held_events(reader, row)
+def lines_of(reader: Reader, rows: Iterable[Row]) -> Iterator[Line]:
+    limits = cache(partial(limits_on, reader))
+    for row in rows:
+        is_instance = row.status in VISIBLE
+        yield _line(reader, row, limits) if is_instance else _held_events(reader, row)
+
+
+def _line(reader: Reader, row: Row, limits: _Limits) -> Line:
     instance = reader.instance_in(row)
     now = reader.clock.now()
-    sentences = *_trouble(instance, now), *_delays(instance, row, now), *_waits(instance, row)
+    sentences = (
+        *_trouble(instance, row, now),
+        *_held_back(row, limits),
+        *_delays(instance, row, now),
+        *_waits(instance, row),
+    )
     return Line(
         saga=row.saga,
         id=row.id,
@@ -52,12 +68,22 @@ def line_of(reader: Reader, row: Row) -> Line:
     )
 
 
-def _trouble(instance: Instance, now: datetime) -> Iterator[str]:
+def _held_back(row: Row, limits: _Limits) -> Iterator[str]:
+    lanes = instance_of(row).open_lanes().values() if row.ready is not None else ()
+    for kind in dict.fromkeys(lane.call for lane in lanes):
+        for limit in limits(row.saga, kind):
+            if limit.is_reached:
+                yield f"{work_name(row.saga, kind)} is at its limit: {describe_limit(limit)}."
+
+
+def _trouble(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
     if instance.doubt and not instance.reason:
         yield instance.doubt.partition("\n")[0]
         yield "Its other items go on."
     elif instance.reason or not instance.failures:
         yield status_note(instance)
+    if instance.troubles and (row.trouble or "").startswith(trouble_text(UNKNOWN)):
+        yield "The call may have had its effect."
     attempts = []
     for failure in instance.failures[:1]:
         lane = f" in lane {failure.lane}" if failure.lane in _lanes(instance) else ""
@@ -86,9 +112,10 @@ def _waits(instance: Instance, row: Row) -> Iterator[str]:
     if instance.waiting:
         yield f"{counted(instance.waiting, 'input')} waiting."
     if instance.children:
-        yield f"{instance.children:,} live {'child' if instance.children == 1 else 'children'}."
+        yield f"{live_children(instance)}."
     if instance.subscriptions:
-        yield f"Awaits {_some([f'{type} with key {key}' for type, key in instance.subscriptions])}."
+        keys = [f"{type} with key {key}" for type, key in instance.subscriptions]
+        yield f"Subscribed to {_some(keys)}."
     if row.held:
         yield f"{counted(row.held, 'event')} not applied."
 
@@ -99,7 +126,8 @@ def _lanes(instance: Instance) -> dict[str, int]:
 
 
 def _due(moment: datetime, now: datetime) -> str:
-    return f"{'is' if moment > now else 'was'} due {relative(moment, now)}"
+    when = relative(moment, now)
+    return "is due now" if when == "just now" else f"{'is' if moment > now else 'was'} due {when}"
 
 
 def _some(names: list[str]) -> str:

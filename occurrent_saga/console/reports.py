@@ -2,7 +2,8 @@
 
 from attrs import frozen
 
-from .. import Audit, Instance, Reader, Record
+from .. import Audit, Reader, Record
+from ..model.moments import FOREVER
 from ..operations.commands import commands_of
 from .formatting import stamp
 from .situation import NO_WORKER, Situation
@@ -60,27 +61,30 @@ class Report:
     """A worker is running, and has more to do for the instance."""
 
 
-def act_after(reader: Reader, saga: str, id: str, version: int) -> Act | None:
-    """The first since the instance was at a version."""
-    entries = list(read_entries(reader, saga, id, version + 1, version + _ENTRIES))
+def act_after(reader: Reader, saga: str, id: str, version: int, last: int = FOREVER) -> Act | None:
+    """The first since the instance was at a version. It knows of no entry after `last`."""
+    entries = list(read_entries(reader, saga, id, version + 1, min(last, version + _ENTRIES)))
     for index, entry in enumerate(entries):
         if audit := entry.record.audit:
             return Act(audit, entry.record.about, entries[index + 1 :])
     return None
 
 
-def report(reader: Reader, saga: str, id: str, act: Act, instance: Instance | None) -> Report:
-    """Read `instance` before `act`, so that no work seems done of which `act` knows nothing."""
+def report(
+    reader: Reader, saga: str, id: str, version: int, situation: Situation | None
+) -> Report | None:
+    """On the first act after a version, as of `situation`, though a worker may have gone on."""
+    last = situation.instance.version if situation else FOREVER
+    if not (act := act_after(reader, saga, id, version, last)):
+        return None
     is_retry = act.is_retry
     result = _result_of_retry(reader, saga, id, act) if is_retry else None
     if result == "failed":
         return Report("It failed again.", str(act), is_bad=True)
-    if instance:
-        has_work = Situation(reader, instance).has_work
-    else:  # An event that could not be routed is kept for a worker.
-        has_work = is_retry and saga in reader.store.count_kept()
+    # With no instance, it may be an event that could not be routed, which is kept for a worker.
+    has_work = situation.has_work if situation else is_retry and saga in reader.store.count_kept()
     if not has_work:
-        is_stuck = bool(instance and instance.reason)
+        is_stuck = bool(situation and situation.instance.reason)
         return Report("Done.", f"{act} It needs an operator again." if is_stuck else str(act))
     if is_retry and result is None:
         headline, text = "The retry is queued.", f"{act} A worker will make it."

@@ -29,7 +29,8 @@ def tone_of(command: CommandStatus) -> str:
 
 
 def _is_in_doubt(command: CommandStatus) -> bool:
-    return command.uncertain and command.status in ("withdrawn", "skipped", "dropped", "failed")
+    """The words for the other statuses already tell of an attempt."""
+    return command.uncertain and command.status not in ("calling", "retrying", "sent")
 
 
 def _words(command: CommandStatus) -> str:
@@ -52,7 +53,7 @@ def _words(command: CommandStatus) -> str:
         case "requeued":
             return f"queued anew by a migration at {at}"
         case "queued":
-            return "queued, not sent yet"
+            return "queued again" if command.uncertain else "queued, not sent yet"
         case "behind":
             return "queued behind earlier commands"
         case "limited":

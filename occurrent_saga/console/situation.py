@@ -6,12 +6,16 @@ from functools import cached_property
 from attrs import frozen
 from msgspec import json
 
-from .. import Instance, Issue, Reader, Status, UnreadableError
+from .. import Issue, Reader, Status, UnreadableError
 from ..engine.reading import inbox
 from ..model.events import Key
+from ..model.moments import to_micros
+from ..model.text import is_storable
 from ..operations.children import children_of
 from ..operations.commands import Commands
+from ..operations.reader import key_of
 from ..runtime.rows import instance_of, read
+from ..stores.values import VISIBLE, Row
 from .formatting import counted
 from .sending import standing, tone_of
 from .timeline import effect_words, input_name, status_label
@@ -42,16 +46,15 @@ class Relative:
 
 
 class Situation:
-    """Each list has the first `SHOWN`."""
+    """It all comes from one reading of the row, so it agrees. Each list has the first `SHOWN`."""
 
-    def __init__(self, reader: Reader, instance: Instance) -> None:
+    def __init__(self, reader: Reader, row: Row) -> None:
         self._reader = reader
-        self._instance = instance
-        self._row = next(iter(reader.store.load([(instance.saga, instance.id)])), None)
+        self._row = row
+        self.instance = reader.instance_in(row)
 
     @cached_property
     def commands(self) -> list[Pending]:
-        found = Commands(self._reader, self._row).unsent(SHOWN) if self._row else []
         return [
             Pending(
                 version=it.version,
@@ -59,29 +62,28 @@ class Situation:
                 note=standing(it),
                 tone=tone_of(it),
             )
-            for it in found
+            for it in Commands(self._reader, self._row).unsent(SHOWN)
         ]
 
     @cached_property
     def inputs(self) -> list[Pending]:
         with suppress(UnreadableError):
-            if self._row:
-                found = read(self._reader.store, None, self._row, lambda it: [*inbox(it, SHOWN)])
-                return [Pending(it.position, _input(it.event.body)) for it in found if it.event]
+            found = read(self._reader.store, None, self._row, lambda it: [*inbox(it, SHOWN)])
+            return [Pending(it.position, _input(it.event.body)) for it in found if it.event]
         return []
 
     def subject_at(self, version: int) -> str:
         """The first waiting input, or the parked command, that has this entry."""
-        parked = (it for it in self.commands if it.note == "parked")
+        parked = (it for it in self.commands if it.note.startswith("parked"))
         return next((it.what for it in (*self.inputs, *parked) if it.version == version), "")
 
     @cached_property
     def parent(self) -> Relative | None:
-        return self._relative(self._instance.parent) if self._instance.parent else None
+        return self._relative(self.instance.parent) if self.instance.parent else None
 
     @cached_property
     def children(self) -> list[Relative]:
-        keys = children_of(self._reader.store, self._row, SHOWN) if self._row else []
+        keys = children_of(self._reader.store, self._row, SHOWN)
         return list(map(self._relative, keys))
 
     def _relative(self, key: Key) -> Relative:
@@ -91,10 +93,8 @@ class Situation:
     @cached_property
     def has_work(self) -> bool:
         """Whether a worker has something to do for it now."""
-        if not self._row:
-            return False
         state = instance_of(self._row)
-        now = self._reader.clock.now().timestamp() * 10**6
+        now = to_micros(self._reader.clock.now())
         return any(due is not None and due <= now for due in (state.ready_at, state.due))
 
     @cached_property
@@ -103,21 +103,27 @@ class Situation:
 
     @property
     def is_cancelling(self) -> bool:
-        return self._instance.cancelled and self._instance.status is not Status.COMPLETED
+        return self.instance.cancelled and self.instance.status is not Status.COMPLETED
 
     @cached_property
     def notes(self) -> list[str]:
         """On events that it has not applied, and does not have in line."""
         notes = []
-        if self._row and (held := self._row.held):
+        if held := self._row.held:
             fate = "held for its start" if self._row.state is None else "never applied"
             notes.append(f"{counted(held, 'event')} in its timeline {_are(held)} {fate}.")
-        if kept := self._reader.store.count_kept().get(self._instance.saga):
+        if kept := self._reader.store.count_kept().get(self.instance.saga):
             notes.append(
                 f"{counted(kept, 'event')} for this saga {_are(kept)} waiting for a worker, "
                 "which alone can tell the instance."
             )
         return notes
+
+
+def situation_of(reader: Reader, saga: str, id: str) -> Situation | None:
+    """None if there is no such instance."""
+    rows = reader.store.load([key_of(saga, id)]) if is_storable(saga) else []
+    return next((Situation(reader, row) for row in rows if row.status in VISIBLE), None)
 
 
 def _are(count: int) -> str:

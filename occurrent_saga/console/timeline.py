@@ -401,6 +401,10 @@ def lane_notes(instance: Instance) -> list[tuple[str, str]]:
     ]
 
 
+def live_children(instance: Instance) -> str:
+    return f"{instance.children:,} live {'child' if instance.children == 1 else 'children'}"
+
+
 def status_note(instance: Instance) -> str:
     """One line on why an instance is stuck, being undone or still sending. Empty if it is not."""
     if instance.reason:

@@ -36,12 +36,13 @@ class FanOutProgress:
     total: int
     succeeded: int
     open: int
-    """How many are under way or unknown."""
+    """How many are queued, under way or unknown."""
     unknown: tuple[ItemName, ...]
     undoing: bool
 
     def __str__(self) -> str:
-        counts = {"under way": self.open - len(self.unknown), "unknown": len(self.unknown)}
+        unknown = len(self.unknown)
+        counts = {"queued or under way": self.open - unknown, "unknown": unknown}
         done = f"{self.succeeded:,} of {self.total:,} {'undone' if self.undoing else 'done'}"
         return ", ".join([done, *(f"{count:,} {how}" for how, count in counts.items() if count)])
 

@@ -132,7 +132,7 @@ def _cancel(outline: Outline, now: int, view: Change) -> str | None:
         sentences = ["Undoes what has taken effect."]
         if instance.progress.lanes:
             sentences.append("An item that a worker has just taken may still run, and be undone.")
-        elif instance.unsent:
+        elif instance.unsent and not view.saga:
             sentences.append("The queued step is still called if it may have begun.")
     else:
         sentences = ["Sends it CancelRequested, so that it winds itself down."]
@@ -140,7 +140,7 @@ def _cancel(outline: Outline, now: int, view: Change) -> str | None:
         sentences.append(f"Cancels its {live:,} live {'child' if live == 1 else 'children'}.")
     if is_sagas or (instance.progress.waiting and answers_late(outline, instance)):
         if not view.saga:
-            sentences.append("The cancel command names the calls that follow, before it asks.")
+            sentences.append("The calls that follow are named before you confirm.")
         elif after := _after_cancel(view, now):
             sentences += _what_is_left(after)
         else:
@@ -167,7 +167,7 @@ def _what_is_dropped(outline: Outline, view: Change) -> Iterator[str]:
             yield f"Drops {counted(count, noun)}{named}."
     if any(lane.may_have_happened for lane in instance.lanes.values()):
         yield "An attempt may have had its effect already."
-    elif instance.unsent:
+    elif instance.open_lanes():
         yield "One that a worker has just taken may still leave."
 
 

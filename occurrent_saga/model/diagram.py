@@ -138,7 +138,9 @@ _START = 'start(("start"))'
 
 
 def branch_label(branch: BranchOutline) -> str:
-    return f"{branch.label} if ..." if branch.guarded else branch.label
+    """The library's own inputs, such as `ChildEnded`, go by the names of their classes."""
+    label = re.sub(r"(?<![\w.])saga\.", "", branch.label)
+    return f"{label} if ..." if branch.guarded else label
 
 
 def _edge(source: str, target: str, *lines: str, dots: bool = False) -> str:

@@ -137,7 +137,9 @@ class Commands:
         if not progress.is_open(name, lane):
             return evolve(status, status="behind")
         if name in self._claimed_lanes:
-            return evolve(status, status="calling")
+            if self._has_workers:
+                return evolve(status, status="calling")
+            status = evolve(status, uncertain=True)  # Its worker has died.
         if lane.retry_at is not None:
             status = evolve(status, at=to_moment(lane.retry_at))
         is_due = lane.retry_at is None or lane.retry_at <= self._now
@@ -169,7 +171,7 @@ class Commands:
     def _claimed_lanes(self) -> set[str]:
         keys = {lane_key(self._row.key, name): name for name in self._instance.progress.lanes}
         rows = [self._row, *(self._store.load(list(keys)) if keys else ())]
-        return {keys.get(row.key, "") for row in rows if row.owner and self._has_workers}
+        return {keys.get(row.key, "") for row in rows if row.owner}
 
     def _reached_limit(self, kind: str) -> LimitUse | None:
         if kind not in self._limits:

@@ -272,7 +272,7 @@ def test_relatives_items_lanes_keys_and_limits_are_shown(page, site, clock):
     tab.open("trip", "t")
     tab.shows(
         "#pending",
-        "Awaits Paid with key ref-1",
+        "Subscribed to Paid with key ref-1",
         "lane post — queued, held back by the limit of 1 call per 1h",
         "lane post — queued behind earlier commands",
     )

@@ -137,7 +137,7 @@ def test_a_fan_out_is_told_in_plain_words_with_its_progress(cli, runner):
         assert "Item 0 of hold succeeded" in view
         assert "Outcome unknown: run item 1 of hold" in view
         assert "Step hold was postponed" in view
-        assert "1 of 3 done, 1 under way, 1 unknown" in view
+        assert "1 of 3 done, 1 queued or under way, 1 unknown" in view
         assert not INTERNAL.search(view) and "4711" not in view
     assert "for each item 1/3" in text(page_of(runner))
 
@@ -195,7 +195,8 @@ def test_the_window_decides_an_item_while_others_are_still_being_called(runner):
 
 def test_the_only_unknown_item_need_not_be_named(cli, runner):
     shop(runner, "slow", "lost")
-    assert "1 of 2 done, 1 under way" in cli("resolve shopping s succeeded", answer="y\n").out
+    said = cli("resolve shopping s succeeded", answer="y\n").out
+    assert "1 of 2 done, 1 queued or under way" in said
 
 
 def test_parallel_calls_are_decided_by_their_names_which_stay_text(cli, runner):
@@ -212,8 +213,8 @@ def test_a_wait_shows_what_it_is_for(cli, runner):
     shop(runner, "fine")
     shown, page = views(cli, runner, "shopping", "s")
     assert "subscribe to Confirmed · key bank-1" in shown
-    assert "awaits  Confirmed with key bank-1" in shown
-    assert "Awaits Confirmed with key bank-1" in page
+    assert "holds   the key bank-1, for Confirmed" in shown
+    assert "Subscribed to Confirmed with key bank-1" in page
     assert "waits for Confirmed" in page and "fails after 1:00:00" in page
 
 
@@ -259,3 +260,25 @@ def test_a_timer_shows_its_key(cli, runner, clock):
     runner.run_pending()
     for view in views(cli, runner, "alarms", "a"):
         assert "arm ring[7] for 1h" in view and "Timer ring[7] fired" in view
+
+
+def test_a_large_run_tries_a_cancel_out_only_when_asked(runner, monkeypatch):
+    monkeypatch.setattr(instance_page, "LARGE_RUN", 5)
+    shop(runner, *["fine"] * 6)
+    window = trace_window(runner.store, actions=runner)
+    page = ask(window, "/instance?saga=shopping&id=s")
+    assert "this follows" not in text(page) and "Confirm: cancel" not in text(page)
+    asked = ask(window, link(page, "Work out the calls that follow"))
+    assert "this follows: the undo of step hold (6 times). Confirm: cancel" in text(asked)
+    assert 'class="cancel" open' in asked.text
+
+
+def test_the_picture_names_no_stored_type_of_ours_and_no_undo_that_is_not_there(runner):
+    runner.publish(Bought("slow"))
+    assert "saga.ChildEnded" not in page_of(runner, "order", "slow").text
+    steps = transaction("post", entity=Line).step("print", hold)
+    post = steps.step("send", lambda *_: Failure("no")).build()
+    with Runner([post]) as other:
+        other.begin(post, Line("fine"), id="p")
+        other.run_pending()
+        assert places(page_of(other, "post", "p"))[0] == ("stuck", "print", "no undo")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sqlite3
 from contextlib import closing
 from datetime import timedelta
 from io import StringIO
@@ -223,3 +224,56 @@ def test_a_suggested_command_finds_the_store_and_holds_no_password(cli, postgres
         assert cli("", *shlex.split(pasted), answer="y\n").status == 0
         assert Reader(store).instance("delivery", "d").cancelled
         assert "so it asks for them" in cli("show delivery d-poisoned --store sagas.db").out
+
+
+def test_a_retry_is_not_called_done_if_a_worker_fails_it_while_the_page_is_read(start, monkeypatch):
+    runner = start(puppet(poison=["bad"]).build())
+    runner.publish_all([Opened("k"), Told("k", send=("bad",))])
+    version = runner.instance("puppet", "k").version
+    Admin(runner, actor="ann", apply_inputs=False).retry("puppet", "k").unwrap()
+    window = trace_window(runner.store)
+    read_journal = runner.store.journal
+
+    def journal_and_then_a_workers_turn(spans):
+        entries = read_journal(spans)
+        monkeypatch.undo()
+        runner.run_pending()
+        return entries
+
+    monkeypatch.setattr(runner.store, "journal", journal_and_then_a_workers_turn)
+    path = f"/instance?saga=puppet&id=k&after={version}"
+    assert "The retry is queued." in text(ask(window, path))
+    assert "It failed again." in text(ask(window, path))
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_command_whose_worker_died_is_not_called_unsent(cli, start, once):
+    def send(*_):
+        with (
+            closing(sqlite3.connect(runner.store.path)) as db,
+            closing(sqlite3.connect("copy.db")) as copy,
+        ):
+            db.backup(copy)
+
+    runner = start(puppet().build(), Handler(send, once=once))
+    runner.publish(Opened("k", send=("x",)))
+    runner.run_pending()
+    shown = cli("show puppet k --store copy.db").out
+    assert "queued again; an attempt may have had its effect" in shown and "not sent" not in shown
+
+
+def test_a_call_that_must_not_be_repeated_says_that_it_is_in_doubt(cli, start):
+    runner = start(puppet().build(), Handler(lambda *_: 1 / 0, once=True))
+    runner.publish(Opened("k", send=("x",)))
+    runner.run_pending()
+    assert "The call may have had its effect." in cli("list --status unknown").out
+    for view in views(cli, runner, "puppet", "k"):
+        assert "parked; an attempt may have had its effect" in view
+        assert 'This is about entry #1: send Do(key="k", what="x")' in " ".join(view.split())
+
+
+def test_a_cancel_does_not_warn_that_a_parked_command_may_leave(start):
+    runner = start(puppet().build(), lambda *_: Failure("no"))
+    runner.publish(Opened("k", send=("x",)))
+    runner.run_pending()
+    assert runner.actions("puppet", "k")[-1].consequence.endswith("Drops 1 unsent command: Do.")

@@ -280,7 +280,8 @@ def test_a_limit_that_holds_work_back_is_named(open_store, clock):
         assert "7 commands unsent for up to 30m: Send, of tickets." in overview
         assert "A limit holds it back: 2 per 1h, 2 used." in overview
         assert "It has a limit: 5 at a time, 0 used." in overview
-        assert "Lanes: sms (1)." in text(ask(window, "/instances?show=backlog"))
+        rows = text(ask(window, "/instances?show=backlog"))
+        assert rows.count("Send is at its limit: 2 per 1h, 2 used. Lanes: sms (1).") == 7
 
 
 def test_events_that_wait_for_a_worker_are_a_warning(runner, clock):
@@ -299,5 +300,22 @@ def test_a_store_of_format_1_has_the_same_troubles_before_and_after_its_migratio
         troubled = {it.id for it in reader.instances() if it.reason or it.attempts}
         before = found(reader, conditions=frozenset([Condition.ATTENTION]))
         assert set(before) == troubled and "may or may not" in text(ask(trace_window(store), "/"))
+        pages = [trace_window(store)] * 2, ["/", "/instances?show=failed"]
+        assert all("has no outcomes" in text(page) for page in map(ask, *pages))
         store.join()
         assert found(reader, conditions=frozenset([Condition.ATTENTION])) == before
+        assert not any("has no outcomes" in text(page) for page in map(ask, *pages))
+
+
+def test_a_large_backlog_is_counted_without_its_lanes_or_parked_instances(runner, clock):
+    runner.publish_all(Opened(str(number), ("", "sms")) for number in range(600))
+    runner.publish_all([Noted("1", "parks it"), Closed("2")])
+    assert runner.stats().backlog == {"tickets": 599}
+    clock.advance(HOUR)
+    assert len(found(runner, stalled_for=HOUR)) == 600
+
+
+def test_a_mistyped_duration_keeps_the_filters(runner):
+    page = ask(trace_window(runner.store), "/instances?id=abc&stalled=3 weeks")
+    assert page.status_code == 400 and "is not a duration" in text(page)
+    assert 'value="abc"' in page.text and 'value="3 weeks"' in page.text

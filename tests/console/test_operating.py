@@ -92,6 +92,7 @@ def test_a_held_event_is_listed_and_dropped(cli, db):
     (held,) = (it for it in cli("held delivery --json").objects if it["id"] == "e-1")
     assert (held["source"], held["saga_id"], held["type"]) == ("depot", "d-never", "Packed")
     assert "the start of d-never" in cli("held").out
+    assert "Packed(" in cli("held").out.splitlines()[-1]
     assert "either" in cli("drop-held delivery --yes").error
     assert "holds no event" in cli("drop-held delivery e-1 --yes").error
     assert "Dropped 1 event." in cli("drop-held delivery e-1 --source depot --yes").out

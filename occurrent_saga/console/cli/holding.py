@@ -1,6 +1,7 @@
 """Commands for the events that no instance has taken yet."""
 
 from datetime import timedelta
+from operator import attrgetter
 from typing import Annotated
 
 from attrs import asdict
@@ -9,6 +10,7 @@ from typer import Argument, Option
 from ... import Admin, HeldEvent
 from ..actions import unwrap_answer
 from ..formatting import RequestError, counted, span, stamp
+from ..values import inline
 from .options import (
     Actor,
     App,
@@ -31,7 +33,7 @@ def held(
 ) -> None:
     """List the events that wait for a start, or for an instance to take their key.
 
-    With --json, each has its content too.
+    The table has the oldest first.
 
     \b
     occurrent-saga held checkout
@@ -41,14 +43,14 @@ def held(
             for it in reader.held(saga):
                 print_json(asdict(it, recurse=False))
             return
-        rows = [
-            [it.saga, it.type, it.id, it.source or "-", stamp(it.arrived), _awaited(it)]
-            for it in reader.held(saga)
-        ]
-    if rows:
-        table(["saga", "event", "id", "source", "arrived (UTC)", "waits for"], rows)
-    else:
-        print_note("No event is held.")
+        events = sorted(reader.held(saga), key=attrgetter("arrived"))
+    if not events:
+        return print_note("No event is held.")
+    rows = (
+        [it.saga, it.id, it.source or "-", stamp(it.arrived), _awaited(it), inline(it.event)]
+        for it in events
+    )
+    table(["saga", "id", "source", "arrived (UTC)", "waits for", "event"], rows)
 
 
 def _awaited(event: HeldEvent) -> str:

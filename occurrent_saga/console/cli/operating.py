@@ -9,11 +9,11 @@ from typing import Annotated, Literal, TypeAlias
 from attrs import evolve
 from typer import Argument, Option
 
-from ... import Admin, Instance, Reader, Runner, Status
+from ... import Admin, Reader, Runner, Status
 from ..actions import DECISIONS, ActionRequest, call_to_decide, offers, perform, unwrap_answer
 from ..formatting import RequestError, counted, span
 from ..reports import act_after, report
-from ..situation import Situation
+from ..situation import Situation, situation_of
 from .options import (
     Actor,
     App,
@@ -240,13 +240,13 @@ def retire(saga: SagaName, *, store: StoreAt, app: App, actor: Actor, yes: Yes =
 def _request(request: ActionRequest, store: str, app: str, actor: str, yes: bool) -> None:
     saga, id = request.saga, request.id
     with open_reader(store, saga) as reader:
-        instance = reader.instance(saga, id)
-        if instance is None:
+        if not (situation := situation_of(reader, saga, id)):
             raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
+        instance = situation.instance
         with open_runner(app, store) as runner:
             if not yes and request.version in (None, instance.version):
-                summary(reader, instance)
-                confirm(_question(runner, request, instance), yes)
+                summary(reader, situation)
+                confirm(_question(runner, request, situation), yes)
                 request = evolve(
                     request, version=instance.version, etag=request.etag or instance.etag
                 )
@@ -264,19 +264,19 @@ def _request(request: ActionRequest, store: str, app: str, actor: str, yes: bool
         _report(reader, saga, id, instance.version)
 
 
-def _question(runner: Runner, request: ActionRequest, instance: Instance) -> str:
+def _question(runner: Runner, request: ActionRequest, situation: Situation) -> str:
+    instance = situation.instance
     call = call_to_decide(instance, request.item) if request.action in DECISIONS else None
     for offer in offers(runner, instance, limit=None):
         if (offer.action.name, offer.item) == (request.action, call.item if call else None):
-            return f"{consequence(offer, Situation(runner, instance))} Go ahead?"
+            return f"{consequence(offer, situation)} Go ahead?"
     return f"Ask for {request.action}?"
 
 
 def _report(reader: Reader, saga: str, id: str, version: int) -> None:
     """`version` is the one that the instance had before."""
-    after = reader.instance(saga, id)
-    if act := act_after(reader, saga, id, version):
-        result = report(reader, saga, id, act, after)
+    after = situation_of(reader, saga, id)
+    if result := report(reader, saga, id, version, after):
         print_line((result.headline, "bad" if result.is_bad else "good"), f" {result.text}")
     else:
         print_line(("Done.", "good"))

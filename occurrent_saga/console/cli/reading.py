@@ -10,11 +10,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ... import Reader
-from ...stores.values import VISIBLE, Row
+from ...stores.values import EARLY, VISIBLE, Row
 from ..attention import delays, error_groups, workers_note
-from ..counts import EVENT_COUNTS, INSTANCE_COUNTS, SagaCounts, count_sagas
+from ..counts import EVENT_COUNTS, INSTANCE_COUNTS, SagaCounts, count_sagas, format_note
 from ..formatting import RequestError, counted, relative, stamp
-from ..lines import Line, line_of
+from ..lines import Line, lines_of
 from ..listing import Condition, Filters, Listing
 from ..queues import Backlog, backlogs
 from ..sending import describe_limit
@@ -78,7 +78,7 @@ def list_(
                 print_json(_as_data(reader, row))
         else:
             now = reader.clock.now()
-            lines = (_cells(line_of(reader, row), now) for row in islice(rows, limit))
+            lines = (_cells(line, now) for line in lines_of(reader, islice(rows, limit)))
             table(["saga", "id", "status", "step", "progress", "why"], lines)
             sys.stdout.flush()
             if next(rows, None):
@@ -93,15 +93,15 @@ def list_(
             if Condition.ATTENTION in filters.conditions:
                 for note in _attention_notes(reader, count_sagas(reader), saga, least=2):
                     print_note(note)
-        if listing.note:
-            print_note(listing.note)
+        for note in filter(None, [listing.note, format_note(reader)]):
+            print_note(note)
 
 
 def _as_data(reader: Reader, row: Row) -> object:
     if row.status in VISIBLE:
         return reader.instance_in(row)
-    line = line_of(reader, row)
-    return {"saga": line.saga, "id": line.id, "status": None, "held": row.held}
+    id = row.id if row.status == EARLY else None
+    return {"saga": row.saga, "id": id, "status": None, "held": row.held}
 
 
 def _cells(line: Line, now: datetime) -> list[Part]:
@@ -151,6 +151,8 @@ def stats(store: StoreAt, json: Json = False) -> None:
         sagas = count_sagas(reader)
         workers = reader.live_workers()
         due = backlogs(reader)
+        if note := format_note(reader):
+            print_note(note)
         if json:
             for saga in sagas:
                 calls = [_backlog_data(it) for it in due if it.saga == saga.name]
@@ -215,7 +217,7 @@ def export(
 ) -> None:
     """Write the event log as CloudEvents JSON Lines.
 
-    This is a backup, so it is whole: fields marked repr=False are NOT masked.
+    It is whole: fields marked repr=False are NOT masked.
 
     \b
     occurrent-saga export events.jsonl
@@ -233,7 +235,7 @@ def export(
             count = export_log(reader, file or sys.stdout.buffer)
         except BaseException:
             if file:
-                file.unlink(missing_ok=True)  # Half a log would pass for a backup.
+                file.unlink(missing_ok=True)  # Half a log would pass for a whole one.
             raise
     if file:
         print_line(f"Wrote {counted(count, 'event')} to {file}.")

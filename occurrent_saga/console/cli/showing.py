@@ -7,14 +7,15 @@ from typing import Annotated
 
 from typer import Option
 
-from ... import Instance, Reader
+from ... import Reader
 from ..actions import ITEMS_SHOWN, Offer, command_line, offers
 from ..formatting import RequestError, counted, relative, stamp, visible
-from ..situation import NO_WORKER, Situation
+from ..situation import NO_WORKER, Situation, situation_of
 from ..suggestions import SharedOptions, shared_options
 from ..timeline import (
     Entry,
     lane_notes,
+    live_children,
     read_entries,
     status_label,
     status_note,
@@ -47,7 +48,8 @@ def show(
     occurrent-saga show delivery d-4 --last 5 --tracebacks
     """
     with open_reader(store, saga) as reader:
-        instance = reader.instance(saga, id)
+        situation = situation_of(reader, saga, id)
+        instance = situation.instance if situation else None
         total = timeline_length(reader, saga, id, instance)
         if not (instance or total):
             raise RequestError(f"Saga {saga!r} has no instance {id!r}.")
@@ -60,20 +62,21 @@ def show(
         for entry in read_entries(reader, saga, id, first, total):
             _entry(entry, tracebacks)
         # The summary comes last, where a long timeline cannot push it off the screen.
-        if instance is None:
+        if situation is None:
             return print_line(
                 f"{saga} {id} has not started, or nothing is left of it but this record."
             )
-        summary(reader, instance)
+        summary(reader, situation)
+        instance = situation.instance
         if instance.reason or instance.attempts or uncertain_calls(instance):
             in_environment = store == os.environ.get("OCCURRENT_SAGA_STORE")
             _suggest(
-                reader, instance, shared_options(reader.store, app, in_environment=in_environment)
+                reader, situation, shared_options(reader.store, app, in_environment=in_environment)
             )
 
 
-def _suggest(reader: Reader, instance: Instance, shared: SharedOptions) -> None:
-    situation = Situation(reader, instance)
+def _suggest(reader: Reader, situation: Situation, shared: SharedOptions) -> None:
+    instance = situation.instance
     for offer in offers(reader, instance):
         print_line()
         print_line((f"{offer.action.label}: ", "heading"), consequence(offer, situation))
@@ -111,8 +114,9 @@ def _entry(entry: Entry, tracebacks: bool) -> None:
     print_line()
 
 
-def summary(reader: Reader, instance: Instance) -> None:
+def summary(reader: Reader, situation: Situation) -> None:
     """`reader` must have no definitions, so that every value is masked in the same way."""
+    instance = situation.instance
     now = reader.clock.now()
     status = status_label(instance)
     step = f" in step {instance.step}" if instance.step else ""
@@ -120,13 +124,13 @@ def summary(reader: Reader, instance: Instance) -> None:
     print_line(
         (f"{instance.saga} {instance.id}", "heading"), " is ", (status.upper(), status), since
     )
-    for label, text in _facts(reader, instance, now):
+    for label, text in _facts(reader, situation, now):
         print_lines(f"  {label:<8}", text, "bad" if label == "why" and instance.reason else "")
 
 
-def _facts(reader: Reader, instance: Instance, now: datetime) -> Iterator[tuple[str, str]]:
+def _facts(reader: Reader, situation: Situation, now: datetime) -> Iterator[tuple[str, str]]:
+    instance = situation.instance
     run = run_of(instance)
-    situation = Situation(reader, instance)
     yield "why", instance.reason or status_note(instance)
     if situation.is_cancelling:
         yield "cancel", "pending: it has been cancelled, and has not ended yet"
@@ -141,7 +145,7 @@ def _facts(reader: Reader, instance: Instance, now: datetime) -> Iterator[tuple[
         if run["hints"]:
             yield "hints", inline(run["hints"])
     elif instance.state is None:
-        yield "state", "none: it has not started, keeps none, or was pruned"
+        yield "state", "none: it was pruned, or had none" if instance.outcome else "none"
     elif not run:
         yield "state", inline(instance.state)
     if instance.run > 1:
@@ -149,14 +153,11 @@ def _facts(reader: Reader, instance: Instance, now: datetime) -> Iterator[tuple[
     if situation.parent:
         yield "parent", visible(str(situation.parent))
     if instance.children:
-        yield (
-            "spawned",
-            f"{instance.children:,} live {'child' if instance.children == 1 else 'children'}",
-        )
+        yield "spawned", live_children(instance)
     for child in situation.children:
         yield "child", visible(str(child))
     for event, key in instance.subscriptions:
-        yield "awaits", visible(f"{event} with key {key}")
+        yield "holds", visible(f"the key {key}, for {event}")
     paused = ", once it is no longer parked" if instance.troubles else ""
     for name, due in instance.timers.items():
         yield "timer", f"{visible(name)}, due {relative(due, now)} ({stamp(due)}Z){paused}"

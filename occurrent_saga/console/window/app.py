@@ -72,7 +72,8 @@ def trace_window(
         return render(request, "overview", **pages.overview(reader))
 
     def instances(request: Request) -> Response:
-        return render(request, "instances", **pages.instances(reader, request.query_params))
+        context = pages.instances(reader, request.query_params)
+        return render(request, "instances", 400 if "mistake" in context else 200, **context)
 
     def instance(request: Request, refused: instance_page.Refused | None = None) -> Response:
         context = instance_page.instance(reader, runner, app, request.query_params, refused)

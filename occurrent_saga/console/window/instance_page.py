@@ -14,8 +14,8 @@ from ...operations.editions import outlines
 from ...stores.patience import impatiently
 from ..actions import ITEMS_SHOWN, ActionRequest, command_line, offers
 from ..formatting import RequestError
-from ..reports import Act, act_after, report
-from ..situation import NO_WORKER, Situation
+from ..reports import Act, report
+from ..situation import NO_WORKER, situation_of
 from ..suggestions import shared_options
 from ..timeline import lane_notes, read_entries, read_records, timeline_length
 from ..transactions import calls_to_decide, keys_to_check, progress_of, run_of
@@ -25,6 +25,8 @@ from .route import route
 
 PATH_ENTRIES = 1000
 PATH_BYTES = 4 * 2**20
+LARGE_RUN = 1000
+"""In entries or in items."""
 _MOST_RELOADS = 20
 """How often the page reloads by itself after an action, while a worker has work for it."""
 
@@ -46,15 +48,15 @@ def instance(
     refused: Refused | None,
 ) -> dict[str, Any]:
     saga, id = _key(query)
-    found = reader.instance(saga, id)
+    situation = situation_of(reader, saga, id)
+    found = situation.instance if situation else None
     total = timeline_length(reader, saga, id, found)
     if not (found or total):
         raise HTTPException(404, f"Saga {saga!r} has no instance {id!r}.")
     last = min(total, number(query["to"], "to") or 1) if "to" in query else total
     first = max(1, last - PAGE_SIZE + 1)
     after = number(query["after"], "after") if "after" in query else None
-    act = None if after is None else act_after(reader, saga, id, after)
-    result = report(reader, saga, id, act, found) if act else None
+    result = None if after is None else report(reader, saga, id, after, situation)
     reloads = number(query.get("reloads", "0"), "reloads")
     context: dict[str, Any] = {
         "saga": saga,
@@ -70,20 +72,30 @@ def instance(
     }
     if found:
         calls = calls_to_decide(reader, found)
+        puts_off_trial = _is_large_run(found) and "cancel" not in query and not refused
         context |= _path(reader, found, total) | {
-            "offers": offers(runner or reader, found),
+            "offers": offers(runner if runner and not puts_off_trial else reader, found),
+            "puts_off_trial": puts_off_trial,
+            "is_cancel_asked": "cancel" in query,
             "command_line": command_line,
             "shared": shared_options(reader.store, app),
             "uncertain": calls,
             "keys": keys_to_check(reader, found, calls, ITEMS_SHOWN),
             "items_shown": ITEMS_SHOWN,
             "progress": progress_of(found.state),
-            "situation": Situation(reader, found),
+            "situation": situation,
             "no_worker": NO_WORKER,
             "run": run_of(found),
             "lanes": lane_notes(found),
         }
     return context
+
+
+def _is_large_run(found: Instance) -> bool:
+    """To try a cancel out on such a run may take seconds, so that waits until it is asked for."""
+    progress = progress_of(found.state)
+    size = max(found.version, progress.total if progress else 0)
+    return bool(run_of(found)) and size > LARGE_RUN
 
 
 def _path(reader: Reader, found: Instance, total: int) -> dict[str, Any]:

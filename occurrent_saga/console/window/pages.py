@@ -13,9 +13,9 @@ from ...model.text import is_storable
 from ...operations.editions import outlines
 from ...stores.patience import impatiently
 from ..attention import delays, error_groups, workers_note
-from ..counts import INSTANCE_COUNTS, count_sagas
+from ..counts import INSTANCE_COUNTS, count_sagas, format_note
 from ..formatting import RequestError, duration
-from ..lines import line_of
+from ..lines import lines_of
 from ..listing import Condition, Filters, Listing, Position
 from ..queues import backlogs
 
@@ -60,6 +60,7 @@ def overview(reader: Reader) -> dict[str, Any]:
     late = delays(reader, sagas, ready, workers)
     return {
         "kinds": _COUNTED,
+        "format_note": format_note(reader),
         "sagas": sagas,
         "totals": {name: sum(saga.instances[name] for saga in sagas) for name in _COUNTED},
         "with_events": [saga for saga in sagas if any(saga.events.values())],
@@ -74,22 +75,24 @@ def overview(reader: Reader) -> dict[str, Any]:
 @impatiently()
 def instances(reader: Reader, query: Mapping[str, str]) -> dict[str, Any]:
     fields = {name: query.get(name, "") for name in _FIELDS}
-    listing = Listing(reader, _filters(fields))
     saga, step = fields["saga"], fields["step"]
     known = outlines(reader.store).values()
     steps = [it.name for outline in known if saga in ("", outline.name) for it in outline.steps]
-    return {
+    context = {
         "filters": fields,
-        "verbatim": verbatim,
+        "format_note": format_note(reader),
         "choices": {
             "saga": {name: name for name in sorted({saga, *(it.name for it in known)}) if name},
             "show": {condition.value: label for condition, label in LABELS.items()},
             "step": {name: name for name in (*steps, step) if name},
         },
-        "listing": listing,
         "on_page_show": _RESET_FILTERS,
-        **_page(reader, listing, query),
     }
+    try:
+        filters = _filters(fields)
+    except RequestError as error:
+        return context | {"mistake": str(error)}
+    return context | _page(reader, Listing(reader, filters), query)
 
 
 def _filters(fields: Mapping[str, str]) -> Filters:
@@ -117,7 +120,8 @@ def _page(reader: Reader, listing: Listing, query: Mapping[str, str]) -> dict[st
     has_next = len(found) > PAGE_SIZE
     first = shown[0][0] if shown else after
     return {
-        "lines": [line_of(reader, row) for _, row in shown],
+        "listing": listing,
+        "lines": list(lines_of(reader, (row for _, row in shown))),
         "total": listing.total() if after or has_next else None,
         "previous": json.encode(first).decode() if after else None,
         "next": json.encode(shown[-1][0]).decode() if has_next else None,
