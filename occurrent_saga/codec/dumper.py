@@ -21,8 +21,12 @@ _SMALL = f" and not (type(f{{at}}) is int and {INTS.start} <= f{{at}} < {INTS.st
 _UNDECLARED = """
     if ({may_hold_more}) and (name := record.undeclared(value)):
         raise ConversionError("it is not a field, so it would be lost; declare it", "." + name)"""
+_DATA = """
+    data = {{{items}}}"""
+_FLAG = """
+    if data[{name!r}] is False:
+        del data[{name!r}]"""
 _END = """
-    data = {{{items}}}
     return data | current.writing.of(value) if current.writing else data"""
 
 
@@ -66,6 +70,8 @@ def record_dumper(
         if record.tracks_unset:
             may_hold_more += " or value.__pydantic_extra__"
         source += _UNDECLARED.format(may_hold_more=may_hold_more)
-    exec(source + _END.format(items=", ".join(items)), scope)
+    source += _DATA.format(items=", ".join(items))
+    source += "".join(_FLAG.format(name=it.name) for it in record.fields if it.only_if_set)
+    exec(source + _END, scope)
     compiled: Callable[[Any], Any] = scope["dump"]
     return compiled

@@ -14,6 +14,8 @@ import attrs
 from attrs import frozen
 from msgspec import Struct
 
+from ..model.storage import ONLY_IF_SET
+
 Path: TypeAlias = tuple[str | int, ...]
 """The keys and indexes that lead to a value in JSON data."""
 _SLOTS = (GetSetDescriptorType, MemberDescriptorType)
@@ -31,6 +33,8 @@ class Field:
     """The key that the class's own rules give it in JSON, if not its name."""
     sources: tuple[Path, ...] = ()
     """The paths at which those rules read it, if they differ from that key."""
+    only_if_set: bool = False
+    """Whether it is a flag that is left out of stored data when it is false."""
 
 
 @frozen
@@ -119,6 +123,7 @@ def _attrs(cls: Any, hints: dict[str, Any]) -> Record:
             required=attribute.default is attrs.NOTHING,
             hidden=attribute.repr is not True,  # A function may be there to mask the value.
             wire_key=attribute.alias if attribute.init else None,
+            only_if_set=ONLY_IF_SET in attribute.metadata,
         )
         for attribute in declared
     )

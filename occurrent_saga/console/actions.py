@@ -21,15 +21,19 @@ from .. import (
     Succeeded,
 )
 from ..dsl.fan_out import ItemName
-from ..dsl.items import decisions
+from ..dsl.items import call_again, decisions
 from ..model.features import ActionName
 from .formatting import RequestError
-from .transactions import UncertainCall, calls_to_decide, uncertain_calls
+from .transactions import UncertainCall, calls_to_decide, is_winding_down, run_of, uncertain_calls
 from .values import type_of
 
 T = TypeVar("T")
 
-DECISIONS = ("succeeded", "no-effect")
+DECISIONS: dict[str, Decision] = {
+    "succeeded": Succeeded(),
+    "no-effect": FailedNoEffect(),
+    "call-again": FailedNoEffect(call_again=True),
+}
 STANDALONE = "occurrent-saga"
 PROGRAM = ContextVar("program", default=STANDALONE)
 """What an operator types to reach the command line."""
@@ -59,7 +63,11 @@ def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) 
     for call in calls_to_decide(reader, instance)[:limit]:
         own = decisions(call.name, undoing=call.undo, has_undo=not call.by_hand)
         # An instance lists no decision for as long as other items are still being called.
-        found += [Offer(it, call) for it in (general.values() if call.item is None else own)]
+        by_name = general if call.item is None else {it.name: it for it in own}
+        # Nor does one that was parked in a store of format 1 list this decision.
+        if not is_winding_down(run_of(instance)):
+            by_name = {**by_name, "call-again": call_again(call.name)}
+        found += [Offer(it, call) for it in by_name.values()]
     return found + [Offer(action) for action in allowed if not (found and action.name in general)]
 
 
@@ -120,7 +128,7 @@ def _resolve(runner: Runner, admin: Admin, request: ActionRequest) -> None:
     # If it has changed, or has nothing to resolve, Admin refuses the request and gives the reason.
     is_as_shown = instance and instance.version == request.version
     call = call_to_decide(instance, request.item) if instance and is_as_shown else None
-    decision: Decision = FailedNoEffect() if request.action == "no-effect" else Succeeded()
+    decision = DECISIONS[request.action]
     if request.action == "succeeded" and instance and call and request.entity.strip():
         decision = Succeeded(_entity(runner, instance, call, request.entity))
     item = call.item if call else request.item

@@ -8,7 +8,7 @@ from ..operations.commands import commands_of
 from .formatting import stamp
 from .situation import NO_WORKER, Situation
 from .timeline import Entry, read_entries
-from .transactions import is_undoing
+from .transactions import calls_again
 from .values import name_of, type_of
 
 _ENTRIES = 100
@@ -30,17 +30,17 @@ class Act:
 
     @property
     def is_retry(self) -> bool:
-        """An undo that is found to have had no effect is called again too."""
+        """A decision that has a call made again counts as one."""
         if decision := self._decision:
             record = decision.record
-            had_no_effect = name_of(record.input["decision"]) == "FailedNoEffect"
-            return had_no_effect and is_undoing(record.before or {})
+            return calls_again(record.input["decision"], record.before or {})
         return self.audit.action == "retry"
 
     def is_same_as(self, actor: str, action: str, item: str) -> bool:
         name, decided = self.audit.action, None
         if decision := self._decision:
-            name = _DECISIONS[name_of(decision.record.input["decision"])]
+            said = decision.record.input["decision"]
+            name = "call-again" if said.get("call_again") else _DECISIONS[name_of(said)]
             decided = decision.record.input.get("item")
         is_same_item = not item or item == str(decided)
         return (self.audit.actor, name) == (actor, action) and is_same_item

@@ -29,7 +29,16 @@ from ..engine.faults import plain_name
 from ..operations.commands import CommandStatus, commands_of
 from .formatting import clipped, counted, span, stamp, visible
 from .sending import standing, tone_of
-from .transactions import RUN, SUMMARY, FanOutProgress, call_name, is_undoing, progress_of, run_of
+from .transactions import (
+    RUN,
+    SUMMARY,
+    FanOutProgress,
+    call_name,
+    calls_again,
+    is_undoing,
+    progress_of,
+    run_of,
+)
 from .values import Change, compare, inline, name_of, type_of
 
 Tone: TypeAlias = Literal["plain", "quiet", "warn", "bad", "operator"]
@@ -287,10 +296,7 @@ def _applied(input: Any, step: str, state: Any) -> tuple[str, Tone]:
             return (f"Refused: {call}", "warn") if certain else (f"Outcome unknown: {call}", "bad")
         case {"$type": "saga.Resolved", "decision": decision}:
             call = call_name(step, input.get("item"))
-            return (
-                f"Resolved: {_decided(call, name_of(decision) == 'Succeeded', state)}",
-                "operator",
-            )
+            return f"Resolved: {_decided(call, decision, state)}", "operator"
         case {"$type": "saga.CancelRequested"}:
             return "It was told to wind down", "operator"
         case {"$type": "saga.RetryRequested"}:
@@ -298,11 +304,16 @@ def _applied(input: Any, step: str, state: Any) -> tuple[str, Tone]:
     return input_name(input), "plain"
 
 
-def _decided(call: str, succeeded: bool, state: Any) -> str:
+def _decided(call: str, decision: Any, state: Any) -> str:
+    succeeded = name_of(decision) == "Succeeded"
     effect = "took effect" if succeeded else "had no effect"
     if not isinstance(state, dict):
         return f"the call or undo that was in doubt {effect}"
     if not is_undoing(state):
+        if calls_again(decision, state):
+            effect += ", and is to be made again"
+        elif decision.get("call_again"):
+            effect += ", and is not made again, as the run is winding down"
         return f"the call for {call} {effect}"
     return f"{call} has been undone" if succeeded else f"the undo of {call} had no effect"
 

@@ -23,6 +23,19 @@ def is_undoing(run: dict[str, Any]) -> bool:
     return run.get("reason") is not None or bool(run.get("undoing"))
 
 
+def is_winding_down(run: dict[str, Any]) -> bool:
+    """Whether it is cancelled or has failed, and so calls no step or item that had no effect."""
+    has_failed = is_undoing(run) or (run.get("fan_out") or {}).get("failure") is not None
+    return has_failed or bool(run.get("cancelled") or run.get("winding_down"))
+
+
+def calls_again(decision: dict[str, Any], run: dict[str, Any]) -> bool:
+    """Whether a stored decision has the call or undo that is in doubt made again."""
+    if type_of(decision) != "saga.FailedNoEffect":
+        return False
+    return is_undoing(run) or (bool(decision.get("call_again")) and not is_winding_down(run))
+
+
 def call_name(step: str, item: ItemName | None) -> str:
     if item is None:
         return step

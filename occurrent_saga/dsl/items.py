@@ -51,6 +51,8 @@ def advance(run: Run, step: Step, fan_out: FanOut, input: object) -> Transition[
     if isinstance(input.decision, Succeeded):
         output = item.input if input.decision.entity is None else input.decision.entity
         return _go_on(run, step, fan_out.succeeded(decided, output if forward else {}))
+    if input.decision.call_again and not is_winding_down(run):
+        return _go_on(run, step, fan_out, again=[decided], had_no_effect=True)
     if forward:
         why = f"{_named(run, item.name)} was found to have had no effect."
         return _go_on(run, step, fan_out.failed(decided, why))
@@ -80,9 +82,17 @@ def _after_outcome(run: Run, fan_out: FanOut, input: object) -> FanOut:
 
 
 def _go_on(
-    run: Run, step: Step, fan_out: FanOut, again: Sequence[OpenItem] = ()
+    run: Run,
+    step: Step,
+    fan_out: FanOut,
+    again: Sequence[OpenItem] = (),
+    *,
+    had_no_effect: bool = False,
 ) -> Transition[Run]:
-    """Repeat the calls of `again`, and begin further items in the lanes that are free."""
+    """Repeat the calls of `again`, and begin further items in the lanes that are free.
+
+    A call that `had_no_effect` is issued as a new one, so a cancel or a failure still stops it.
+    """
     forward = run.direction is FORWARD
     is_stopping = forward and (run.cancelled or fan_out.failure is not None)
     repeated = [OpenItem(it.position, it.lane) for it in again]
@@ -93,7 +103,7 @@ def _go_on(
     for opened in (*repeated, *added):
         item = fan_out.items[opened.position]
         if _handler(run, step, call_of(item.name)):
-            command = _command(run, step, item, repeated=opened in repeated)
+            command = _command(run, step, item, repeated=opened in repeated and not had_no_effect)
             effects.append(
                 Issue(command, request_id=item_key(run.key, item.name), lane=f"item {opened.lane}")
             )
@@ -188,6 +198,8 @@ def _actions(run: Run, step: Step, fan_out: FanOut) -> Iterator[Action]:
     what = f"{step.name} item {names[0]}" if len(names) == 1 else f"the named item of {step.name}"
     has_handler = any(_handler(run, step, call_of(name)) for name in names)
     yield from decisions(what, undoing=run.direction is not FORWARD, has_undo=has_handler)
+    if not is_winding_down(run):
+        yield call_again(what)
     if any(_can_repeat(run, step, fan_out, it) for it in fan_out.open):
         yield Action("retry", "Retry", "Repeats the calls that are safe to, under the same keys.")
 
@@ -208,6 +220,12 @@ def decisions(what: str, *, undoing: bool, has_undo: bool) -> tuple[Action, ...]
         Action("succeeded", "It took effect", f"Counts {what} as done."),
         Action("no-effect", "It had no effect", failed),
     )
+
+
+def call_again(what: str) -> Action:
+    """The further decision about a step or an item, unless its run is winding down."""
+    consequence = f"Counts the call as never made, and calls {what} again. Its key stays the same."
+    return Action("call-again", "No effect, call again", consequence)
 
 
 def summarise(before: Run, input: object, after: Run) -> FanOutSummary | None:
@@ -231,4 +249,5 @@ def summarise(before: Run, input: object, after: Run) -> FanOutSummary | None:
         unknown=unknown,
         undoing=after.direction is not FORWARD,
         key=after.key if unknown else "",
+        winding_down=bool(unknown) and is_winding_down(after),
     )

@@ -113,6 +113,8 @@ class Rules:
             rest = self._then(run.finished)
             failed = f"Counts {step} as failed, and undoes the steps before it. {rest}"
             yield Action("no-effect", "It had no effect", failed)
+            if not run.cancelled:
+                yield items.call_again(step or "")
         else:
             undone = f"Counts the effect of {step} as reversed, and undoes the steps before it."
             undone += f" {self._then(run.finished[:-1])}"
@@ -234,11 +236,12 @@ class Rules:
                 return self._succeeded(run, self.checked(given, "the decision", run.step))
             case Resolved(Succeeded()):
                 return self._undone(run, {})
+            case Resolved(FailedNoEffect(call_again=True)) if not is_winding_down(run):
+                return _calling_again(run)
             case Resolved(FailedNoEffect()) if forward:
                 return self._failed(run, f"Step {run.step!r} was found to have had no effect.")
             case RetryRequested() if forward and self._can_repeat(run):
-                run = evolve(run, phase=Phase.IN_PROGRESS, doubt=None, repeatable=False)
-                return _calling(run)
+                return _calling_again(run)
             case Resolved(FailedNoEffect()):
                 return self._backward(run, run.key)
             case RetryRequested() if self._can_repeat(run):
@@ -420,6 +423,10 @@ def _command(run: Run) -> RunStep | UndoStep:
 
 def _calling(run: Run) -> Transition[Run]:
     return Transition(run, (Issue(_command(run), request_id=run.key),))
+
+
+def _calling_again(run: Run) -> Transition[Run]:
+    return _calling(evolve(run, phase=Phase.IN_PROGRESS, doubt=None, repeatable=False))
 
 
 def _unknown(run: Run, why: str, repeatable: bool) -> Transition[Run]:

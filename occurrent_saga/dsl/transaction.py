@@ -332,6 +332,9 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
         `settle` is how long a call may still take effect after it was last seen under way. Until
         then, the runner does not accept `FailedNoEffect`, and it asks again afterwards. `Succeeded`
         counts at once, and so does any answer to `Admin.reconcile`.
+
+        After `FailedNoEffect(call_again=True)` the same call may be in doubt again. `settle` then
+        begins anew, but the attempts do not. When they run out, the run waits for an operator.
         """
         settle = require_duration(settle, "reconcile's settle")
         return evolve(self, reconcilers=(*self._reconcilers, fn), settle=settle)

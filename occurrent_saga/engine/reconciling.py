@@ -98,6 +98,8 @@ def on_resolve(change: Change, request: ResolveRequest) -> None:
     what = f"step {instance.step!r}" + ("" if request.item is None else f" item {request.item}")
     what = f"the undo of {what}" if _is_about_an_undo(change) else what
     detail = f"{type(decision).__name__} for {what} at version {instance.version}"
+    if isinstance(decision, FailedNoEffect) and decision.call_again:
+        detail += ", with call_again=True"
     audit(change, request.actor, request.action, detail)
     receive(change, message)
 

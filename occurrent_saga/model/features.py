@@ -18,7 +18,7 @@ from .types import ByType, event_classes
 
 Correlator: TypeAlias = Callable[[Any], SagaId | None]
 Reconciler: TypeAlias = Callable[[Uncertainty], Decision | Any]
-ActionName: TypeAlias = Literal["retry", "skip", "cancel", "succeeded", "no-effect"]
+ActionName: TypeAlias = Literal["retry", "skip", "cancel", "succeeded", "no-effect", "call-again"]
 
 MANY = " (many)"
 """Ends the topic of keys that any number of instances may hold."""

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 from uuid import UUID
 
 from attrs import field, frozen
+from attrs.validators import instance_of
 from msgspec import Struct
 from returns.result import Result
 
 from .errors import EncodingError
-from .storage import stored
+from .storage import ONLY_IF_SET, stored
 from .text import ShortRepr
 
 SagaId: TypeAlias = str | int | UUID
@@ -164,12 +165,22 @@ class Succeeded:
 
 
 @stored("saga.FailedNoEffect")
-@frozen
+@frozen(repr=False)
 class FailedNoEffect:
     """A decision: the uncertain call had no effect, and never will.
 
     A step, or a whole fan-out, then counts as failed. An undo is tried again.
+
+    With `call_again=True` the step or item does not fail: its call is made again, under the same
+    idempotency key. That is ignored once the run is cancelled, or another item has failed.
     """
+
+    call_again: bool = field(
+        default=False, kw_only=True, validator=instance_of(bool), metadata={ONLY_IF_SET: True}
+    )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({'call_again=True' if self.call_again else ''})"
 
 
 @frozen

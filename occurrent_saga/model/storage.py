@@ -9,6 +9,9 @@ from attrs import field, frozen
 T = TypeVar("T")
 Caster: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
+ONLY_IF_SET = "occurrent_saga.only_if_set"
+"""In the metadata of an attrs field whose default is False: it is stored only when it is true."""
+
 
 @frozen
 class Schema:

@@ -13,7 +13,12 @@ from ..model.ids import digest
 from ..stores.interface import Store
 from .editions import PLACES, describe, enums_of, layout_of, layouts_of
 
-_LATER_FIELDS = {"saga.Flow": "visits", "saga.Run": "fan_out", "saga.Resolved": "item"}
+_LATER_FIELDS = {
+    "saga.Flow": "visits",
+    "saga.Run": "fan_out",
+    "saga.Resolved": "item",
+    "saga.FailedNoEffect": "call_again",
+}
 _LATER_CLASSES = {
     "saga.FanOut",
     "saga.FinishedItems",

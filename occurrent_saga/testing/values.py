@@ -13,7 +13,7 @@ import attrs
 from returns.result import Failure, Success
 
 from ..codec.records import field_infos, is_pydantic, is_record
-from ..model.inputs import Timeout
+from ..model.inputs import FailedNoEffect, Timeout
 from .moves import To
 
 T = TypeVar("T")
@@ -139,6 +139,8 @@ def source(value: Any) -> str:
         return f"{cls.__name__}.{value.name}" if named else f"{cls.__name__}({value.value!r})"
     if isinstance(value, type):
         return value.__name__
+    if isinstance(value, FailedNoEffect):
+        return repr(value)
     if isinstance(value, To):
         _, *address = fields(value).items()
         keywords = "".join(f", {name}={it!r}" for name, it in address if it is not None)

@@ -186,7 +186,7 @@ def test_the_window_decides_an_item_while_others_are_still_being_called(runner):
     shop(runner, "lost", "slow", "lost")
     window = trace_window(runner.store, actions=runner)
     path = "/instance?saga=shopping&id=s"
-    assert re.findall(r'name="item" value="(\d)"', ask(window, path).text) == ["0", "0", "2", "2"]
+    assert re.findall(r'name="item" value="(\d)"', ask(window, path).text) == ["0"] * 3 + ["2"] * 3
     form = {"action": "no-effect", "version": runner.instance(shopping, "s").version}
     assert ask(window, path, form, headers=OWN).status_code == 409
     assert ask(window, path, form | {"item": "2"}, headers=OWN).status_code == 303

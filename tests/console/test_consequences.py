@@ -211,6 +211,9 @@ def test_a_run_does_what_each_action_announces(steps, answers, calls, cancelled)
             assert by_step(world.calls) == by_step(announced)
         if action.name == "cancel":
             assert announced is not None and world.instance.outcome is Outcome.CANCELLED
+        elif action.name == "call-again":
+            assert world.instance.outcome in (Outcome.SUCCEEDED, None)  # It may wait for an event.
+            assert not any("undo" in name for name in world.calls)
         elif "as failed" in action.consequence:
             assert world.instance.outcome in (Outcome.FAILED, Outcome.CANCELLED)
         elif "as done, and goes on" in action.consequence:

@@ -14,6 +14,7 @@ from ..actions import DECISIONS, ActionRequest, call_to_decide, offers, perform,
 from ..formatting import RequestError, counted, span
 from ..reports import act_after, report
 from ..situation import Situation, situation_of
+from ..transactions import is_winding_down, run_of
 from .options import (
     Actor,
     App,
@@ -116,7 +117,7 @@ def resolve(
     saga: SagaName,
     id: Id,
     decision: Annotated[
-        Literal["succeeded", "no-effect"], Argument(help="What became of the call.")
+        Literal["succeeded", "no-effect", "call-again"], Argument(help="What became of the call.")
     ],
     *,
     entity: Annotated[
@@ -134,10 +135,14 @@ def resolve(
 ) -> None:
     """Decide a call whose outcome is unknown.
 
+    After no-effect a step fails. After call-again, which also says that it had no effect, it is
+    called again under the same key, unless the run is cancelled or has failed.
+
     --yes needs --at-version, so that a decision is never applied to a later call.
 
     \b
     occurrent-saga resolve checkout c-17 no-effect
+    occurrent-saga resolve checkout c-17 call-again
     occurrent-saga resolve checkout c-17 succeeded --entity '{"charge_id": "ch_81"}'
     occurrent-saga resolve order o-9 no-effect --item 3
     """
@@ -267,8 +272,11 @@ def _request(request: ActionRequest, store: str, app: str, actor: str, yes: bool
 def _question(runner: Runner, request: ActionRequest, situation: Situation) -> str:
     instance = situation.instance
     call = call_to_decide(instance, request.item) if request.action in DECISIONS else None
+    action = request.action
+    if action == "call-again" and is_winding_down(run_of(instance)):
+        action = "no-effect"  # They then do the same.
     for offer in offers(runner, instance, limit=None):
-        if (offer.action.name, offer.item) == (request.action, call.item if call else None):
+        if (offer.action.name, offer.item) == (action, call.item if call else None):
             return f"{consequence(offer, situation)} Go ahead?"
     return f"Ask for {request.action}?"
 
