@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from itertools import count
 
 from attrs import frozen
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from returns.result import Failure, Success
 
@@ -197,6 +197,12 @@ def by_step(calls):
 
 
 @settings(max_examples=80)
+@example([("step", True, False)] * 2, ["fine", "raise"], 12, False)
+@example([("step", True, False)] * 2, ["fine", "raise"], 12, True)
+@example([("each", True, False)], ["raise"], 12, False)
+@example([("each", True, False)], ["raise"], 12, True)
+@example([("each", True, False)], ["raise", "refuse"], 12, False)
+@example([("parallel", True, False)], ["raise", "refuse"], 12, False)
 @given(st.lists(STEP, min_size=1, max_size=4), ANSWERS, st.integers(0, 12), st.booleans())
 def test_a_run_does_what_each_action_announces(steps, answers, calls, cancelled):
     for world, offer in each_offer(lambda: run_of(steps, answers, calls, cancelled)):
