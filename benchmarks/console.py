@@ -2,6 +2,8 @@
 
 python -m benchmarks.console sqlite
 POSTGRES_DSN=postgresql://... python -m benchmarks.console postgres
+
+Add the word `backlog` for a store in which 840,000 of them have a command to send.
 """
 
 import logging
@@ -34,13 +36,23 @@ PER_THOUSAND = {
     "c-unknown": 1,
 }
 """The showcase's instances that are copied: ended, going on, and in trouble."""
-LISTS = ["", "saga=delivery", "step=packing", "stalled=1h", "id=D-1001", "id=7777", "id=order"]
+BACKLOG = PER_THOUSAND | {"c-unsent": 840, "d-1001": 0, "c-2002": 0, "d-1050": 91}
+LISTS = [
+    "",
+    "saga=delivery",
+    "step=packing",
+    "stalled=1m",
+    "stalled=1h",
+    "id=D-1001",
+    "id=7777",
+    "id=order",
+]
 
 
-def fill(kind: str, where: str) -> None:
+def fill(kind: str, where: str, per_thousand: dict[str, int]) -> None:
     """Copies rows in SQL, which takes seconds where running them would take many minutes."""
     showcase.fill(store_at(kind, where), datetime.now(UTC))
-    ids = [id for id, share in PER_THOUSAND.items() for _ in range(share)]
+    ids = [id for id, share in per_thousand.items() for _ in range(share)]
     slots = ", ".join(f"({slot}, '{id}')" for slot, id in enumerate(ids))
     own = {
         "id": "'order-' || (n * 7919 % 1000003) || '-' || n",
@@ -69,10 +81,10 @@ def fill(kind: str, where: str) -> None:
             db.execute(f"VACUUM ANALYZE {table}")
 
 
-def main(kind: str) -> None:
+def main(kind: str, mix: str = "usual") -> None:
     logging.disable()
     with place(kind) as where:
-        fill(kind, where)
+        fill(kind, where, {"usual": PER_THOUSAND, "backlog": BACKLOG}[mix])
         with closing(store_at(kind, where)) as store:
             client = TestClient(trace_window(store), base_url="http://localhost")
             queries = [*LISTS, *(f"show={condition}" for condition in Condition)]
@@ -83,4 +95,4 @@ def main(kind: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

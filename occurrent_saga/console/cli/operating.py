@@ -258,14 +258,9 @@ def _request(request: ActionRequest, store: str, app: str, actor: str, yes: bool
             try:
                 perform(runner, Admin(runner, actor=actor), request)
             except RequestError as refusal:
-                act = (
-                    None
-                    if request.version is None
-                    else act_after(reader, saga, id, request.version)
-                )
-                raise RequestError(
-                    f"{refusal} Since then: {act}" if act else str(refusal)
-                ) from None
+                if request.version and (act := act_after(reader, saga, id, request.version)):
+                    raise RequestError(f"{refusal} Since then: {act}") from None
+                raise
         _report(reader, saga, id, instance.version)
 
 

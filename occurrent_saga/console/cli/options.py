@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from functools import partial
 from getpass import getuser
 from importlib import import_module
 from inspect import signature
@@ -44,18 +45,11 @@ STORE = Option(
     help="A SQLite file or a PostgreSQL URL.",
 )
 StoreAt: TypeAlias = Annotated[str, STORE]
-APP = Option("--app", envvar="OCCURRENT_SAGA_APP", metavar="MODULE:NAME", help=_APP)
-App: TypeAlias = Annotated[
-    str,
-    Option(
-        "--app",
-        envvar="OCCURRENT_SAGA_APP",
-        metavar="MODULE:NAME",
-        help=_APP,
-        default_factory=_ask_for_app,
-        show_default=False,
-    ),
-]
+_app_option = partial(
+    Option, "--app", envvar="OCCURRENT_SAGA_APP", metavar="MODULE:NAME", help=_APP
+)
+APP = _app_option()
+App: TypeAlias = Annotated[str, _app_option(default_factory=_ask_for_app, show_default=False)]
 Definitions: TypeAlias = Annotated[
     str, Argument(envvar="OCCURRENT_SAGA_APP", metavar="MODULE:NAME", help=_APP)
 ]

@@ -11,6 +11,7 @@ from attrs import asdict
 from typer import Argument, Option
 
 from ... import Admin, check_release
+from ...model.diagram import diagram as diagram_of
 from ..actions import unwrap_answer
 from ..formatting import RequestError, counted
 from .options import (
@@ -35,9 +36,7 @@ def diagram(app: Definitions, saga: Which = None) -> None:
     \b
     occurrent-saga diagram shop.sagas:checkout > checkout.mmd
     """
-    from ...model.diagram import diagram
-
-    print_lines("", str(diagram(newest(app, saga))))
+    print_lines("", str(diagram_of(newest(app, saga))))
 
 
 def check(app: Definitions, store: StoreAt, json: Json = False) -> None:

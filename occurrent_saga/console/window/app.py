@@ -160,13 +160,7 @@ def _templates() -> Environment:
     templates.filters["number"] = "{:,}".format
     for function in (
         *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),
-        *(
-            timeline.status_label,
-            timeline.status_note,
-            sending.describe_limit,
-            values.inline,
-            values.leaves,
-        ),
+        *(timeline.status_label, sending.describe_limit, values.inline, values.leaves),
     ):
         templates.filters[function.__name__] = function
     return templates
