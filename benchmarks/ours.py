@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 from uuid import uuid4
@@ -109,7 +110,7 @@ def _call(name: str) -> Any:
     return call
 
 
-def checkout(kind: str, n: int, window: int) -> float:
+def checkout(kind: str, n: int, window: int, threads: int = 1) -> float:
     builder = transaction("checkout", entity=Purchase)
     for step, undo in (("reserve", "release"), ("charge", "refund"), ("ship", "recall")):
         builder = builder.step(
@@ -119,11 +120,18 @@ def checkout(kind: str, n: int, window: int) -> float:
         builder.build(),
         [Purchase(id, at % 10 == 9) for at, id in enumerate(new_ids(n))],
     )
-    with place(kind) as where, Runner([saga], store=store_at(kind, where)) as runner:
-        began = perf_counter()
-        for first in range(0, n, window):
+
+    def run(share: int) -> None:
+        for first in range(share * window, n, threads * window):
             runner.begin_all(saga, purchases[first : first + window])
             runner.run_pending()
+
+    with place(kind) as where, Runner([saga], store=store_at(kind, where)) as runner:
+        began = perf_counter()
+        with ThreadPoolExecutor(threads) as pool:
+            others = pool.map(run, range(1, threads))
+            run(0)
+            list(others)
         seconds = perf_counter() - began
         check(runner.stats(), n, reserve=n, charge=n, ship=n, refund=n // 10, release=n // 10)
     return n / seconds

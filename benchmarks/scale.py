@@ -39,19 +39,26 @@ def million() -> dict[str, str]:
             began = process_time()
             time.sleep(10)
             idle = (process_time() - began) / 10
-        peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+            peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+            runner.stop()
+            bulk = [[fulfil(it, new_ids(10_000), 1000) for it in (runner, other)] for _ in range(3)]
         edited = order_flow(timedelta(minutes=31))
         began = perf_counter()
         Runner([edited], handlers={OrderCommand: print}, store=SqliteStore(full)).close()
         checked = perf_counter() - began
-    loaded, unloaded = map(median, zip(*rates, strict=True))
     return {
         "1,000,000 waiting: open, and first `run_pending`": f"{opened:.2f} s",
         "1,000,000 waiting: open with a changed definition": f"{checked:.2f} s",
         "1,000,000 waiting: peak memory": f"{int(peak) / 1024:.0f} MB",
         "1,000,000 waiting: idle": f"{idle:.1%} of a core",
-        "1,000,000 waiting: one-at-a-time rate, against an empty store": f"{loaded / unloaded:.0%}",
+        "1,000,000 waiting: one-at-a-time rate, against an empty store": _share(rates),
+        "1,000,000 waiting: bulk rate, against an empty store": _share(bulk),
     }
+
+
+def _share(rates: list[list[float]]) -> str:
+    loaded, unloaded = map(median, zip(*rates, strict=True))
+    return f"{loaded / unloaded:.0%}"
 
 
 def order_flow(patience: timedelta):
