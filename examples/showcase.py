@@ -7,6 +7,7 @@ occurrent-saga run examples.showcase:app --store showcase.db
 
 import logging
 import sys
+from argparse import ArgumentParser
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -281,9 +282,11 @@ def main(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        main(Path(sys.argv[1]))
-        print(f"Now try: occurrent-saga ui --store {sys.argv[1]} --app examples.showcase:app")
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("store", nargs="?", type=Path, help="a new file in which to keep it")
+    if store := parser.parse_args().store:
+        main(store)
+        print(f"Now try: occurrent-saga ui --store {store} --app examples.showcase:app")
     else:
         with TemporaryDirectory() as folder:
             main(Path(folder, "showcase.db"))

@@ -26,7 +26,7 @@ from .received import Received
 _Visits: TypeAlias = tuple[tuple[str, int], ...]
 
 
-class FlowState(Struct, HasSteps, frozen=True, repr_omit_defaults=True):
+class FlowState(Struct, HasSteps, frozen=True, gc=False, repr_omit_defaults=True):
     """A flow's state: the `step` that it waits in, and the events that it has `received`.
 
     `step` is None once the flow has ended. `entered` counts the events before this step's.

@@ -14,7 +14,7 @@ class MissingEvents(BaseException):
     """
 
 
-class EventHistory(Struct, eq=False):
+class EventHistory(Struct, eq=False, gc=False):
     """An append-only list. A state sees only its own prefix of it, and so never changes.
 
     The first `missing` events may still be in the store. Reading one calls `fetch(n)`, which gives

@@ -34,7 +34,7 @@ def trouble_columns(
     ):
         trouble = _trouble_of(after)
     elif not old or (old.progressed is None and old.changed == changed > now - _NEGLIGIBLE):
-        return None, None
+        return None, None  # It is new, or has only just changed.
     moment = _last_progress(old, before, after, now) if old else now
     return trouble, moment if trouble or not 0 <= moment - changed < _NEGLIGIBLE else None
 
