@@ -49,13 +49,16 @@ COMPARISONS: list[tuple[str, Job, list[tuple[str, Job]]]] = [
         (*CHECKOUT, "postgres", 600, 1),
         [("DBOS", (*DBOS, "postgres", 200, 1)), ("Absurd", (*ABSURD, 300, 1, 1))],
     ),
-    (
-        "checkout, bulk, postgres",
-        (*CHECKOUT, "postgres", 5000, 1000),
-        [
-            *(("DBOS", (*DBOS, "postgres", 200, window)) for window in (4, 50)),
-            *(("Absurd", (*ABSURD, 1200, 100, workers)) for workers in (2, 4)),
-        ],
+    *(
+        (
+            f"checkout, bulk, postgres{threads}",
+            (*CHECKOUT, "postgres", 5000, *ours),
+            [
+                ("DBOS", (*DBOS, "postgres", 200, 4)),
+                *(("Absurd", (*ABSURD, 1200, 100, workers)) for workers in (2, 4)),
+            ],
+        )
+        for threads, ours in (("", (1000, 1)), (", from two threads", (500, 2)))
     ),
     (
         "order, bulk, postgres, as deployed",
