@@ -110,6 +110,11 @@ def _call(name: str) -> Any:
     return call
 
 
+def checkout_calls(n: int) -> dict[str, int]:
+    """The calls that `n` checkouts must make, in any library."""
+    return {"reserve": n, "charge": n, "ship": n, "refund": n // 10, "release": n // 10}
+
+
 def checkout(kind: str, n: int, window: int, threads: int = 1) -> float:
     builder = transaction("checkout", entity=Purchase)
     for step, undo in (("reserve", "release"), ("charge", "refund"), ("ship", "recall")):
@@ -133,5 +138,5 @@ def checkout(kind: str, n: int, window: int, threads: int = 1) -> float:
             run(0)
             list(others)
         seconds = perf_counter() - began
-        check(runner.stats(), n, reserve=n, charge=n, ship=n, refund=n // 10, release=n // 10)
+        check(runner.stats(), n, **checkout_calls(n))
     return n / seconds

@@ -11,7 +11,7 @@ import psycopg
 from absurd_sdk import Absurd, TaskContext
 from absurdctl import BUNDLED_SCHEMA_SQL
 
-from .ours import new_ids
+from .ours import checkout_calls, new_ids
 from .places import place
 
 calls: list[str] = []
@@ -57,12 +57,5 @@ def checkout(n: int, window: int, workers: int) -> float:
         with ThreadPoolExecutor(workers) as threads:
             list(threads.map(work, range(workers)))
         seconds = perf_counter() - began
-    undone = n // 10
-    assert Counter(calls) == {
-        "reserve": n,
-        "charge": n,
-        "ship": n,
-        "refund": undone,
-        "release": undone,
-    }
+    assert Counter(calls) == checkout_calls(n)
     return n / seconds

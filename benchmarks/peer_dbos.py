@@ -7,7 +7,7 @@ from time import perf_counter
 
 from dbos import DBOS
 
-from .ours import new_ids
+from .ours import checkout_calls, new_ids
 from .places import place
 
 calls: list[str] = []
@@ -61,13 +61,6 @@ def checkout(kind: str, n: int, window: int) -> float:
                 results += [each.get_result() for each in started]
         seconds = perf_counter() - began
         DBOS.destroy()
-    undone = n // 10
-    assert Counter(calls) == {
-        "reserve": n,
-        "charge": n,
-        "ship": n,
-        "refund": undone,
-        "release": undone,
-    }
-    assert sum(results) == n - undone
+    assert Counter(calls) == checkout_calls(n)
+    assert sum(results) == n - n // 10
     return n / seconds
