@@ -136,8 +136,8 @@ class Commands:
             return evolve(status, status="withdrawing")
         if not progress.is_open(name, lane):
             return evolve(status, status="behind")
-        if name in self._claimed_lanes:
-            if self._has_workers:
+        if owner := self._owners.get(name):
+            if owner in self._live_workers:
                 return evolve(status, status="calling")
             status = evolve(status, uncertain=True)  # Its worker has died.
         if lane.retry_at is not None:
@@ -164,14 +164,15 @@ class Commands:
         return {}
 
     @cached_property
-    def _has_workers(self) -> bool:
-        return self._reader.live_workers() > 0
+    def _live_workers(self) -> set[str]:
+        return self._store.live_workers()
 
     @cached_property
-    def _claimed_lanes(self) -> set[str]:
+    def _owners(self) -> dict[str, str | None]:
+        """The worker, alive or dead, that has claimed each lane."""
         keys = {lane_key(self._row.key, name): name for name in self._instance.progress.lanes}
         rows = [self._row, *(self._store.load(list(keys)) if keys else ())]
-        return {keys.get(row.key, "") for row in rows if row.owner}
+        return {keys.get(row.key, ""): row.owner for row in rows}
 
     def _reached_limit(self, kind: str) -> LimitUse | None:
         if kind not in self._limits:

@@ -41,6 +41,6 @@ def limits_on(reader: Reader, saga: str, kind: str) -> list[LimitUse]:
 
 def _permits_in_use(reader: Reader, limit: Limit) -> int:
     free_by = limit.last_used_by(to_micros(reader.clock.now()))
-    has_workers = reader.live_workers() > 0
+    workers = reader.store.live_workers()
     permits = reader.store.load([limit.key(number) for number in range(limit.size)])
-    return sum(bool(row.owner and has_workers) or (row.ready or 0) > free_by for row in permits)
+    return sum(row.owner in workers or (row.ready or 0) > free_by for row in permits)

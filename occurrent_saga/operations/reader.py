@@ -223,7 +223,7 @@ class Reader:
 
     def live_workers(self) -> int:
         """How many workers are alive. On PostgreSQL, a dead one counts until its lease ends."""
-        return self.store.count_workers()
+        return len(self.store.live_workers())
 
     def _row(self, saga: str | Saga, saga_id: SagaId) -> Row | None:
         key = key_of(saga, saga_id)

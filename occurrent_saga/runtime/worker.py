@@ -366,7 +366,7 @@ class Worker:
         """While one call is stuck, leave all other work to other workers, if there are any."""
         try:
             with suppress(StoreError):  # Tried again at the watchdog's next look.
-                if self._repository.store.count_workers() < 2:
+                if len(self._repository.store.live_workers()) < 2:
                     return
                 self._hand_back()
                 self._store_outcomes(may_keep=False)

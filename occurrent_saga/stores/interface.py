@@ -112,8 +112,8 @@ class Claims(Protocol):
     def holds(self, worker: str) -> bool:
         """Whether the worker's claims are sure to hold still. Asked before every call."""
 
-    def count_workers(self) -> int:
-        """How many have joined, and have neither left nor died. It writes nothing."""
+    def live_workers(self) -> set[str]:
+        """Those that have joined, and have neither left nor died. It writes nothing."""
 
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         """Claim rows that no live worker has, for each quota. No revision changes.

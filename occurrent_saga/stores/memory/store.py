@@ -335,8 +335,8 @@ class MemoryStore:
     def holds(self, worker: str) -> bool:
         return worker in self._workers
 
-    def count_workers(self) -> int:
-        return len(self._workers)
+    def live_workers(self) -> set[str]:
+        return self._workers.copy()
 
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         with self._lock:

@@ -237,8 +237,8 @@ class PostgresStore(SqlStore):
     def holds(self, worker: str) -> bool:
         return not self._server.is_inherited() and self._leases.holds(worker)
 
-    def count_workers(self) -> int:
-        return int(self._read("SELECT count(*) FROM saga_workers w WHERE expires > now()")[0][0])
+    def live_workers(self) -> set[str]:
+        return {id for (id,) in self._read("SELECT id FROM saga_workers w WHERE expires > now()")}
 
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         self._migrate()

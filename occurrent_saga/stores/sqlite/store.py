@@ -167,9 +167,9 @@ class SqliteStore(SqlStore):
     def holds(self, worker: str) -> bool:
         return self._locks.holds(worker)
 
-    def count_workers(self) -> int:
+    def live_workers(self) -> set[str]:
         joined = self._read("SELECT id FROM saga_workers w")
-        return sum(self._locks.is_alive(worker) for (worker,) in joined)
+        return {worker for (worker,) in joined if self._locks.is_alive(worker)}
 
     def poll(self, worker: str, scope: Scope, quotas: Sequence[Quota]) -> Work:
         poll = partial(polls.poll, self._locks, worker, scope, quotas)

@@ -34,7 +34,7 @@ class Claims:
         assert len({first, second, third}) == 3
         store.leave(first)
         assert store.holds(second) and other.holds(third) and not store.holds(first)
-        assert store.count_workers() == 2
+        assert store.live_workers() == other.live_workers() == {second, third}
 
     def test_a_poll_claims_what_is_ready_earliest_first(self, open_store: Opener) -> None:
         a, b, c = row("a", ready=30), row("b", ready=-(2**59)), row("c", ready=20)
