@@ -65,7 +65,7 @@ def test_the_tutorial_leads_to_the_trace_window(newcomer):
     with httpx.Client(base_url=newcomer.output.strip(), trust_env=False) as browser:
         assert "collection" in browser.get("").text
         page = browser.get("instance", params={"saga": "collection", "id": "i-1"}).text
-    for shown in "InvoiceIssued", "FileNotFoundError", "InvoicePaid", "step:unpaid:reminder":
+    for shown in "InvoiceIssued", "FileNotFoundError", "InvoicePaid", "reminder of step unpaid":
         assert shown in page
 
 

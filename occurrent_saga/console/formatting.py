@@ -25,6 +25,11 @@ def clipped(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
+def sentence(text: str) -> str:
+    """With a capital first. Unlike `str.capitalize`, it leaves names as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def stamp(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}"
 

@@ -12,14 +12,15 @@ from .. import Instance, Reader
 from ..model.errors import UnreadableError
 from ..model.events import Key
 from ..model.moments import to_moment
+from ..model.text import timer_words
 from ..operations.held import held_by
 from ..operations.limits import LimitUse, limits_on
 from ..runtime.rows import instance_of
 from ..stores.values import EARLY, IN_LANES, UNKNOWN, VISIBLE, Row, trouble_text
-from .formatting import clipped, counted, relative, span
+from .formatting import clipped, counted, relative, sentence, span
 from .queues import work_name
 from .sending import describe_limit
-from .timeline import live_children, status_label, status_note
+from .timeline import live_children, status_label, status_note, why_failed
 from .transactions import run_of
 from .values import inline
 
@@ -52,7 +53,7 @@ def _line(reader: Reader, row: Row, limits: _Limits) -> Line:
     instance = reader.instance_in(row)
     now = reader.clock.now()
     sentences = (
-        *_trouble(instance, row, now),
+        *_trouble(instance, row, why_failed(reader.store, row, instance), now),
         *_held_back(row, limits),
         *_delays(instance, row, now),
         *_waits(instance, row),
@@ -62,7 +63,7 @@ def _line(reader: Reader, row: Row, limits: _Limits) -> Line:
         id=row.id,
         status=status_label(instance),
         step=instance.step,
-        why=[clipped(sentence, _LONGEST_SENTENCE) for sentence in sentences if sentence],
+        why=[clipped(text, _LONGEST_SENTENCE) for text in sentences if text],
         parent=instance.parent,
         progressed=instance.progressed,
     )
@@ -76,12 +77,12 @@ def _held_back(row: Row, limits: _Limits) -> Iterator[str]:
                 yield f"{work_name(row.saga, kind)} is at its limit: {describe_limit(limit)}."
 
 
-def _trouble(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
+def _trouble(instance: Instance, row: Row, reason: str, now: datetime) -> Iterator[str]:
     if instance.doubt and not instance.reason:
         yield instance.doubt.partition("\n")[0]
         yield "Its other items go on."
     elif instance.reason or not instance.failures:
-        yield status_note(instance)
+        yield status_note(instance, reason)
     if instance.troubles and (row.trouble or "").startswith(trouble_text(UNKNOWN)):
         yield "The call may have had its effect."
     attempts = []
@@ -97,7 +98,8 @@ def _trouble(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
 def _delays(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
     if row.due is not None and to_moment(row.due) <= now:
         name = min(instance.timers, key=instance.timers.__getitem__)
-        yield f"Timer {name} {_due(to_moment(row.due), now)}."
+        timer = sentence(timer_words(name, [instance.step], "Timer "))
+        yield f"{timer} {_due(to_moment(row.due), now)}."
     if row.ready is not None and row.queue != IN_LANES and not instance.failures:
         name = work_name(row.saga, row.queue)
         if not row.delayed:

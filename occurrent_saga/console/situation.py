@@ -18,7 +18,7 @@ from ..runtime.rows import instance_of, read
 from ..stores.values import VISIBLE, Row
 from .formatting import counted
 from .sending import standing, tone_of
-from .timeline import effect_words, input_name, status_label
+from .timeline import effect_words, input_name, status_label, why_failed
 from .values import inline
 
 SHOWN = 20
@@ -52,6 +52,10 @@ class Situation:
         self._reader = reader
         self._row = row
         self.instance = reader.instance_in(row)
+
+    @cached_property
+    def failure(self) -> str:
+        return why_failed(self._reader.store, self._row, self.instance)
 
     @cached_property
     def commands(self) -> list[Pending]:

@@ -1,6 +1,6 @@
 """Describing an instance and its timeline, for both the terminal and the browser."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import groupby, islice, takewhile
 from typing import Any, Literal, TypeAlias, assert_never
@@ -20,14 +20,20 @@ from .. import (
     StartTimeout,
     StartTimeoutAt,
     Status,
+    Store,
     Subscribe,
     Timeout,
     Unsubscribe,
     Withdraw,
 )
 from ..engine.faults import plain_name
+from ..engine.journal import stored_key, timer_id
+from ..model.text import timer_words
 from ..operations.commands import CommandStatus, commands_of
-from .formatting import clipped, counted, span, stamp, visible
+from ..operations.editions import outlines
+from ..operations.timeline import failure_of
+from ..stores.values import Row
+from .formatting import clipped, counted, sentence, span, stamp, visible
 from .sending import standing, tone_of
 from .transactions import (
     RUN,
@@ -85,6 +91,8 @@ class Entry:
     before: Any = None
     """The state to compare with."""
     commands: tuple[CommandStatus, ...] = ()
+    steps: Collection[str] = ()
+    """The names of its saga's steps, in any version."""
 
     @property
     def input(self) -> str | None:
@@ -110,7 +118,7 @@ class Entry:
         commands = iter(self.commands)
         lines = []
         for effect in self.record.effects:
-            verb, what = effect_words(effect)
+            verb, what = effect_words(effect, self.steps)
             if self.record.kind == "withdrawn":
                 lines.append(EffectLine("drop", what))
             elif isinstance(effect, Issue) and (command := next(commands, None)):
@@ -176,20 +184,22 @@ def read_records(reader: Reader, saga: str, id: str, first: int, last: int) -> I
 def read_entries(reader: Reader, saga: str, id: str, first: int, last: int) -> Iterator[Entry]:
     """The same, described, and with how each command stands."""
     commands = commands_of(reader, saga, id)
-    entries = _described(read_records(reader, saga, id, first - _LOOK_BACK, last), first)
+    versions = (it for it in outlines(reader.store).values() if it.name == saga)
+    steps = {step.name for outline in versions for step in outline.steps}
+    entries = _described(read_records(reader, saga, id, first - _LOOK_BACK, last), first, steps)
     while commands and (some := list(islice(entries, _COMMANDS_AT_ONCE))):
         issued = commands.issued(some[0].record.version, some[-1].record.version)
         by_version = {at: tuple(alike) for at, alike in groupby(issued, lambda it: it.version)}
         yield from (evolve(it, commands=by_version.get(it.record.version, ())) for it in some)
 
 
-def _described(records: Iterator[Record], first: int) -> Iterator[Entry]:
+def _described(records: Iterator[Record], first: int, steps: Collection[str]) -> Iterator[Entry]:
     """A state that follows summaries is compared with the last whole one."""
     whole = run = state = None
     for record in records:
         if record.version >= first:
             before = whole if type_of(record.before) == SUMMARY else record.before
-            entry = evolve(describe(record, state), before=before)
+            entry = evolve(_describe(record, state, steps), before=before, steps=steps)
             if run not in (None, record.run):
                 entry = evolve(entry, title=f"{entry.title} began run {record.run}")
             yield entry
@@ -204,13 +214,17 @@ def timeline_length(reader: Reader, saga: str, id: str, instance: Instance | Non
     return instance.version if instance else sum(1 for _ in reader.timeline(saga, id))
 
 
-def describe(record: Record, state: Any) -> Entry:
+def _describe(record: Record, state: Any, steps: Collection[str]) -> Entry:
     """`state` is the one that the instance had until then, or None if that is not known."""
     subject = record.trouble.subject if record.trouble else ""
+    if record.trouble and record.trouble.side == "timer":
+        subject = timer_words(subject, steps)
     name = input_name(record.input)
     match record.kind:
         case "applied":
-            title, tone = _applied(record.input, record.step_before or "the step", state)
+            title, tone = _applied(record, state, steps)
+            if record.reason is not None and type_of(record.state) != RUN:
+                return Entry(record, f"{title}, and it ended as failed: {record.reason}", "warn")
             is_late = type_of(record.before) == _FLOW and record.step_before is None
             return Entry(record, f"{title}, after the end" if is_late else title, tone)
         case "waiting":
@@ -236,7 +250,7 @@ def describe(record: Record, state: Any) -> Entry:
             return Entry(record, "Noted what became of earlier commands", "quiet")
         case "postponed":
             assert record.subject and record.until
-            call = _sentence(record.subject) if " " in record.subject else record.subject
+            call = sentence(record.subject) if " " in record.subject else record.subject
             return Entry(record, f"{call} was postponed until {stamp(record.until)} UTC", "quiet")
         case "failed":
             return Entry(record, f"Error in {subject}", "warn")
@@ -271,22 +285,22 @@ def input_name(input: Any) -> str:
         case {"$type": "saga.CommandFailed", "command": command}:
             return f"The failure of {_command_name(command)}"
         case {"$type": "saga.CancelRequested" | "saga.RetryRequested" | "saga.Resolved" as name}:
-            return _sentence(plain_name(name))
+            return sentence(plain_name(name))
     return name_of(input) or "An input"
 
 
-def _applied(input: Any, step: str, state: Any) -> tuple[str, Tone]:
-    match input:
+def _applied(record: Record, state: Any, steps: Collection[str]) -> tuple[str, Tone]:
+    match input := record.input:
         case Timeout():
-            return f"Timer {input.name} fired", "plain"
+            return f"{sentence(timer_words(input.name, steps, 'Timer '))} fired", "plain"
         case {"$type": "saga.StepSucceeded"}:
             return f"Step {input['step']} succeeded", "plain"
         case {"$type": "saga.StepUndone"}:
             return f"Step {input['step']} was undone", "plain"
         case {"$type": "saga.ItemSucceeded"}:
-            return f"{_sentence(_call_name(input))} succeeded", "plain"
+            return f"{sentence(_call_name(input))} succeeded", "plain"
         case {"$type": "saga.ItemUndone"}:
-            return f"{_sentence(_call_name(input))} was undone", "plain"
+            return f"{sentence(_call_name(input))} was undone", "plain"
         case {"$type": "saga.ChildEnded", "$value": {"success": _} as child}:
             return f"Child {_child_name(child)} succeeded", "plain"
         case {"$type": "saga.ChildEnded", "$value": child}:
@@ -295,7 +309,7 @@ def _applied(input: Any, step: str, state: Any) -> tuple[str, Tone]:
             call = _command_name(command)
             return (f"Refused: {call}", "warn") if certain else (f"Outcome unknown: {call}", "bad")
         case {"$type": "saga.Resolved", "decision": decision}:
-            call = call_name(step, input.get("item"))
+            call = call_name(record.step_before or "the step", input.get("item"))
             return f"Resolved: {_decided(call, decision, state)}", "operator"
         case {"$type": "saga.CancelRequested"}:
             return "It was told to wind down", "operator"
@@ -323,10 +337,6 @@ def _command_name(command: Any) -> str:
     return f"{verb} {_call_name(command)}" if verb else name_of(command)
 
 
-def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
 def _child_name(child: dict[str, Any]) -> str:
     return f"{child['saga']} {child['saga_id']}".rstrip()
 
@@ -343,12 +353,11 @@ def _call_with_item(command: dict[str, Any]) -> str:
     )
 
 
-def _timer_name(effect: StartTimeout | StartTimeoutAt | CancelTimeout) -> str:
-    """As an instance lists it."""
-    return effect.name if effect.key is None else f"{effect.name}[{effect.key}]"
+def _timer(effect: StartTimeout | StartTimeoutAt | CancelTimeout, steps: Collection[str]) -> str:
+    return timer_words(timer_id(effect.name, stored_key(effect.key)), steps)
 
 
-def effect_words(effect: Effect) -> tuple[str, str]:
+def effect_words(effect: Effect, steps: Collection[str] = ()) -> tuple[str, str]:
     """A verb, and its object."""
     match effect:
         case Issue():
@@ -374,11 +383,11 @@ def effect_words(effect: Effect) -> tuple[str, str]:
             child = f"{effect.saga} {effect.id}" if effect.id else effect.saga
             return "spawn", f"{child} from {inline(effect.start)}{' · detached' * effect.detached}"
         case StartTimeout():
-            return "arm", f"{_timer_name(effect)} for {span(effect.after)}"
+            return "arm", f"{_timer(effect, steps)} for {span(effect.after)}"
         case StartTimeoutAt():
-            return "arm", f"{_timer_name(effect)} for {stamp(effect.at)} UTC"
+            return "arm", f"{_timer(effect, steps)} for {stamp(effect.at)} UTC"
         case CancelTimeout():
-            return "disarm", _timer_name(effect)
+            return "disarm", _timer(effect, steps)
     assert_never(effect)
 
 
@@ -416,12 +425,26 @@ def live_children(instance: Instance) -> str:
     return f"{instance.children:,} live {'child' if instance.children == 1 else 'children'}"
 
 
-def status_note(instance: Instance) -> str:
-    """One line on why an instance is stuck, being undone or still sending. Empty if it is not."""
+def why_parked(instance: Instance) -> str:
+    """Its `reason`, with a step's timer in words."""
+    reason = instance.reason or ""
+    for timer in (it.subject for it in instance.troubles if it.side == "timer"):
+        reason = reason.replace(f"{timer}: ", f"{timer_words(timer, [instance.step])}: ", 1)
+    return reason
+
+
+def why_failed(store: Store, row: Row, instance: Instance) -> str:
+    """Why a run is or was being undone, or the `Failure` that another saga ended with."""
+    reason = run_of(instance).get("reason")
+    return (failure_of(store, row) or "") if reason is None else str(reason)
+
+
+def status_note(instance: Instance, failure: str) -> str:
+    """Why an instance is stuck, has failed or is still sending. `failure` is from `why_failed`."""
     if instance.reason:
-        return instance.reason.partition("\n")[0]
+        return why_parked(instance).partition("\n")[0]
     if instance.attempts and instance.retry_at:
         return f"A command has failed {counted(instance.attempts, 'time')}, and will be retried."
-    if reason := run_of(instance).get("reason"):
-        return str(reason)
+    if failure:
+        return failure
     return f"{counted(instance.unsent, 'command')} to send." if instance.unsent else ""

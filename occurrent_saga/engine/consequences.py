@@ -16,7 +16,7 @@ from ..model.errors import UnreadableError
 from ..model.features import Action
 from ..model.moments import to_moment
 from ..model.outline import Outline
-from ..model.text import counted, listed, what_follows
+from ..model.text import counted, listed, timer_words, what_follows
 from .cancelling import answers_late, on_cancel, why_not_cancel, winds_down
 from .change import Change, NeedHistory, Refusal, Stop
 from .events import resume
@@ -83,7 +83,7 @@ def _for_trouble(outline: Outline, view: Change) -> Iterator[Action]:
     subject = progress.troubles[side].subject
     is_users = plain_name(subject) == subject and " " not in subject
     kind = "event" if side == "routing" else side.split()[0]
-    what = f"{kind} {subject}" if is_users or side == "timer" else plain_name(subject)
+    what = f"{kind} {subject}" if is_users else plain_name(subject)
     retry = "Tries {} again. Fix the cause first."
     entry = 0
     if (name := lane_of(side)) is not None:
@@ -97,6 +97,7 @@ def _for_trouble(outline: Outline, view: Change) -> Iterator[Action]:
         entry = command.position if command else 0
         loss = "It may have had its effect. " * lane.may_have_happened + "The saga is not told."
     elif side == "timer":
+        what = timer_words(subject, [instance.step], "timer ")
         loss = _lost_deadline(instance, subject)
     else:
         if progress.order_in_doubt:
@@ -154,9 +155,10 @@ def _what_is_dropped(outline: Outline, view: Change) -> Iterator[str]:
     waiting = 0 if answers_late(outline, instance) else progress.waiting
     commands = (_name_of(view, outgoing) for outgoing in all_unsent(view))
     inputs = (plain_name(type_name(it.event)) for it in inbox(view, _MOST_NAMED) if it.event)
+    timers = (timer_words(name, [instance.step]) for name in progress.timers)
     yield "It has ended already." if progress.ended else "Ends it for good."
     for count, noun, names in (
-        (len(progress.timers), "timer", iter(progress.timers)),
+        (len(progress.timers), "timer", timers),
         (instance.unsent, "unsent command", commands),
         (waiting, "waiting input", inputs),
     ):

@@ -12,6 +12,7 @@ Side: TypeAlias = Literal["input", "timer", "routing", "command"]
 REFUSAL = "Failure"
 """The `kind` of the fault of a handler that returned `Failure`."""
 _LONGEST = 16_000
+_LONGEST_FAILURE = 1000
 _PLAIN_NAMES = {
     "saga.Begun": "its start",
     "saga.RunStep": "a step",
@@ -53,6 +54,11 @@ def describe(error: BaseException, subject: str) -> Fault:
         error=printable("".join(format_exception_only(error)).strip()),
         traceback=printable("".join(format_exception(error))),
     )
+
+
+def failure_text(value: object) -> str:
+    """What a `Failure` holds, for operators. A `repr` leaves out the fields that are secret."""
+    return printable(value if isinstance(value, str) else repr(value), _LONGEST_FAILURE)
 
 
 def plain_name(stored: str) -> str:

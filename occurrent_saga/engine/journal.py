@@ -217,6 +217,8 @@ class Applied(InputEntry, frozen=True):
     """Whether `state` is only a summary."""
     departures: Sequence[Departure] = ()
     """Of commands of earlier entries."""
+    failure: str | None = None
+    """If it ended the instance with a `Failure` as its result: that value, as brief text."""
 
 
 class Migrated(Applied, frozen=True):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from ..model.errors import UnreadableError
 from ..model.inputs import RetryRequested
 from ..model.outline import Outline
+from ..model.text import timer_words
 from .cancelling import end_without_inputs
 from .change import Change, refuse, update, update_lane
 from .children import CANCELLED, at_the_end
@@ -105,12 +106,14 @@ def on_skip(change: Change, request: SkipRequest) -> None:
     side = side_to_skip(progress)
     subject = progress.troubles[side].subject
     about = _about(change)
+    what = f"{side} {plain_name(subject)}"
     if (lane := lane_of(side)) is not None:
         record_dropped(change, lane, "skipped", limit=1)
         pop_command(change, lane)
     elif side == "timer":
         timers = {name: timer for name, timer in progress.timers.items() if name != subject}
         update(change, timers=timers or EMPTY)
+        what = timer_words(subject, [change.instance.step], "timer ")
     elif first := next(inbox(change, 1), None):
         drop_input(change, first)
         if progress.order_in_doubt and first.event:
@@ -121,7 +124,7 @@ def on_skip(change: Change, request: SkipRequest) -> None:
         end_without_inputs(change)
     elif progress.ended or not change.instance.started:
         _give_up_spawn(change)
-    audit(change, request.actor, "skip", f"{side} {plain_name(subject)}", about)
+    audit(change, request.actor, "skip", what, about)
 
 
 def _give_up_spawn(change: Change) -> None:

@@ -18,6 +18,7 @@ from .change import Change, Prepared, observe, stored_entry, update
 from .children import CANCELLED, at_the_end, result_of, with_spawns
 from .departures import ALONG_WITH_AN_INPUT
 from .effects import take_on
+from .faults import failure_text
 from .instance import EMPTY, InstanceState, Requirements
 from .journal import ABSENT, UNREAD, Applied, Outgoing
 from .lanes import withdraw, without_waits
@@ -87,11 +88,15 @@ def prepare(
         spawns = [effect.spawn for effect in effects if effect.spawn]
         progress, messages = with_spawns(change, progress, spawns, cause.metadata)
         published += messages
+    failure = None
     has_result = saga.result or progress.parent or progress.children
     if has_result and progress.ended and not before.progress.ended:
         result = result_of(change, compiled, state)
         if isinstance(result, Failure):
             progress = replace(progress, failed=True)
+            if not progress.cancelled:
+                as_text = partial(failure_text, result.failure())
+                failure = with_events(change, compiled, state, as_text)
         if progress.parent or progress.children:
             progress, messages = at_the_end(change, progress, result, cause.metadata)
             published += messages
@@ -111,6 +116,8 @@ def prepare(
     entry = kind(change.now, ABSENT, None, cause.call, effects, Raw(text), step, timer, branch)
     if summary or position == progress.run_start:
         entry = replace(entry, run=0 if summary else progress.run, summary=summary is not None)
+    if failure is not None:
+        entry = replace(entry, failure=failure)
     if len(progress.departures) >= ALONG_WITH_AN_INPUT:
         entry = replace(entry, departures=progress.departures)
         progress = replace(progress, departures=())

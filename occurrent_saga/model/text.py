@@ -58,6 +58,15 @@ def listed(names: Iterable[str], total: int = 0) -> str:
     return "; ".join([*parts, f"and {more:,} more"] if more else parts)
 
 
+def timer_words(name: str, steps: Iterable[str | None], prefix: str = "") -> str:
+    """A timer in words, if it is that of one of these steps. Otherwise its name, after `prefix`."""
+    owners = (step for step in steps if step and f"{name}:".startswith(f"step:{step}:"))
+    if (step := max(owners, key=len, default=None)) is None:
+        return prefix + name
+    own_name = name.removeprefix(f"step:{step}")[1:]
+    return f"timeout {own_name} of step {step}" if own_name else f"timeout of step {step}"
+
+
 def what_follows(calls: Iterable[str]) -> str:
     """The sentence that tells an operator which calls an action leads to."""
     names = listed(calls)

@@ -21,9 +21,11 @@ from ..model.inputs import NO_METADATA, Timeout
 from ..model.moments import to_moment
 from ..runtime.rows import instance_of
 from ..stores.interface import Store
-from ..stores.values import Row
+from ..stores.values import FAILED, Row
 from .paging import journal_of
 from .views import Audit, Record, trouble_of
+
+_LAST_ENTRIES = 4
 
 
 def timeline_of(
@@ -97,6 +99,8 @@ def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
         return evolve(record, trouble=trouble_of(entry.side, entry.trouble))
     if isinstance(entry, journal.Withdrawn):
         return evolve(record, uncertain=entry.uncertain)
+    if isinstance(entry, journal.Applied) and entry.failure is not None:
+        return evolve(record, reason=entry.failure)
     if isinstance(entry, journal.Rejected):
         return evolve(record, reason=entry.reason)
     if isinstance(entry, journal.Postponed):
@@ -104,6 +108,19 @@ def _record(stored: journal.StoredEntry, tracebacks: dict[str, str]) -> Record:
     if isinstance(entry, journal.Audit):
         return evolve(record, audit=Audit(record.at, **entry.audit), about=entry.about)
     return record
+
+
+def failure_of(store: Store, row: Row) -> str | None:
+    """The `Failure` that a failed instance ended with. None once it has been pruned."""
+    last = row.version if row.status == FAILED and row.state is not None else 0
+    size = _LAST_ENTRIES
+    while last > 0:
+        for stored in reversed(list(journal_of(store, row, last - size + 1, last))):
+            if isinstance(stored.entry, journal.Applied) and stored.entry.failure is not None:
+                return stored.entry.failure
+        last -= size
+        size *= 4
+    return None
 
 
 def read_event(registry: Registry | None, data: Any) -> Any:

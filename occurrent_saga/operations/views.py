@@ -180,7 +180,7 @@ class Record:
     """With `until`: the name of the command that was postponed, and the time of its next call."""
     until: datetime | None = field(default=None, repr=False)
     reason: str | None = field(default=None, repr=False)
-    """Why the event was rejected."""
+    """Why the event was rejected, or the `Failure` with which this input ended the instance."""
     about: tuple[int, ...] = field(default=(), repr=False)
     """For a retry or a skip: the `version` of its input, or that and number of its command."""
     run: int = field(default=1, repr=False)

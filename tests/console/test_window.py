@@ -111,7 +111,7 @@ def test_pages_keep_their_filter_and_miss_nothing(window, runner):
         ("delivery&id=d-retrying", "A command has failed 1 time. Next attempt due"),
         ("delivery&id=d-poisoned", "Traceback (most recent call last)"),
         ("delivery&id=d-returned", 'send BuyLabels(id="d-returned", kilos_each=2.0) — sent at'),
-        ("delivery&id=d-returned", " UTC disarm step:packing"),
+        ("delivery&id=d-returned", " UTC disarm timeout of step packing"),
         ("delivery&id=d-early", "Scanned came before the start"),
         ("dunning&id=i-overdue", "Timer reminder due 2h"),
     ],

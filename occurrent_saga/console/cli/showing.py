@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ... import Reader
+from ... import Outcome, Reader
+from ...model.text import timer_words
 from ..actions import ITEMS_SHOWN, Offer, command_line, offers
 from ..formatting import RequestError, counted, relative, stamp, visible
 from ..situation import NO_WORKER, Situation, situation_of
@@ -20,6 +21,7 @@ from ..timeline import (
     status_label,
     status_note,
     timeline_length,
+    why_parked,
 )
 from ..transactions import calls_to_decide, keys_to_check, progress_of, run_of, uncertain_calls
 from ..values import inline, masked
@@ -131,7 +133,10 @@ def summary(reader: Reader, situation: Situation) -> None:
 def _facts(reader: Reader, situation: Situation, now: datetime) -> Iterator[tuple[str, str]]:
     instance = situation.instance
     run = run_of(instance)
-    yield "why", instance.reason or status_note(instance)
+    note = why_parked(instance) or status_note(instance, situation.failure)
+    yield "why", note
+    if instance.outcome is Outcome.FAILED and note != situation.failure:
+        yield "failed", situation.failure
     if situation.is_cancelling:
         yield "cancel", "pending: it has been cancelled, and has not ended yet"
     if progress := progress_of(run):
@@ -160,7 +165,8 @@ def _facts(reader: Reader, situation: Situation, now: datetime) -> Iterator[tupl
         yield "holds", visible(f"the key {key}, for {event}")
     paused = ", once it is no longer parked" if instance.troubles else ""
     for name, due in instance.timers.items():
-        yield "timer", f"{visible(name)}, due {relative(due, now)} ({stamp(due)}Z){paused}"
+        timer = visible(timer_words(name, [instance.step]))
+        yield "timer", f"{timer}, due {relative(due, now)} ({stamp(due)}Z){paused}"
     for name, note in lane_notes(instance):
         yield "lane", f"{name}: {note}"
     for command in situation.commands:

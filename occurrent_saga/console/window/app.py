@@ -18,6 +18,7 @@ from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Re
 from starlette.routing import Route
 
 from ... import Admin, AsyncRunner, Clock, Reader, Runner, SagaError, Store, StoreError
+from ...model.text import timer_words
 from .. import formatting, sending, timeline, values
 from ..actions import perform
 from ..reports import act_after
@@ -160,6 +161,7 @@ def _templates() -> Environment:
     templates.filters["number"] = "{:,}".format
     for function in (
         *(formatting.clipped, formatting.counted, formatting.relative, formatting.stamp),
+        *(formatting.sentence, timer_words, timeline.why_parked),
         *(timeline.status_label, sending.describe_limit, values.inline, values.leaves),
     ):
         templates.filters[function.__name__] = function
