@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 from attrs import evolve
 from returns.result import Failure
 
+from ..dsl.machine import FlowState
 from ..model.effects import CancelTimeout, Transition
 from ..model.inputs import Metadata
 from ..model.saga import Saga
@@ -88,14 +89,16 @@ def _check_decision(
 
     `decide(reacting)` applies the input, and calls the reactions only if `reacting` is true.
     """
+    if isinstance(state, FlowState):  # Only its events can change, and many are there twice.
+        state = list({id(event): event for event in state.received}.values())
     given = snapshot(state), snapshot(input)
-    live = call_pure(decide, True)
+    live = decide(True)
     _require_unchanged(state, input, given)
     if not saga.memory:  # A flow's is not the user's code.
         call_pure(saga.is_terminal, live.state)
     new_state = _made(saga, live)
     effects = snapshot(live.effects)
-    again = decide(True)
+    again = call_pure(decide, True)
     if _made(saga, again) != new_state or snapshot(again.effects) != effects:
         raise Nondeterminism(
             "The same input gave a different result the second time. "
@@ -132,6 +135,7 @@ def _made(saga: Saga, transition: Transition) -> object:
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.localtime, time.gmtime)
 _IMPURE_CALLS = {it.__name__ for it in (*_CLOCKS, os.urandom)} | {"datetime.now", "datetime.utcnow"}
 _IMPURE_CALLS |= {"date.today", "datetime.today"}
+_IMPURE_NAMES = {name.rpartition(".")[2] for name in _IMPURE_CALLS}
 _EXEMPT_PACKAGES = "logging", "structlog", "loguru", "hypothesis"
 _GLOBAL_RANDOM: object = random.random.__self__  # type: ignore[attr-defined]
 
@@ -156,9 +160,11 @@ def _call_traced(decide: Callable[..., T], *args: object) -> tuple[T, list[str]]
     reads: list[str] = []
 
     def watch(frame: FrameType, event: str, fn: Any) -> None:
-        if event == "c_call" and (
-            fn.__qualname__ in _IMPURE_CALLS or fn.__self__ is _GLOBAL_RANDOM
-        ):
+        if event != "c_call":
+            return
+        # A builtin's qualified name is slow to get, so its plain name is tried first.
+        is_listed = fn.__name__ in _IMPURE_NAMES and fn.__qualname__ in _IMPURE_CALLS
+        if is_listed or fn.__self__ is _GLOBAL_RANDOM:
             callers = (caller.f_globals.get("__name__", "") for caller, _ in walk_stack(frame))
             if not any(
                 module.startswith(_EXEMPT_PACKAGES)

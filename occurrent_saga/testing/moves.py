@@ -4,7 +4,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from ..model.inputs import SagaId
+from ..model.inputs import Envelope, SagaId
 from ..model.saga import Saga
 from ..model.text import ShortRepr, id_text
 from .system import name_of
@@ -18,7 +18,7 @@ def _id(id: SagaId | None) -> str | None:
     return None if id is None else id_text(id)
 
 
-@frozen(repr=False)
+@frozen(repr=False, slots=False)  # Quicker to build without slots, and each move needs one.
 class To(ShortRepr):
     """An outcome, decision, signal, timeout or entity, for one of several that could take it.
 
@@ -48,6 +48,10 @@ class Recovered:
     """Commands of these classes succeed again."""
 
     classes: tuple[type, ...]
+
+
+def event_of(move: Any) -> Any:
+    return move.event if isinstance(move, Envelope) else move
 
 
 def input_of(move: Any) -> Any:

@@ -5,6 +5,7 @@ decision, a duration that passes, or the start or end of an outage.
 """
 
 from datetime import datetime, timedelta
+from types import NoneType
 from typing import Any, Self
 
 from attrs import evolve
@@ -19,7 +20,7 @@ from ..model.moments import require_duration, require_zone
 from ..model.saga import Saga
 from ..model.text import id_text
 from ..runtime.clock import ManualClock
-from .moves import Failing, Recovered, To
+from .moves import Failing, Recovered, To, event_of
 from .simulation import Applied, Simulation, Unsound
 from .system import System
 from .trace import Record, Trace
@@ -27,6 +28,8 @@ from .values import forked, source
 
 START = ManualClock().now()
 _OUTCOMES = Result, Reply, RetryAfter, Exception
+_DECISIONS = Succeeded, FailedNoEffect
+_NEVER_INPUTS = type, list, NoneType
 
 
 class Impossible(AssertionError):
@@ -99,13 +102,14 @@ class Playback:
         try:
             self._make(move if isinstance(move, To) else To(move))
         finally:
-            for applied in self.applied[before:]:
-                self.states[applied.key] = applied.transition.state
+            applied = self.applied[before:]
+            for each in applied:
+                self.states[each.key] = each.transition.state
         for (saga, _), error in self.simulation.errors.items():
             why = f"{type(error).__name__}: {error}"
             verb = "breaks a rule on" if isinstance(error, Unsound) else "would be parked by"
             raise Fault(type(error), f"Saga {saga!r} {verb} {source(move)}.\n{why}") from error
-        return self.applied[before:]
+        return applied
 
     def _make(self, to: To) -> None:
         simulation = self.simulation
@@ -125,7 +129,7 @@ class Playback:
             if (call := self.call_for(to)) is None:
                 raise Impossible(f"No command is waiting for the outcome {_shown(to)}.")
             simulation.answer(call, move)
-        elif isinstance(move, Succeeded | FailedNoEffect):
+        elif isinstance(move, _DECISIONS):
             self._resolve(Resolved(move, to.item), to)
         elif isinstance(move, Resolved):
             self._resolve(move, to)
@@ -143,19 +147,17 @@ class Playback:
         elif to.saga or to.saga_id or to.item is not None:
             raise TypeError(f"An event finds its own instances. Give {source(move)} without To.")
         else:
-            self._publish(move if isinstance(move, Envelope) else Envelope(move))
+            self._publish(move)
 
     def _is_event(self, move: object) -> bool:
-        return isinstance(move, Envelope) or self.system.registry.takes(type(move))
+        return isinstance(move, Envelope) or self.system.takes(type(move))
 
-    def _publish(self, envelope: Envelope) -> None:
-        if isinstance(envelope.event, type | list | None):
-            raise TypeError(
-                f"{envelope.event!r} is no input. Give each event as an object of its own."
-            )
-        if envelope.time is not None:
-            self.simulation.advance(require_zone(envelope.time, "An event's time"))
-        self.simulation.publish(envelope)
+    def _publish(self, move: object) -> None:
+        if isinstance(event := event_of(move), _NEVER_INPUTS):
+            raise TypeError(f"{event!r} is no input. Give each event as an object of its own.")
+        if isinstance(move, Envelope) and move.time is not None:
+            self.simulation.advance(require_zone(move.time, "An event's time"))
+        self.simulation.publish(move)
 
     def _started(self, to: To) -> list[Key]:
         if not (keys := list(filter(to.matches, self.states))):

@@ -50,6 +50,8 @@ class Sender:
         """Let every command of an instance leave that can."""
         instances = self._instances
         self.held_back.pop(key, None)
+        if not has_commands(instances.instance(key)):
+            return
         blocked = {lane for owner, lane in self.under_way if owner == key}
         before = None
         sent: list[Sent] = []
@@ -114,14 +116,18 @@ class Sender:
                 del self.sent[later.serial]
 
 
-def _oldest_lane(instance: InstanceState, blocked: set[str]) -> str | None:
+def has_commands(instance: InstanceState) -> bool:
+    """Whether any has yet to leave."""
     progress = instance.progress
-    if not (progress.unsent or progress.lanes):
+    return bool(progress.unsent or progress.lanes)
+
+
+def _oldest_lane(instance: InstanceState, blocked: set[str]) -> str | None:
+    if not has_commands(instance):
         return None
-    heads = (
+    heads = [
         (lane.outbox, lane.sent, name)
         for name, lane in instance.open_lanes().items()
         if name not in blocked
-    )
-    oldest = min(heads, default=None)
-    return oldest[2] if oldest else None
+    ]
+    return min(heads)[2] if heads else None

@@ -6,6 +6,7 @@ from datetime import datetime
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any, NamedTuple, Self
+from weakref import ref
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,10 +33,10 @@ from ..engine.messages import decode
 from ..model.effects import Transition
 from ..model.errors import ReactionError
 from ..model.events import Key
-from ..model.inputs import Begun, CancelRequested, Envelope, Signal, Timeout
+from ..model.inputs import Begun, CancelRequested, Signal, Timeout
 from ..model.moments import to_micros, to_moment
 from .instances import MemoryInstances, RequestRefused
-from .sending import Sender
+from .sending import Sender, has_commands
 from .system import System
 from .values import forked
 
@@ -80,7 +81,7 @@ class Simulation:
     def __init__(self, system: System, start: datetime) -> None:
         self.system = system
         self.now = start
-        self.instances = MemoryInstances(system.registry, self._note)
+        self.instances = MemoryInstances(system.registry, self._listener())
         self.sender = Sender(self.instances)
         self.applied: list[Applied] = []
         self.rejected: list[TurnedDown] = []
@@ -105,17 +106,22 @@ class Simulation:
     def fork(self) -> Self:
         """A copy that goes on by itself."""
         fork = forked(self)
-        fork.instances = self.instances.fork(fork._note)
+        fork.instances = self.instances.fork(fork._listener())
         fork.sender = self.sender.fork(fork.instances)
         return fork
+
+    def _listener(self) -> Callable[[Key, Change], None]:
+        """It holds the simulation weakly, so that a finished run is freed without a collection."""
+        simulation: Callable[[], Any] = ref(self)
+        return lambda key, change: simulation()._note(key, change)
 
     def _next_id(self) -> str:
         self._inputs += 1
         return f"e-{self._inputs}"
 
-    def publish(self, envelope: Envelope) -> None:
-        """Raises `EncodingError` if a runner would refuse the event."""
-        self._publish(encode(self.system.registry.events, envelope, self._next_id(), self.now))
+    def publish(self, event: object) -> None:
+        """It may be in an envelope. Raises `EncodingError` if a runner would refuse it."""
+        self._publish(encode(self.system.registry.events, event, self._next_id(), self.now))
 
     def _publish(self, message: Message) -> None:
         if not message.identified or all(first_arrivals([message], self._seen)):
@@ -128,7 +134,7 @@ class Simulation:
             compiled.saga.entity.check(signal.entity)
         if not (isinstance(signal, CancelRequested) and self._cancel_with_relatives(key)):
             id = self._next_id()
-            message = encode(compiled.serializer, Envelope(signal), id, self.now, logged=False)
+            message = encode(compiled.serializer, signal, id, self.now, logged=False)
             self.instances.apply(key, EventArrived(message), self._now)
         self._settle()
 
@@ -269,7 +275,7 @@ class Simulation:
         """Note when an instance next has a timer to fire or a postponed command to send."""
         instance = self.instances.instance(key)
         due = instance.due
-        if instance.progress.unsent or instance.progress.lanes:
+        if has_commands(instance):
             retries = (lane.retry_at for lane in instance.open_lanes().values())
             times = [at for at in retries if at is not None and at > self._now]
             due = min(times if due is None else [due, *times], default=None)

@@ -1,6 +1,7 @@
 """The sagas under test."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 from ..engine import Registry
@@ -28,6 +29,8 @@ class System:
         self.registry = Registry(listed, codec=codec, fallback=lambda command, context: None)
         self.sagas = {name: versions.latest.saga for name, versions in self.registry.sagas.items()}
         self.first = next(iter(self.sagas.values()))
+        self.takes: Callable[[type], bool] = cache(self.registry.takes)
+        """Whether any of the sagas takes events of a class."""
 
     def check(self, event: object) -> None:
         """Raises `EncodingError` if a runner would refuse the event."""

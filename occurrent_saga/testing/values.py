@@ -74,10 +74,13 @@ def changed(value: object, changes: Mapping[Path, Any]) -> Any:
     """A copy of a record with new values at the given paths."""
     if not changes or () in changes:
         return changes.get((), value)
-    parts = {
-        name: changed(part, {path[1:]: new for path, new in changes.items() if path[0] == name})
-        for name, part in fields(value).items()
-    }
+    parts = fields(value)
+    inner: dict[str, dict[Path, Any]] = {}
+    for path, new in changes.items():
+        inner.setdefault(path[0], {})[path[1:]] = new
+    for name in inner:
+        if name in parts:
+            parts[name] = changed(parts[name], inner[name])
     return construct(type(value), parts)
 
 
@@ -93,20 +96,33 @@ def _snapshot_function(cls: Any) -> Callable[[Any], Any]:
         if not arguments(cls):
             return lambda _: (cls,)
         class_and_fields = attrgetter("__class__", *arguments(cls))
-        return lambda record: _snapshots(class_and_fields(record))
+
+        def of_record(record: object) -> tuple[Any, ...]:
+            parts: tuple[Any, ...] = class_and_fields(record)
+            for part in parts:
+                if type(part) not in _SCALARS:
+                    return _snapshots(parts)
+            return parts
+
+        return of_record
     if issubclass(cls, Mapping):
         return lambda mapping: {key: snapshot(each) for key, each in mapping.items()}
     if issubclass(cls, Set):
         return frozenset
     if issubclass(cls, Sequence) and not issubclass(cls, str):
-        return lambda items: (cls, *map(snapshot, items))
+        return lambda items: (cls, *_snapshots(items)) if items else (cls,)
     if cls.__eq__ is object.__eq__ and not issubclass(cls, Enum | type):
         return lambda value: (cls, snapshot(getattr(value, "__dict__", None)))
     return lambda value: value
 
 
-def _snapshots(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return values if _SCALARS.issuperset(map(type, values)) else tuple(map(snapshot, values))
+def _snapshots(values: Iterable[Any]) -> tuple[Any, ...]:
+    """The `snapshot` of each. A search spends much of its time here, so it saves that call."""
+    snapshots = []
+    for value in values:
+        cls: Any = type(value)
+        snapshots.append(value if cls in _SCALARS else _snapshot_function(cls)(value))
+    return tuple(snapshots)
 
 
 def forked(value: T) -> T:

@@ -15,7 +15,7 @@ from ...model.saga import Saga
 from ..simulation import Applied, is_late
 from ..values import source
 from .input_model import InputModel, branches_of, is_named
-from .walk import Walk
+from .walk import Walk, keys_of
 
 _Place = tuple[str, str | None]
 """A saga's name, with a step or the kind of a core saga's state. None is the end."""
@@ -88,10 +88,8 @@ class CoverageRecorder:
         """`applied` is what the walk's latest move led to."""
         first = len(walk.applied) - len(applied)
         for position, result in enumerate(applied, first):
-            before = map(walk.applied.__getitem__, reversed(range(position)))
-            earlier = (it for it in before if it.key == result.key)
-            self._note_transition(result, next(earlier, None))
-        for key in {result.key for result in applied}:
+            self._note_transition(result, _previous(walk.applied, position))
+        for key in keys_of(applied):
             self._note_wait(walk, key)
         for request in walk.unanswered if self._has_replies else ():
             saga = self._sagas[request.key[0]]
@@ -166,6 +164,14 @@ class CoverageRecorder:
         if branch.step is None:
             return evolve(branch, label=self._name(saga, branch.label))
         return evolve(branch, step=self._name(saga, branch.step))
+
+
+def _previous(applied: list[Applied], position: int) -> Applied | None:
+    """The input that the same instance took before the one at a position."""
+    for earlier in reversed(applied[:position]):
+        if earlier.key == applied[position].key:
+            return earlier
+    return None
 
 
 def _place(saga: Saga, state: object) -> _Place:

@@ -25,7 +25,7 @@ from .input_model import InputModel, Replies, Strategies
 from .options import Options
 from .shrinking import shrink
 from .steering import aim, warm_up
-from .walk import Walk
+from .walk import Walk, keys_of
 
 _SHRINKING_INPUTS = 30_000
 _AIMS_PER_STEP = 30
@@ -124,7 +124,8 @@ class _Search:
         """An event that takes a guarded branch which no run has taken yet, or None."""
         for key in walk.states:
             place = key[0], walk.step_of(key) or ""
-            guarded = self._guarded.get(place, ())
+            if not (guarded := self._guarded.get(place)):
+                continue
             missed = [it for it in guarded if (key[0], it) not in self.recorder.branches]
             if missed and self._aims[place] < _AIMS_PER_STEP:
                 self._aims[place] += 1
@@ -138,8 +139,8 @@ class _Search:
         applied = self._checked(walk, move)
         self._model.learn(applied)
         self.recorder.note(walk, applied)
-        for result in {result.key: result for result in applied}.values():
-            self._met.update(walk.features[result.key])
+        for key in keys_of(applied):
+            self._met.update(walk.features[key])
         if applied:
             self._keep_script(walk, applied[-1])
 
@@ -171,10 +172,12 @@ class _Search:
                 self._probes |= {it: 0 for it in features if it not in self._probes}
 
     def _keep(self, walk: Walk, group: Hashable, features: list[Hashable]) -> None:
+        length = len(walk.script)
         for feature in features:
-            if feature not in self._scripts:
+            shortest = self._scripts.get(feature)
+            if shortest is None:
                 self._groups.setdefault(group, []).append(feature)
-            elif len(self._scripts[feature]) <= len(walk.script):
+            elif len(shortest) <= length:
                 continue
             self._scripts[feature] = list(walk.script)
             self._walks.pop(feature, None)

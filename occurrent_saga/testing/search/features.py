@@ -1,6 +1,5 @@
 """What tells one state from another, without details such as ids and free text."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Set
 from enum import Enum
 from typing import Any
@@ -20,10 +19,11 @@ def features_of(model: InputModel, saga: Saga, state: Any) -> list[Hashable]:
     step = saga.step_of(state)
     place: Hashable = saga.name, step
     if isinstance(state, FlowState):
-        counts = Counter(map(type, state.received[state.entered :]))
-        awaited = model.awaited.get((saga.name, step or ""), [])
-        visits = min(state.received.visits, _MAX_VISITS)
-        return [place, (place, visits), *((place, cls, counts[cls]) for cls in awaited)]
+        features = [place, (place, min(state.received.visits, _MAX_VISITS))]
+        if awaited := model.awaited.get((saga.name, step or "")):
+            received = list(map(type, state.received[state.entered :]))
+            features += [(place, cls, received.count(cls)) for cls in awaited]
+        return features
     traits = list(_traits(state, (), model.generator.constants[str]))
     place = place, *(trait for trait in traits if isinstance(trait[1], type | bool | Enum))
     return [place, *((place, trait) for trait in traits)]

@@ -75,6 +75,7 @@ _RANDOM: dict[type, Callable[[ChoiceSource], Any]] = {
     timedelta: lambda choices: timedelta(seconds=abs(_number(choices))),
     time: lambda choices: time(choices.below(24), choices.below(60)),
 }
+_SCALARS = {*_RANDOM, datetime, date}
 _NUMBERS = [1, 2, 0, 3, 5, 10, 100, -1]
 COMMON_VALUES: dict[type, list[Any]] = {
     bool: [False, True],
@@ -118,11 +119,14 @@ class ValueGenerator:
         return below or [cls] * (is_record(cls) and not isabstract(cls))
 
     def make(self, form: Any, choices: ChoiceSource, seen: SeenValues, depth: int = 0) -> Any:
+        if form in self.strategies:
+            return choices.draw(self.strategies[form])
+        if form in _SCALARS:
+            return self._scalar(form, choices, seen)
+
         def part(form: Any) -> Any:
             return self.make(form, choices, seen, depth + 1)
 
-        if form in self.strategies:
-            return choices.draw(self.strategies[form])
         cls = get_origin(form) or form
         args = get_args(form)
         if (
@@ -140,8 +144,6 @@ class ValueGenerator:
             )
             form = ranked[0] if depth > _MAX_DEPTH else choices.among(ranked)
             return self.make(form, choices, seen, depth)
-        if form in _RANDOM or form in (datetime, date):
-            return self._scalar(form, choices, seen)
         if form is NoneType:
             return None
         if form in (Any, object) or isinstance(form, TypeVar):
@@ -174,7 +176,7 @@ class ValueGenerator:
             return choices.draw(self.strategies[cls])
         if not is_record(cls):
             return choices.draw(_inferred(cls))
-        bound = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
+        bound = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False)) if args else {}
         declared = getattr(cls, "__pydantic_fields__", {})
         values = {}
         for declared_field in self._names.record(cls).fields:

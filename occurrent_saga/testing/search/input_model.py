@@ -19,6 +19,7 @@ from ...model.outline import BranchOutline, Outline
 from ...model.saga import Saga
 from ...model.storage import stored_name
 from ...model.types import ByType, classes
+from ..moves import event_of
 from ..script import START, Fault
 from ..simulation import Applied
 from ..system import System
@@ -206,11 +207,13 @@ class InputModel:
         A reply copies the fields of its `command` that have the same name and type.
         """
         for _ in range(_TRIES):
-            with suppress(Refused):
+            try:
                 made = self.generator.record(cls, choices, seen)
-                copied = {} if cls in self.strategies else shared_fields(command, made)
-                if (event := self.fitted(made, copied, target)) is not None:
-                    return event
+            except Refused:
+                continue
+            copied = {} if cls in self.strategies else shared_fields(command, made)
+            if (event := self.fitted(made, copied, target)) is not None:
+                return event
         return None
 
     def fitted(self, made: Any, changes: IdFields, target: Target) -> Any:
@@ -270,14 +273,12 @@ def _takes(saga: Saga, cls: type) -> bool:
 
 
 def _correlated(saga: Saga, move: object) -> str | None:
-    envelope = move if isinstance(move, Envelope) else Envelope(move)
+    if not isinstance(move, Envelope):
+        return saga.correlate(move, Metadata(id="any", time=START))
     metadata = Metadata(
-        id="any",
-        source=envelope.source,
-        time=envelope.time or START,
-        headers=envelope.headers or NO_HEADERS,
+        id="any", source=move.source, time=move.time or START, headers=move.headers or NO_HEADERS
     )
-    return saga.correlate(envelope.event, metadata)
+    return saga.correlate(move.event, metadata)
 
 
 def shared_fields(command: object, event: object) -> IdFields:
@@ -295,10 +296,6 @@ def shared_fields(command: object, event: object) -> IdFields:
 def branches_of(outline: Outline) -> list[BranchOutline]:
     in_steps = (branch for step in outline.steps for branch in step.branches)
     return [*outline.starts, *outline.branches, *in_steps]
-
-
-def event_of(move: Any) -> Any:
-    return move.event if isinstance(move, Envelope) else move
 
 
 def is_named(cls: type, names: tuple[str, ...]) -> bool:

@@ -13,10 +13,11 @@ from ...model.effects import Transition
 from ...model.events import Key
 from ...model.inputs import Metadata, Timeout
 from ..checks import detached
+from ..moves import event_of
 from ..script import Fault, Impossible
 from .choices import ChoiceSource
 from .features import features_of
-from .input_model import InputModel, event_of, is_named
+from .input_model import InputModel, is_named
 from .options import Options
 from .walk import Walk
 

@@ -7,14 +7,14 @@ from ...model.effects import Spawn
 from ...model.errors import SagaError
 from ...model.events import Key
 from ...model.inputs import ChildEnded, CommandFailed, Signal
-from ..moves import Recovered, input_of
+from ..moves import Recovered, event_of, input_of
 from ..script import Fault, Impossible, Playback
 from ..simulation import Applied
 from ..system import System
 from ..values import fields
 from .features import features_of
 from .generator import SeenValues
-from .input_model import InputModel, event_of, shared_fields
+from .input_model import InputModel, shared_fields
 
 _LONGEST_EXCHANGE = 100
 """Lower than a scenario's, as each check of a flow reads all the events that it has received."""
@@ -80,7 +80,7 @@ class Walk(Playback):
             if place not in self._sent and not call.compiled.saga.own_handlers:
                 self._sent.add(place)
                 self.unanswered.append(Unanswered(call.key, call.command))
-        for key in dict.fromkeys(result.key for result in applied):
+        for key in keys_of(applied):
             self.features[key] = features_of(self.model, self.saga_of(key), self.states[key])
             self.visited.update(self.features[key])
         return applied
@@ -91,9 +91,9 @@ class Walk(Playback):
             self._close([it for it in self.unanswered if it.request == input.command])
         elif isinstance(input, ChildEnded):
             self._close([it for it in self.unanswered if _is_end_of(input, it.request)])
-        elif not isinstance(input, Signal) and self.system.registry.takes(type(input)):
-            is_new = not (self.model.repeats and move in self.events)
-            if type(input) in self.model.answers and self.states and is_new:
+        elif not isinstance(input, Signal) and self.system.takes(type(input)):
+            is_answer = type(input) in self.model.answers and self.states
+            if is_answer and not (self.model.repeats and move in self.events):
                 asked = [it for it in self.unanswered if type(input) in self.replies_to(it)]
                 asked.sort(key=lambda it: _mismatches(it.request, input))
                 self._close(asked)
@@ -120,6 +120,14 @@ class Walk(Playback):
         """The move that ends the outage, if that holds a command back."""
         sender = self.simulation.sender
         return Recovered(tuple(sender.outages)) if sender.held_back else None
+
+
+def keys_of(applied: list[Applied]) -> dict[Key, None]:
+    """The instances that took these inputs, in order."""
+    keys: dict[Key, None] = {}
+    for each in applied:
+        keys[each.key] = None
+    return keys
 
 
 def _is_end_of(ended: ChildEnded, request: object) -> bool:
