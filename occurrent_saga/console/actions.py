@@ -23,8 +23,9 @@ from .. import (
 from ..dsl.fan_out import ItemName
 from ..dsl.items import call_again, decisions
 from ..model.features import ActionName
+from ..operations.previews import after_decision, with_sentence
 from .formatting import RequestError
-from .transactions import UncertainCall, calls_to_decide, is_winding_down, run_of, uncertain_calls
+from .transactions import UncertainCall, calls_to_decide, is_winding_down, uncertain_calls
 from .values import type_of
 
 T = TypeVar("T")
@@ -46,16 +47,21 @@ class Offer:
 
     action: Action
     call: UncertainCall | None = None
+    needs_trial: bool = False
+    """Whether the calls that follow are yet to be named, by `tried_out`."""
 
     @property
     def item(self) -> ItemName | None:
         return self.call.item if self.call else None
 
+    def is_named_by(self, action: str | None, item: str | None) -> bool:
+        return action == self.action.name and item in (None, str(self.item))
+
 
 def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) -> list[Offer]:
     """The instance's actions, with the decisions once for each of its first unknown items.
 
-    Given a runner as `reader`, a cancel names the calls that would follow.
+    Given a runner as `reader`, each names the calls that would follow.
     """
     allowed = reader.actions(instance.saga, instance.id)
     general = {action.name: action for action in allowed if action.name in DECISIONS}
@@ -65,10 +71,27 @@ def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) 
         # An instance lists no decision for as long as other items are still being called.
         by_name = general if call.item is None else {it.name: it for it in own}
         # Nor does one that was parked in a store of format 1 list this decision.
-        if not is_winding_down(run_of(instance)):
+        if not is_winding_down(instance):
             by_name = {**by_name, "call-again": call_again(call.name)}
-        found += [Offer(it, call) for it in by_name.values()]
-    return found + [Offer(action) for action in allowed if not (found and action.name in general)]
+        for action in by_name.values():
+            may_undo = instance.winding_down or action.name == "no-effect"
+            found.append(Offer(action, call, needs_trial=may_undo and call.item is not None))
+    others = [action for action in allowed if not (found and action.name in general)]
+    if isinstance(reader, Runner):
+        return [*(tried_out(reader, instance, it) for it in found), *map(Offer, others)]
+    return found + [Offer(action, needs_trial=action.name == "cancel") for action in others]
+
+
+def tried_out(runner: Runner, instance: Instance, offer: Offer) -> Offer:
+    """An offer that was made without the definitions, in the words that they give it."""
+    key = instance.saga, instance.id
+    action = offer.action
+    if offer.call is None:
+        action = next((it for it in runner.actions(*key) if it.name == action.name), action)
+    elif offer.needs_trial and offer.item is not None:
+        calls = after_decision(runner.services.repository, key, DECISIONS[action.name], offer.item)
+        action = with_sentence(action, calls)
+    return Offer(action, offer.call)
 
 
 def command_line(

@@ -1,5 +1,7 @@
 """What came of an operator's action, as the instance's timeline tells it."""
 
+from typing import Literal, TypeAlias
+
 from attrs import frozen
 
 from .. import Audit, Reader, Record
@@ -7,10 +9,11 @@ from ..model.moments import FOREVER
 from ..operations.commands import commands_of
 from .formatting import stamp
 from .situation import NO_WORKER, Situation
-from .timeline import Entry, read_entries
+from .timeline import Entry, decided, read_entries
 from .transactions import calls_again
 from .values import name_of, type_of
 
+_Result: TypeAlias = Literal["passed", "failed"]
 _ENTRIES = 100
 _DECISIONS = {"Succeeded": "succeeded", "FailedNoEffect": "no-effect"}
 
@@ -32,24 +35,26 @@ class Act:
     def is_retry(self) -> bool:
         """A decision that has a call made again counts as one."""
         if decision := self._decision:
-            record = decision.record
-            return calls_again(record.input["decision"], record.before or {})
+            return calls_again(decision.record, decision.record.before or {})
         return self.audit.action == "retry"
 
     def is_same_as(self, actor: str, action: str, item: str) -> bool:
-        name, decided = self.audit.action, None
+        name = self.audit.action
+        decided_item = None
         if decision := self._decision:
             said = decision.record.input["decision"]
             name = "call-again" if said.get("call_again") else _DECISIONS[name_of(said)]
-            decided = decision.record.input.get("item")
-        is_same_item = not item or item == str(decided)
+            decided_item = decision.record.input.get("item")
+        is_same_item = not item or item == str(decided_item)
         return (self.audit.actor, name) == (actor, action) and is_same_item
 
     def __str__(self) -> str:
         audit = self.audit
-        detail = self._decision.title if self._decision else audit.detail
+        detail = audit.detail
+        if decision := self._decision:
+            detail = decided(decision.record, decision.record.before)
         what = f"{audit.action.capitalize()} by {audit.actor} at {stamp(audit.at)} UTC"
-        return f"{what} ({detail.removeprefix('Resolved: ')})." if detail else f"{what}."
+        return f"{what} ({detail})." if detail else f"{what}."
 
 
 @frozen
@@ -95,8 +100,8 @@ def report(
     return Report(headline, f"{text} {NO_WORKER}")
 
 
-def _result_of_retry(reader: Reader, saga: str, id: str, act: Act) -> str | None:
-    """Either "failed" or "passed". None if no attempt is known to have ended."""
+def _result_of_retry(reader: Reader, saga: str, id: str, act: Act) -> _Result | None:
+    """None if no attempt is known to have ended."""
     records = [entry.record for entry in act.later if _is_a_result(entry.record)]
     if len(act.about) == 2:
         version, number = act.about

@@ -33,6 +33,7 @@ class Pending:
     what: str
     note: str = ""
     tone: str = ""
+    is_parked: bool = False
 
 
 @frozen
@@ -46,7 +47,7 @@ class Relative:
 
 
 class Situation:
-    """It all comes from one reading of the row, so it agrees. Each list has the first `SHOWN`."""
+    """An instance as of one reading of its row. Each list has only its first `SHOWN` items."""
 
     def __init__(self, reader: Reader, row: Row) -> None:
         self._reader = reader
@@ -65,6 +66,7 @@ class Situation:
                 what=" ".join(effect_words(Issue(it.command, lane=it.lane or None))),
                 note=standing(it),
                 tone=tone_of(it),
+                is_parked=it.status == "parked",
             )
             for it in Commands(self._reader, self._row).unsent(SHOWN)
         ]
@@ -77,8 +79,8 @@ class Situation:
         return []
 
     def subject_at(self, version: int) -> str:
-        """The first waiting input, or the parked command, that has this entry."""
-        parked = (it for it in self.commands if it.note.startswith("parked"))
+        """The words for the waiting input, or the parked command, that is in this entry."""
+        parked = (it for it in self.commands if it.is_parked)
         return next((it.what for it in (*self.inputs, *parked) if it.version == version), "")
 
     @cached_property
@@ -111,7 +113,7 @@ class Situation:
 
     @cached_property
     def notes(self) -> list[str]:
-        """On events that it has not applied, and does not have in line."""
+        """Sentences about events that it has not applied, other than its waiting inputs."""
         notes = []
         if held := self._row.held:
             fate = "held for its start" if self._row.state is None else "never applied"

@@ -38,6 +38,7 @@ from .sending import standing, tone_of
 from .transactions import (
     RUN,
     SUMMARY,
+    VERBS,
     FanOutProgress,
     call_name,
     calls_again,
@@ -64,12 +65,6 @@ _BOOKKEEPING = {
         "erasure",
     ),
     _FLOW: ("step", "entered", "visits"),
-}
-_VERBS = {
-    "saga.RunStep": "run",
-    "saga.RunItem": "run",
-    "saga.UndoStep": "undo",
-    "saga.UndoItem": "undo",
 }
 _COMMANDS_AT_ONCE = 250
 
@@ -308,9 +303,8 @@ def _applied(record: Record, state: Any, steps: Collection[str]) -> tuple[str, T
         case {"$type": "saga.CommandFailed", "command": command, "certain": certain}:
             call = _command_name(command)
             return (f"Refused: {call}", "warn") if certain else (f"Outcome unknown: {call}", "bad")
-        case {"$type": "saga.Resolved", "decision": decision}:
-            call = call_name(record.step_before or "the step", input.get("item"))
-            return f"Resolved: {_decided(call, decision, state)}", "operator"
+        case {"$type": "saga.Resolved"}:
+            return f"Resolved: {decided(record, state)}", "operator"
         case {"$type": "saga.CancelRequested"}:
             return "It was told to wind down", "operator"
         case {"$type": "saga.RetryRequested"}:
@@ -318,13 +312,16 @@ def _applied(record: Record, state: Any, steps: Collection[str]) -> tuple[str, T
     return input_name(input), "plain"
 
 
-def _decided(call: str, decision: Any, state: Any) -> str:
+def decided(record: Record, state: Any) -> str:
+    """What the decision in an entry said. `state` is the run as it was before."""
+    decision = record.input["decision"]
+    call = call_name(record.step_before or "the step", record.input.get("item"))
     succeeded = name_of(decision) == "Succeeded"
     effect = "took effect" if succeeded else "had no effect"
     if not isinstance(state, dict):
         return f"the call or undo that was in doubt {effect}"
     if not is_undoing(state):
-        if calls_again(decision, state):
+        if calls_again(record, state):
             effect += ", and is to be made again"
         elif decision.get("call_again"):
             effect += ", and is not made again, as the run is winding down"
@@ -333,7 +330,7 @@ def _decided(call: str, decision: Any, state: Any) -> str:
 
 
 def _command_name(command: Any) -> str:
-    verb = _VERBS.get(type_of(command))
+    verb = VERBS.get(type_of(command))
     return f"{verb} {_call_name(command)}" if verb else name_of(command)
 
 
@@ -362,7 +359,7 @@ def effect_words(effect: Effect, steps: Collection[str] = ()) -> tuple[str, str]
     match effect:
         case Issue():
             command = effect.command
-            verb = _VERBS.get(type_of(command), "send")
+            verb = VERBS.get(type_of(command), "send")
             what = inline(command) if verb == "send" else _call_with_item(command)
             notes = {
                 "to": effect.target,
@@ -422,7 +419,7 @@ def lane_notes(instance: Instance) -> list[tuple[str, str]]:
 
 
 def live_children(instance: Instance) -> str:
-    return f"{instance.children:,} live {'child' if instance.children == 1 else 'children'}"
+    return counted(instance.children, "live child", "live children")
 
 
 def why_parked(instance: Instance) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from .. import Instance, Issue, Reader
+from .. import Instance, Issue, Reader, Record
 from ..dsl.fan_out import ItemName, item_key
 from ..operations.editions import outlines
 from .values import type_of
@@ -12,6 +12,13 @@ from .values import type_of
 RUN = "saga.Run"
 SUMMARY = "saga.FanOutSummary"
 """Is stored in place of a run during an `each`. Of the run's fields it has `step` and `phase`."""
+VERBS = {
+    "saga.RunStep": "run",
+    "saga.RunItem": "run",
+    "saga.UndoStep": "undo",
+    "saga.UndoItem": "undo",
+}
+"""For a run's commands, by their stored names."""
 
 
 def run_of(instance: Instance) -> dict[str, Any]:
@@ -23,17 +30,17 @@ def is_undoing(run: dict[str, Any]) -> bool:
     return run.get("reason") is not None or bool(run.get("undoing"))
 
 
-def is_winding_down(run: dict[str, Any]) -> bool:
-    """Whether it is cancelled or has failed, and so calls no step or item that had no effect."""
-    has_failed = is_undoing(run) or (run.get("fan_out") or {}).get("failure") is not None
-    return has_failed or bool(run.get("cancelled") or run.get("winding_down"))
+def is_winding_down(instance: Instance) -> bool:
+    """Format 1 did not record that, so for a run from then it is read from the state."""
+    run = run_of(instance)
+    return instance.winding_down or is_undoing(run) or bool(run.get("cancelled"))
 
 
-def calls_again(decision: dict[str, Any], run: dict[str, Any]) -> bool:
-    """Whether a stored decision has the call or undo that is in doubt made again."""
-    if type_of(decision) != "saga.FailedNoEffect":
-        return False
-    return is_undoing(run) or (bool(decision.get("call_again")) and not is_winding_down(run))
+def calls_again(record: Record, run: dict[str, Any]) -> bool:
+    """Whether a decision's entry issued the uncertain call or undo again. `run` is from before."""
+    verbs = {VERBS.get(type_of(command)) for command in record.commands}
+    had_no_effect = type_of(record.input["decision"]) == "saga.FailedNoEffect"
+    return had_no_effect and ("undo" if is_undoing(run) else "run") in verbs
 
 
 def call_name(step: str, item: ItemName | None) -> str:

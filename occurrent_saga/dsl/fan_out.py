@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from attrs import evolve, field, frozen
 
-from ..model.storage import ONLY_IF_SET, stored
+from ..model.storage import stored
 
 ItemName: TypeAlias = int | str
 """An item's index in an `each`, or a call's name in a `parallel`."""
@@ -117,5 +117,3 @@ class FanOutSummary:
     undoing: bool = False
     key: str = ""
     """If any item is unknown: the run's key, from which that of its call is made."""
-    winding_down: bool = field(default=False, metadata={ONLY_IF_SET: True})
-    """If any item is unknown: whether the run is cancelled, or has failed."""

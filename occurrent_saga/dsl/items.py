@@ -249,5 +249,4 @@ def summarise(before: Run, input: object, after: Run) -> FanOutSummary | None:
         unknown=unknown,
         undoing=after.direction is not FORWARD,
         key=after.key if unknown else "",
-        winding_down=bool(unknown) and is_winding_down(after),
     )

@@ -107,17 +107,17 @@ class Rules:
         if run.direction is FORWARD:
             then = "goes on."
             if run.cancelled:
-                rest = self._then((*run.finished, Finished(step or "", None)))
+                rest = self._then(forecast.without_doubt(run))
                 then = f"undoes it, as the run is cancelled. {rest}"
             yield Action("succeeded", "It took effect", f"Counts {step} as done, and {then}")
-            rest = self._then(run.finished)
+            rest = self._then(run, Resolved(FailedNoEffect()))
             failed = f"Counts {step} as failed, and undoes the steps before it. {rest}"
             yield Action("no-effect", "It had no effect", failed)
             if not run.cancelled:
                 yield items.call_again(step or "")
         else:
             undone = f"Counts the effect of {step} as reversed, and undoes the steps before it."
-            undone += f" {self._then(run.finished[:-1])}"
+            undone += f" {self._then(forecast.without_doubt(run))}"
             if not self._step(step).is_undoable:
                 yield Action("succeeded", "I have undone it by other means", undone)
                 return
@@ -126,8 +126,14 @@ class Rules:
         if self._can_repeat(run):
             yield Action("retry", "Retry", "Makes the same call again, under the same key.")
 
-    def _then(self, finished: tuple[Finished, ...]) -> str:
-        return what_follows(forecast.undos({step.name: step for step in self._steps}, finished))
+    def _then(self, run: Run, *inputs: object) -> str:
+        return what_follows(self.later_calls(run, inputs))
+
+    def later_calls(self, run: Run, inputs: Iterable[object]) -> Iterator[str]:
+        """As in `Supervision`. It makes no keys, as that may be a user's function."""
+        rules = Rules(self._name, self._steps, self._entities, key=lambda *_: "-")
+        steps = {step.name: step for step in self._steps}
+        return forecast.later_calls(rules.advance, steps, run, inputs)
 
     def checked(self, entity: object, giver: str, step: str | None = None) -> Any:
         allowed = (step and self._step(step).entity_classes) or self._entities or object

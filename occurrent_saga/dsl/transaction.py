@@ -3,7 +3,6 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import timedelta
-from functools import partial
 from itertools import permutations
 from typing import Any, Generic, Literal, Self, TypeAlias, TypedDict, Unpack, cast, overload
 
@@ -29,7 +28,7 @@ from ..model.inputs import (
 from ..model.moments import require_duration
 from ..model.saga import B, Saga
 from ..model.types import ByType, event_classes, members
-from . import forecast, run
+from . import run
 from .annotations import return_type, runtime_classes, success_type
 from .builder import UNDECLARED, Builder, T, duplicate_problems, kind_of, step_name_problems
 from .calls import Call, StepFunction, U, UndoContext, call, succeeded
@@ -469,7 +468,7 @@ class TransactionBuilder(Builder[Any, Run[A], Any, Result[T, str], B], Generic[T
                 attention=rules.attention,
                 is_winding_down=run.is_winding_down,
                 drops_untried=run.is_new_item,
-                later_calls=partial(forecast.later_calls, {it.name: it for it in steps}),
+                later_calls=rules.later_calls,
                 migrated_commands=rules.migrated_commands,
                 reconciler=self._reconcilers[0] if self._reconcilers else None,
                 settle=self._settle,

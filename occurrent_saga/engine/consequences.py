@@ -17,9 +17,8 @@ from ..model.features import Action
 from ..model.moments import to_moment
 from ..model.outline import Outline
 from ..model.text import counted, listed, timer_words, what_follows
-from .cancelling import answers_late, on_cancel, why_not_cancel, winds_down
-from .change import Change, NeedHistory, Refusal, Stop
-from .events import resume
+from .cancelling import answers_late, why_not_cancel, winds_down
+from .change import Change, NeedHistory
 from .faults import plain_name
 from .inputs import CancelRequest
 from .instance import EMPTY, InstanceState, lane_of
@@ -31,13 +30,11 @@ from .reading import (
     compiled_for,
     first_unsent,
     inbox,
-    origin,
-    state_of,
-    unsent,
 )
 from .registry import SagaVersions
 from .requests import side_to_skip, why_not_skip
 from .step import query
+from .trials import calls_to_come, try_out
 
 _DECISIONS = (
     Action("succeeded", "It took effect", "Counts the call as done."),
@@ -138,14 +135,14 @@ def _cancel(outline: Outline, now: int, view: Change) -> str | None:
     else:
         sentences = ["Sends it CancelRequested, so that it winds itself down."]
     if live := instance.progress.children:
-        sentences.append(f"Cancels its {live:,} live {'child' if live == 1 else 'children'}.")
-    if is_sagas or (instance.progress.waiting and answers_late(outline, instance)):
-        if not view.saga:
-            sentences.append("The calls that follow are named before you confirm.")
-        elif after := _after_cancel(view, now):
-            sentences += _what_is_left(after)
-        else:
+        sentences.append(f"Cancels its {counted(live, 'live child', 'live children')}.")
+    may_call = is_sagas or (instance.progress.waiting and answers_late(outline, instance))
+    if (may_call or live) and not view.saga:
+        sentences.append("The calls that follow are named before you confirm.")
+    elif may_call:
+        if not (after := try_out(view, CancelRequest("trial"), now)):
             return None
+        sentences += _what_is_left(after)
     return " ".join(sentences)
 
 
@@ -173,23 +170,6 @@ def _what_is_dropped(outline: Outline, view: Change) -> Iterator[str]:
         yield "One that a worker has just taken may still leave."
 
 
-def _after_cancel(view: Change, now: int) -> Change | None:
-    trial = Change(view.saga, view.instance.without_state(), now, view.history)
-    try:
-        if trial.instance.progress.summarised:  # Read in this order, it is replayed only once.
-            origin(trial)
-            state_of(trial, compiled_for(trial.saga, trial.instance))
-        on_cancel(trial, CancelRequest("trial"))
-        resume(trial)
-    except UnreadableError:
-        return None
-    except Stop as stop:
-        if not isinstance(stop.answer, Refusal):
-            raise
-        return None
-    return trial
-
-
 def _what_is_left(after: Change) -> Iterator[str]:
     instance = after.instance
     if instance.progress.troubles:
@@ -197,29 +177,11 @@ def _what_is_left(after: Change) -> Iterator[str]:
         inputs = f" Only then does it take the {counted(waiting, 'waiting input')}."
         yield "It stays parked until you retry it." + inputs * (waiting > 0)
     try:
-        yield what_follows(_calls_to_come(after))
+        yield what_follows(calls_to_come(after))
     except UnreadableError as error:
         yield f"This code cannot tell which calls follow: {error}"
     if not (instance.progress.ended or instance.progress.winding_down):
         yield "It does not end yet."
-
-
-def _calls_to_come(after: Change) -> Iterator[str]:
-    instance = after.instance
-    compiled = compiled_for(after.saga, instance)
-    supervision = compiled.saga.supervision
-    called = []
-    for name, lane in instance.lanes.items():
-        for index, outgoing in enumerate(unsent(after, name)):
-            command = command_of(after, outgoing)
-            was_tried = not index and lane.may_have_happened
-            is_unwanted = supervision and supervision.drops_untried(command) and not was_tried
-            if not (is_unwanted or (lane.withdrawn and not index)):
-                called.append(command)
-                has_begun = not index and lane.calling and instance.progress.is_open(name, lane)
-                yield compiled.name_of(command) + ", which has begun" * has_begun
-    if supervision and not instance.progress.ended:
-        yield from supervision.later_calls(state_of(after, compiled), called)
 
 
 def _first_command(view: Change, lane: str) -> Outgoing | None:

@@ -174,9 +174,9 @@ class Supervision:
     drops_untried: Callable[[Any], bool] = lambda command: False
     """Whether a command gets no first attempt once its instance is winding down. The saga is given
     a certain `CommandFailed` for it."""
-    later_calls: Callable[[Any, Sequence[Any]], Iterable[str]] = lambda state, commands: ()
-    """For a state that is winding down: the words for each call that follows, if these unsent
-    commands of it succeed."""
+    later_calls: Callable[[Any, Sequence[Any]], Iterable[str]] = lambda state, inputs: ()
+    """For a state that is winding down: the words for each call that it has yet to issue, if it is
+    given these inputs and then every call succeeds."""
     reconciler: Reconciler | None = None
     settle: timedelta = timedelta(0)
     """How long a call may still take effect after it was last seen under way."""

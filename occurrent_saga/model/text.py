@@ -45,8 +45,8 @@ class ShortRepr:
 to_json = json.Encoder(enc_hook=str.__str__).encode
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
 
 
 def listed(names: Iterable[str], total: int = 0) -> str:

@@ -44,6 +44,7 @@ from .audit_trail import audit_trail
 from .editions import outlines
 from .held import HeldEvent, list_held
 from .paging import logged_events
+from .previews import cancel_in_children, with_sentence
 from .timeline import read_event, timeline_of
 from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, trouble_of
 
@@ -134,7 +135,8 @@ class Reader:
     def actions(self, saga: str | Saga, saga_id: SagaId) -> list[Action]:
         """What an operator can ask of an instance now, the likeliest first.
 
-        A runner, which has the definitions, also names the calls that would follow a cancel.
+        A runner, which has the definitions, also names the calls that would follow a cancel, in
+        the instance and in its first 100 children.
         """
         row = self._row(saga, saga_id)
         if row is None or row.status not in VISIBLE:
@@ -144,7 +146,12 @@ class Reader:
         known = {key[1]: it for key, it in outlines(self.store).items() if key[0] == row.saga}
         outline = known.get(instance.requirements.version) or known[max(known)]
         now = to_micros(self.clock.now())
-        return read(self.store, saga_versions, row, partial(actions_of, outline, now))
+        actions = read(self.store, saga_versions, row, partial(actions_of, outline, now))
+        for index, action in enumerate(actions):
+            if self._registry and saga_versions and action.name == "cancel":
+                in_children = cancel_in_children(self.store, self._registry, row, now)
+                actions[index] = with_sentence(action, in_children)
+        return actions
 
     def history(self, saga: str | Saga, saga_id: SagaId) -> list[Record]:
         """Each input that was applied, with its effects and the state that followed."""
@@ -286,6 +293,7 @@ class Reader:
             parent=(progress.parent.saga, progress.parent.id) if progress.parent else None,
             children=progress.children,
             cancelled=progress.cancelled,
+            winding_down=progress.winding_down,
             etag=instance.etag,
         )
 

@@ -108,6 +108,8 @@ class Instance(Generic[S_co]):
     """How many live children it would cancel by ending."""
     cancelled: bool = field(default=False, repr=False)
     """Whether an operator or its parent has cancelled it."""
+    winding_down: bool = field(default=False, repr=False)
+    """Whether it is a run that is cancelled or has failed, and so begins no further step."""
     outcome: Outcome | None = field(default=None, repr=False)
     """None unless it is completed. It outlasts pruning."""
     etag: str = field(default="", repr=False, eq=False)

@@ -181,6 +181,7 @@ def play_out(world):
         doubt = doubts[0]
         is_call = isinstance(doubt.item, str)
         words = f"call {doubt.item} of {doubt.step}" if is_call else f"step {doubt.step}"
+        words = f"the undo of {words}" if doubt.undo and not doubt.by_hand else words
         world.calls.append(
             f"a stop for you to reverse {words}, which has no undo"
             if doubt.by_hand
@@ -221,6 +222,7 @@ def test_a_run_does_what_each_action_announces(steps, answers, calls, cancelled)
             assert world.instance.outcome in (Outcome.SUCCEEDED, None)  # It may wait for an event.
             assert not any("undo" in name for name in world.calls)
         elif "as failed" in action.consequence:
+            assert announced is not None
             assert world.instance.outcome in (Outcome.FAILED, Outcome.CANCELLED)
         elif "as done, and goes on" in action.consequence:
             assert not any("undo" in name or before.step in name for name in world.calls)

@@ -10,11 +10,19 @@ from attrs import evolve
 from typer import Argument, Option
 
 from ... import Admin, Reader, Runner, Status
-from ..actions import DECISIONS, ActionRequest, call_to_decide, offers, perform, unwrap_answer
+from ..actions import (
+    DECISIONS,
+    ActionRequest,
+    call_to_decide,
+    offers,
+    perform,
+    tried_out,
+    unwrap_answer,
+)
 from ..formatting import RequestError, counted, span
 from ..reports import act_after, report
 from ..situation import Situation, situation_of
-from ..transactions import is_winding_down, run_of
+from ..transactions import is_winding_down
 from .options import (
     Actor,
     App,
@@ -268,11 +276,11 @@ def _question(runner: Runner, request: ActionRequest, situation: Situation) -> s
     instance = situation.instance
     call = call_to_decide(instance, request.item) if request.action in DECISIONS else None
     action = request.action
-    if action == "call-again" and is_winding_down(run_of(instance)):
+    if action == "call-again" and is_winding_down(instance):
         action = "no-effect"  # They then do the same.
-    for offer in offers(runner, instance, limit=None):
+    for offer in offers(Reader(runner.store), instance, limit=None):
         if (offer.action.name, offer.item) == (action, call.item if call else None):
-            return f"{consequence(offer, situation)} Go ahead?"
+            return f"{consequence(tried_out(runner, instance, offer), situation)} Go ahead?"
     return f"Ask for {request.action}?"
 
 

@@ -12,7 +12,7 @@ from ...model.diagram import notes
 from ...model.features import ActionName
 from ...operations.editions import outlines
 from ...stores.patience import impatiently
-from ..actions import ITEMS_SHOWN, ActionRequest, command_line, offers
+from ..actions import ITEMS_SHOWN, ActionRequest, Offer, command_line, offers, tried_out
 from ..formatting import RequestError
 from ..reports import Act, report
 from ..situation import NO_WORKER, situation_of
@@ -26,7 +26,7 @@ from .route import route
 PATH_ENTRIES = 1000
 PATH_BYTES = 4 * 2**20
 LARGE_RUN = 1000
-"""In entries or in items."""
+"""In entries, items or children, times the number of trials."""
 _MOST_RELOADS = 20
 """How often the page reloads by itself after an action, while a worker has work for it."""
 
@@ -72,11 +72,12 @@ def instance(
     }
     if found:
         calls = calls_to_decide(reader, found)
-        puts_off_trial = _is_large_run(found) and "cancel" not in query and not refused
+        asked = query.get("try"), query.get("item")
+        if refused:
+            asked = refused.request.action, refused.request.item
         context |= _path(reader, found, total) | {
-            "offers": offers(runner if runner and not puts_off_trial else reader, found),
-            "puts_off_trial": puts_off_trial,
-            "is_cancel_asked": "cancel" in query,
+            "offers": _offers(reader, runner, found, asked),
+            "asked": asked,
             "command_line": command_line,
             "shared": shared_options(reader.store, app),
             "uncertain": calls,
@@ -91,11 +92,20 @@ def instance(
     return context
 
 
-def _is_large_run(found: Instance) -> bool:
-    """To try a cancel out on such a run may take seconds, so that waits until it is asked for."""
+def _offers(
+    reader: Reader, runner: Runner | None, found: Instance, asked: tuple[str | None, str | None]
+) -> list[Offer]:
+    """Where their trials could take seconds, only the offer that is `asked` for is tried out."""
+    untried = offers(reader, found)
+    if runner is None:
+        return untried
     progress = progress_of(found.state)
-    size = max(found.version, progress.total if progress else 0)
-    return bool(run_of(found)) and size > LARGE_RUN
+    size = max(found.version, found.children, progress.total if progress else 0)
+    trials = sum(offer.needs_trial for offer in untried)
+    if not (run_of(found) or found.children) or size * trials <= LARGE_RUN:
+        return offers(runner, found)
+    chosen = next((offer for offer in untried if offer.is_named_by(*asked)), None)
+    return [tried_out(runner, found, offer) if offer is chosen else offer for offer in untried]
 
 
 def _path(reader: Reader, found: Instance, total: int) -> dict[str, Any]:

@@ -95,8 +95,7 @@ def _transaction(
         if at in undone and not (at == furthest and step.kind in ("each", "parallel")):
             return "undone", "undone"
         if at == furthest and is_undoing(run):
-            is_cancelled = run["reason"] == "cancelled" if "reason" in run else instance.cancelled
-            return "failed", "cancelled" if is_cancelled else "failed"
+            return "failed", "cancelled" if run.get("cancelled", instance.cancelled) else "failed"
         if at in called:
             return "past", "done"
         return "ahead", "skipped" if is_whole and at < furthest else ""
