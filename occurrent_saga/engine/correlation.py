@@ -1,7 +1,7 @@
 """Which events are new, and which instances of a saga each is for."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -25,18 +25,19 @@ def first_arrivals(messages: Iterable[Message], seen: set[Key]) -> Iterator[bool
         seen.add(key)
 
 
-class Route(Struct, gc=False):
+class Route(Struct, frozen=True, gc=False):
     """An instance that an event is for, and the input to give it."""
 
     key: Key
     input: EventArrived | EventRejected | AddressedArrived
     subscription: str = ""
     """If given, the event is for whoever holds it, and `key` is that of the key's row."""
-    deliveries: tuple[Any, ...] = ()
-    """For the caller to note what came of it."""
 
 
-def route(saga: SagaVersions, message: Message) -> tuple[Route, ...]:
+Routes: TypeAlias = tuple[Route, ...]
+
+
+def route(saga: SagaVersions, message: Message) -> Routes:
     """If a correlator raises, the event goes to a stand-in instance, which it parks."""
     if message.to:
         if message.to != saga.name:
@@ -69,7 +70,7 @@ def _by_key(saga: SagaVersions, message: Message, subscriptions: Sequence[str]) 
         yield Route((saga.name, row_id(subscription)), EventArrived(message), subscription)
 
 
-def _by_instance(saga: SagaVersions, message: Message, chosen: dict[int, str]) -> tuple[Route, ...]:
+def _by_instance(saga: SagaVersions, message: Message, chosen: dict[int, str]) -> Routes:
     """Versions of a saga may choose different instances for one event."""
     routes = []
     for id in dict.fromkeys(chosen.values()):

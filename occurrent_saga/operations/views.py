@@ -8,6 +8,7 @@ from operator import getitem
 from typing import Any, Generic, Literal
 
 from attrs import evolve, field, frozen
+from msgspec import Struct
 
 from ..codec import MASK_TEXT
 from ..engine.faults import Fault, plain_name
@@ -248,8 +249,7 @@ class Delivery(ShortRepr):
         return Delivery, (self.saga, self.saga_id, self.disposition, self.reason, state)
 
 
-@frozen
-class Receipt:
+class Receipt(Struct, frozen=True, gc=False):
     """The event is stored. `deliveries` has an item for each instance that it was for."""
 
     id: str

@@ -87,11 +87,10 @@ def by_key(unit: UnitOfWork, route: Route, input: Input, now: int) -> list[Chang
     return to_subscribers(unit, route, ids, input, now)
 
 
-def unapplied(route: Route, disposition: Disposition) -> Route:
-    """The route, with a note that it has reached no instance."""
+def unapplied(route: Route, disposition: Disposition) -> Delivery:
+    """For a route by which an event has reached no instance."""
     saga, id = route.key
-    route.deliveries = (Delivery(saga, None if route.subscription else id or None, disposition),)
-    return route
+    return Delivery(saga, None if route.subscription else id, disposition)
 
 
 def delivery_of(store: Store, change: Change, input: Input) -> Delivery:

@@ -9,7 +9,7 @@ from time import monotonic
 from attrs import define, field
 from msgspec.structs import replace
 
-from ..engine.correlation import Route, route, unroutable
+from ..engine.correlation import Route, Routes, route, unroutable
 from ..engine.faults import Fault, describe
 from ..engine.inputs import AddressedArrived, EventRejected, Input
 from ..engine.messages import FROM_A_SAGA, decode, type_name
@@ -24,7 +24,7 @@ from .directory import names_of
 from .erased_ids import renew_children
 from .observe import log
 from .repository import Repository
-from .routing import Router, Routes
+from .routing import Router
 from .unit_of_work import BATCH, UnitOfWork
 
 _PAUSE = 0.25

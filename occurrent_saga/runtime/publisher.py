@@ -24,14 +24,14 @@ from ..operations.views import Receipt, Totals
 from ..stores.interface import LockedError, RefusedError, Store
 from .erased_ids import load_named, start_of
 from .repository import Repository
-from .routing import Router, Routes
+from .routing import Deliveries, Router
 from .unit_of_work import BATCH, BATCH_BYTES, UnitOfWork
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 R = TypeVar("R")
-_Work: TypeAlias = Callable[[UnitOfWork, Sequence[Message]], list[Routes | None]]
+_Work: TypeAlias = Callable[[UnitOfWork, Sequence[Message]], list[Deliveries | None]]
 
 _BEGIN = Metadata(source="begin")
 _USE_AN_OUTBOX = (
@@ -77,7 +77,7 @@ class Publisher:
     def publish(self, given: object, within: object = ALONE) -> Receipt:
         joined = self._joined(within)
         message = self._encode(given, alone=True)
-        done: list[Routes | None] = []
+        done: list[Deliveries | None] = []
         self._commit_events([message], done, joined, self._publish_and_answer)
         return self._receipt(message, done[0])
 
@@ -116,10 +116,9 @@ class Publisher:
     def instances_of(self, given: object) -> set[Key]:
         """Those that an event is known to be for. One that cannot be stored is for none."""
         try:
-            routes = self._router.duplicate(self._encode(given, alone=True))
+            return {each.key for each in self._router.routes(self._encode(given, alone=True))}
         except Exception:
             return set()
-        return {each.key for each in routes if each.key[1]}
 
     def publish_all(self, events: Iterable[object], within: object = ALONE) -> Totals:
         commit = partial(
@@ -211,7 +210,11 @@ class Publisher:
             raise _not_one_event(event)
 
     def _commit_events(
-        self, messages: list[Message], done: list[Routes | None], joined: Store | None, work: _Work
+        self,
+        messages: list[Message],
+        done: list[Deliveries | None],
+        joined: Store | None,
+        work: _Work,
     ) -> None:
         self._repository.transact_all(
             messages,
@@ -221,7 +224,7 @@ class Publisher:
             within=joined,
         )
 
-    def _keep(self, message: Message, joined: Store | None = None) -> list[Routes | None]:
+    def _keep(self, message: Message, joined: Store | None = None) -> list[Deliveries | None]:
         """The store refuses what the event leads to. A worker will park the instance at fault."""
         return self._repository.transact(
             lambda unit: self._router.publish(unit, [message], keep=True), within=joined
@@ -235,17 +238,12 @@ class Publisher:
         except RefusedError as refusal:
             return [refusal]
 
-    def _receipt(self, message: Message, routes: Routes | None) -> Receipt:
-        duplicate = routes is None
-        if routes is None:
-            routes = self._router.duplicate(message)
+    def _receipt(self, message: Message, deliveries: Deliveries | None) -> Receipt:
+        duplicate = deliveries is None
+        if deliveries is None:
+            deliveries = self._router.duplicate(message)
         about = message.metadata
-        made = (
-            routes[0].deliveries
-            if len(routes) == 1
-            else tuple(it for route in routes for it in route.deliveries)
-        )
-        return Receipt(about.id, about.source, about.correlation_id, duplicate, made)
+        return Receipt(about.id, about.source, about.correlation_id, duplicate, deliveries)
 
 
 def _not_one_event(given: object) -> EncodingError:

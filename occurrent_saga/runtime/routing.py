@@ -5,14 +5,15 @@ kept, until a worker that has that saga routes it. While a saga has kept events,
 behind them, as nobody knows yet which instances the earlier ones are for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from ..engine.children import could_not_start
 from ..engine.correlation import Route, first_arrivals, route
-from ..engine.inputs import EventArrived, EventRejected
+from ..engine.inputs import EventRejected
 from ..engine.messages import (
     DUPLICATE,
     FROM_A_SAGA,
@@ -26,6 +27,7 @@ from ..engine.messages import (
 from ..engine.observations import Kind, Observation
 from ..engine.registry import Registry
 from ..model.moments import to_moment
+from ..operations.views import Delivery
 from ..stores.interface import Store
 from ..stores.values import ANY_SAGA, Kept
 from .delivery import by_key, delivery_of, is_broadcast, is_large, load_holders, unapplied
@@ -38,8 +40,7 @@ _ROUNDS = 10
 _EVENTS_PER_EVENT = 3
 """With `BATCH`, how far such chains may branch."""
 
-Routes: TypeAlias = tuple[Route, ...]
-"""What became of an event. One that is kept for a saga has no instance yet, and "" as its id."""
+Deliveries: TypeAlias = tuple[Delivery, ...]
 
 
 class Router:
@@ -67,9 +68,9 @@ class Router:
         keep: bool = False,
         answers: bool = False,
         is_following: bool = False,
-    ) -> list[Routes | None]:
+    ) -> list[Deliveries | None]:
         """Log events and deliver them. A duplicate gives None. With `keep`, all are only kept.
-        With `answers`, each route is given its `deliveries`.
+        Without `answers`, only the sagas that an event is kept for are among its deliveries.
 
         A single event is expected to be new, as is an instance that it starts. So are those that a
         batch starts, if the last batch's were. The commit fails if that is wrong, which costs less
@@ -79,24 +80,21 @@ class Router:
             self.refresh()
         directory = self.directory
         is_new = self._are_new(unit, messages)
+        if self._observed:
+            unit.observations += _observations(messages, is_new)
         classes = {message.to or message.value.__class__ for message in messages}
         behind = self._sagas_behind(unit, directory, classes)
         keep = keep or (is_following and unit.keeps_following)
         kept: list[Kept] = []
-        routed: list[Routes | None] = []
+        waiting: dict[int, Deliveries] = {}
         direct: list[Route] = []
-        for message, new in zip(messages, is_new, strict=True):
-            if self._observed and not message.to:
-                unit.observations.append(_observation("published" if new else "duplicate", message))
-            if not new:
-                routed.append(None)
-                continue
+        places: list[int] = []  # For each of those routes, that of its event among `messages`.
+        for place, message in compress(enumerate(messages), is_new):
             unit.batch.events.append(message.event)
             takers = directory.takers(message.to or message.value.__class__)
             if message.to and not (takers.own or takers.others):
                 self._undeliverable(unit, message)
             keep_for = takers.others
-            routes: Routes = ()
             for saga in takers.own:
                 if keep or (behind and (saga.name in behind or ANY_SAGA in behind)):
                     keep_for += (saga.name,)
@@ -110,14 +108,14 @@ class Router:
                         keep_for += (saga.name,)
                         continue
                     unit.reaches_further = True
-                routes += found
-            direct += routes
+                for each in found:
+                    direct.append(each)
+                    places.append(place)
             if keep_for:
                 names = (ANY_SAGA,) if ANY_SAGA in behind else keep_for
                 kept += [Kept(name, message.event) for name in names]
                 behind.update(names)
-                routes += _unrouted(keep_for, message, WAITING)
-            routed.append(routes)
+                waiting[place] = _unrouted(keep_for, WAITING)
         unit.batch.kept = [*unit.batch.kept, *kept]
         if unit.batch.generation is None:
             unit.batch.generation = directory.generation
@@ -126,23 +124,25 @@ class Router:
         self._load(unit, direct, all(directory.takers(cls).starts for cls in classes))
         if is_following and direct:
             unit.reaches_further = True
+        made: list[Deliveries] = [()] * len(messages)
         loaded = unit.loaded
-        for each in direct:
+        for place, each in zip(places, direct, strict=True):
             if unit.published and not is_following and self._would_overtake(unit, each):
                 self.publish_following(unit)
             input = each.input
             now = (input.event if isinstance(input, EventRejected) else input.message.event).arrived
             if each.subscription:
                 changes = by_key(unit, each, input, now)
-                if answers and changes:
-                    each.deliveries = tuple(delivery_of(self._store, it, input) for it in changes)
-                elif answers:
-                    unapplied(each, IGNORED)
+                if answers:
+                    reached = tuple(delivery_of(self._store, it, input) for it in changes)
+                    made[place] += reached or (unapplied(each, IGNORED),)
             else:
                 change = unit.apply(loaded[each.key], input, now)
                 if answers:
-                    each.deliveries = (delivery_of(self._store, change, input),)
-        return routed
+                    made[place] += (delivery_of(self._store, change, input),)
+        for place, deliveries in waiting.items():
+            made[place] += deliveries
+        return [deliveries if new else None for deliveries, new in zip(made, is_new, strict=True)]
 
     def publish_following(self, unit: UnitOfWork, *, keep: bool = False) -> None:
         """Publish `unit.published`, and what follows from that."""
@@ -188,11 +188,15 @@ class Router:
             return route.key in unit.parents_to_tell
         return not isinstance(route.input.message.value, loaded.saga.latest.saga.starts)
 
-    def duplicate(self, message: Message) -> Routes:
-        """Where an event went that was published before."""
+    def routes(self, message: Message) -> list[Route]:
+        """An event's routes in the sagas that this runner has."""
         takers = self.directory.takers(message.value.__class__)
-        own = (unapplied(each, DUPLICATE) for saga in takers.own for each in route(saga, message))
-        return (*own, *_unrouted(takers.others, message, DUPLICATE))
+        return [each for saga in takers.own for each in route(saga, message)]
+
+    def duplicate(self, message: Message) -> Deliveries:
+        """Where an event went that was published before."""
+        own = (unapplied(each, DUPLICATE) for each in self.routes(message))
+        return (*own, *_unrouted(self.directory.takers(message.value.__class__).others, DUPLICATE))
 
     def _are_new(self, unit: UnitOfWork, messages: Sequence[Message]) -> list[bool]:
         earlier = unit.batch.events
@@ -226,10 +230,13 @@ def _arriving(message: Message, now: int) -> Message:
     return replace(message, event=event, metadata=metadata_of(event))
 
 
-def _observation(kind: Kind, message: Message) -> Observation:
-    at = to_moment(message.event.arrived)
-    return Observation(kind, at, None, None, message.name, message.metadata)
+def _observations(messages: Sequence[Message], is_new: list[bool]) -> Iterator[Observation]:
+    for message, new in zip(messages, is_new, strict=True):
+        if not message.to:
+            kind: Kind = "published" if new else "duplicate"
+            at = to_moment(message.event.arrived)
+            yield Observation(kind, at, None, None, message.name, message.metadata)
 
 
-def _unrouted(sagas: tuple[str, ...], message: Message, disposition: Disposition) -> Routes:
-    return tuple(unapplied(Route((saga, ""), EventArrived(message)), disposition) for saga in sagas)
+def _unrouted(sagas: tuple[str, ...], disposition: Disposition) -> Deliveries:
+    return tuple(Delivery(saga, None, disposition) for saga in sagas)

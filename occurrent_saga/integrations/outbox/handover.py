@@ -18,7 +18,7 @@ from ...model.errors import (
 from ...model.events import Event
 from ...model.inputs import Envelope
 from ...runtime.clock import Clock
-from ...runtime.routing import Routes
+from ...runtime.routing import Deliveries
 from ...runtime.runner import Runner
 from ...runtime.unit_of_work import UnitOfWork
 from ...stores.interface import RefusedError
@@ -109,7 +109,7 @@ class Handover:
             return {number: why for errors in alone for number, why in errors.items()}
         return {}
 
-    def _keep(self, message: Message, _: StoreError) -> list[Routes | None]:
+    def _keep(self, message: Message, _: StoreError) -> list[Deliveries | None]:
         """Its instance is locked, or cannot be stored. In the store it delays no other."""
         return self._repository.transact(
             lambda unit: self._router.publish(unit, [message], keep=True)

@@ -21,12 +21,13 @@ class _Item(Struct, Generic[G], order=True, gc=False):
     group: G
 
 
-_STALE_ITEMS = 10_000
-"""So many stale items are always tolerated before the heaps are built anew."""
+_STALE_ITEMS = 100
+"""So many stale items are always tolerated."""
 
 
 class TimeIndex(Generic[G]):
-    """A heap for each group. An item that was replaced or discarded stays until it is next met.
+    """A heap for each group. An item that was replaced or discarded stays until it is next met,
+    or until most are stale.
 
     Each method orders its steps so that an exception between any two of them loses no key.
     """
@@ -39,7 +40,6 @@ class TimeIndex(Generic[G]):
         self._lifted: list[_Item[G]] = []
         """Taken off their heap to see what lies beneath. The next search puts them back."""
         self._serials = count()
-        self._rebuild_at = _STALE_ITEMS
 
     def keys(self) -> KeysView[str]:
         return self._items.keys()
@@ -68,13 +68,12 @@ class TimeIndex(Generic[G]):
             item = _Item(time, next(self._serials), key, row.needs, group)
             heappush(heap, item)
             items[key] = item
-        if (serial := next(self._serials)) > self._rebuild_at:
-            self.rebuild()
-            self._rebuild_at = serial + 2 * len(items) + _STALE_ITEMS
+        self._rebuild_if_stale()
 
     def discard(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._items.pop(key, None)
+        self._rebuild_if_stale()
 
     def first(self, group: G, edition: int, limit: int, until: float) -> dict[str, int]:
         """The earliest keys that need no higher edition, with their times."""
@@ -105,6 +104,10 @@ class TimeIndex(Generic[G]):
             if self._items.get(item.key) is item:
                 heappush(self._heaps[item.group], item)
         self._lifted = []
+
+    def _rebuild_if_stale(self) -> None:
+        if sum(map(len, self._heaps.values())) > 2 * len(self._items) + _STALE_ITEMS:
+            self.rebuild()
 
     def rebuild(self) -> None:
         """Drop the stale items."""
