@@ -132,6 +132,7 @@ class Worker:
                 self._alarm.wait(pause)
         try:
             self._end()
+            self._store_the_rest()
         except StoreError as error:
             log.error("Some outcomes are not stored yet: %s", error)
 
@@ -139,12 +140,15 @@ class Worker:
         """Store what earlier runs could not, and give up all claims."""
         self._watchdog.stop()
         try:
-            self._to_store += [*self._caller.ended, *self._claims.postponed]
-            self._caller.ended.clear()
-            self._claims.postponed = []
-            self._claims.advance(self._to_store, False, [], wait=True)
+            self._store_the_rest()
         finally:
             self._claims.leave()
+
+    def _store_the_rest(self) -> None:
+        """Every outcome that is in, waiting for locks for as long as the store may."""
+        self._to_store += [*self._caller.take_ended(), *self._claims.postponed]
+        self._claims.postponed = []
+        self._claims.advance(self._to_store, False, [], wait=True)
 
     def _begin(self, control: Control, *, pooled: bool, limit: int | None, timers: bool) -> None:
         self._control = self._caller.control = control

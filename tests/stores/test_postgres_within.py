@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from threading import Event
 
 import psycopg
 import pytest
@@ -412,3 +413,23 @@ def test_a_locked_parent_or_subscriber_holds_up_no_event_for_another(postgres):
         connection.commit()
         runner.start()
         eventually(lambda: seen(runner, "p") == ["asked", "c gave None", "suspended"])
+
+
+@pytest.mark.parametrize("commits_in_time", [True, False])
+def test_stop_waits_for_an_outcome_that_a_transaction_holds_up(postgres, commits_in_time):
+    web, connection, locked = postgres.runner(dispatch=False), postgres.connect(), Event()
+
+    def lock(*_):
+        web.publish(Told("a"), within=connection)
+        locked.set()
+
+    worker = Runner([puppet().build()], handlers={Do: lock}, store=postgres.store()).start()
+    worker.publish(Opened("a", send=("x",)))
+    assert locked.wait(30)
+    with pytest.raises(TimeoutError):
+        worker.stop(timeout=0.5)
+    if commits_in_time:
+        connection.commit()
+    worker.close()
+    connection.commit()
+    assert web.instance("puppet", "a").unsent == (0 if commits_in_time else 1)
