@@ -14,12 +14,11 @@ from ..engine.early import held_events
 from ..engine.inputs import DropHeld
 from ..engine.instance import read_progress
 from ..engine.messages import checked_id, type_name
-from ..model.errors import UnreadableError
 from ..model.events import Event, Key
 from ..model.inputs import SagaId
 from ..model.moments import before, require_duration, to_moment
 from ..runtime.repository import Repository
-from ..runtime.rows import read, scan
+from ..runtime.rows import RemovedError, read, scan
 from ..runtime.unit_of_work import BATCH, UnitOfWork
 from ..stores.interface import Store
 from ..stores.values import EARLY, KEY, PARKED, Query, Row
@@ -126,7 +125,5 @@ def held_by(store: Store, row: Row) -> list[Event]:
         return []
     try:
         return [event for event, _ in read(store, None, row, held_events)]
-    except UnreadableError:
-        if any(it.born == row.born and it.revision == row.revision for it in store.load([row.key])):
-            raise
-        return []  # It has been pruned since it was read.
+    except RemovedError:
+        return []

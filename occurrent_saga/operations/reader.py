@@ -26,7 +26,7 @@ from ..model.moments import FOREVER, before, to_micros, to_moment
 from ..model.saga import Saga
 from ..model.text import is_storable
 from ..runtime.clock import Clock, SystemClock
-from ..runtime.rows import instance_of, read, scan, state_in
+from ..runtime.rows import RemovedError, instance_of, read, scan, state_in
 from ..stores.interface import Store
 from ..stores.values import (
     ACTIVE,
@@ -146,7 +146,10 @@ class Reader:
         known = {key[1]: it for key, it in outlines(self.store).items() if key[0] == row.saga}
         outline = known.get(instance.requirements.version) or known[max(known)]
         now = to_micros(self.clock.now())
-        actions = read(self.store, saga_versions, row, partial(actions_of, outline, now))
+        try:
+            actions = read(self.store, saga_versions, row, partial(actions_of, outline, now))
+        except RemovedError:
+            return []
         for index, action in enumerate(actions):
             if self._registry and saga_versions and action.name == "cancel":
                 in_children = cancel_in_children(self.store, self._registry, row, now)

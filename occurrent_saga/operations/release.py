@@ -36,7 +36,7 @@ from ..model.moments import FOREVER
 from ..model.saga import Saga
 from ..model.storage import Codec
 from ..runtime.observe import log
-from ..runtime.rows import all_kept, read, scan
+from ..runtime.rows import RemovedError, all_kept, read, scan
 from ..stores.interface import Store
 from ..stores.values import ACTIVE, EARLY, ENDED, KEY, PARKED, VISIBLE, Group, Query, Row
 from .editions import rank
@@ -252,6 +252,8 @@ class _Survey:
             for remedy, check in checks.items():
                 try:
                     read(self.store, self.saga, row, check)
+                except RemovedError:
+                    break
                 except StoreError:
                     raise
                 except Exception as error:

@@ -50,6 +50,10 @@ LARGEST_PAGE = 1000
 _QUEUES = {"inputs": "", "reconcile": RECONCILE, "lanes": IN_LANES}
 
 
+class RemovedError(UnreadableError):
+    """An instance was pruned, or had done its work, between the reads of its row and journal."""
+
+
 def instance_of(row: Row) -> InstanceState:
     return InstanceState(
         row.id,
@@ -90,6 +94,16 @@ def is_spent(saga: SagaVersions, instance: InstanceState) -> bool:
     return is_key and not (instance.progress.holder or instance.held)
 
 
+def place_after(old: Row | None, has_worked: bool, turn: int) -> int:
+    """A row's place in its queue. Only work that has been done sends it to the back."""
+    return turn if has_worked or not old or old.delayed or old.ready is None else old.ready
+
+
+def edition_needed(saga: SagaVersions, instance: InstanceState) -> int:
+    """The `needs` of an instance's rows. 0 if this code can run it."""
+    return instance.needs if instance.needs > saga.edition else 0
+
+
 def row_of(
     saga: SagaVersions,
     before: InstanceState,
@@ -97,10 +111,10 @@ def row_of(
     old: Row | None,
     now: int,
     turn: int,
-    claim: Ownership,
+    claim: Ownership | None,
 ) -> Row:
-    """The row that follows `old`, which holds `before`. `turn` is its place if it has work now."""
-    owner, repeatable = claim
+    """The row that follows `old`, which holds `before`. `turn` is the back of its queue."""
+    owner, repeatable = claim or UNCLAIMED
     ready = None
     queue = ""
     delayed = False
@@ -108,9 +122,10 @@ def row_of(
         kind, due = work
         queue = instance.progress.queue if kind == "call" else _QUEUES[kind]
         delayed = due is not None
-        ready = turn if due is None else due
+        has_worked = claim is not None and instance.progress is not before.progress
+        ready = place_after(old, has_worked, turn) if due is None else due
     progress = to_json(instance.progress).decode()
-    needs = instance.needs if instance.needs > saga.edition else 0
+    needs = instance.needs and edition_needed(saga, instance)
     has_entry = not old or old.version != instance.version
     changed = now
     if old and (
@@ -213,7 +228,10 @@ def read(
     while isinstance(answer := query(saga, instance, function, history), NeedHistory):
         last = min(max(answer.last, answer.first + 3 * len(history) + 3), row.version)
         span = Span(row.saga, row.id, row.born, answer.first, last)
-        history |= history_of(span, store.journal([span])[0])
+        (page,) = store.journal([span])
+        if len(page) <= last - span.first and store.load([row.key]) != [row]:
+            raise RemovedError("This instance has been pruned, or has ended, since it was read.")
+        history |= history_of(span, page)
     return answer
 
 

@@ -453,3 +453,31 @@ def test_the_check_fails_for_a_renamed_saga(runner):
         False,
         "Saga 'puppet' has live instances, and is not defined here.",
     )
+
+
+class Overtaken:
+    """A store in which a worker runs just before each read of a journal."""
+
+    def __init__(self, store, worker):
+        self.store, self.worker = store, worker
+
+    def __getattr__(self, name):
+        if name == "journal":
+            self.worker.run_pending()
+        return getattr(self.store, name)
+
+
+@pytest.mark.parametrize("reading", ["start", "check_release"])
+def test_an_instance_that_ends_while_a_release_is_checked_is_not_stranded(
+    start, open_store, sent, reading
+):
+    mails = stateless("mails").on(Opened, lambda e: Do(e.key, "mail"))
+    worker = start(mails.build())
+    worker.publish(Opened("a"))
+    newer = mails.on(record("Returned", key=str), lambda e: Do(e.key, "label")).build()
+    store = Overtaken(open_store(), worker)
+    if reading == "start":
+        start(newer, store=store)
+    else:
+        assert check_release([newer], store, handlers={Do: sent}).findings == ()
+    assert sent == ["mail"]
