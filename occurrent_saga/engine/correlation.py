@@ -25,7 +25,7 @@ def first_arrivals(messages: Iterable[Message], seen: set[Key]) -> Iterator[bool
         seen.add(key)
 
 
-class Route(Struct, frozen=True, gc=False):
+class Route(Struct, gc=False):
     """An instance that an event is for, and the input to give it."""
 
     key: Key

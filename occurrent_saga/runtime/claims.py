@@ -25,7 +25,7 @@ from ..engine.inputs import (
     Unstorable,
     WorkerDied,
 )
-from ..engine.instance import InstanceState
+from ..engine.instance import NO_COMMANDS, InstanceState
 from ..engine.messages import RESERVED_PREFIX
 from ..model.errors import StoreError
 from ..model.events import Key
@@ -63,8 +63,8 @@ class Job(Struct, gc=False):
     claim: Claim | None = None
     timers_until: int | None = None
     """Up to when its saga's timers could fire as it was claimed, if any were due."""
-    size: int = 0
-    """The bytes of its state and its command, as it was claimed."""
+    state: InstanceState | None = None
+    """As it was when its call was last chosen."""
     call: Call | None = None
     kind: str = ""
     limits: tuple[Limit, ...] = ()
@@ -72,11 +72,20 @@ class Job(Struct, gc=False):
     outcome: CallEnded | None = None
     seconds: float = 0
     """How long the call took."""
-    unsent: int = 0
-    """How many commands the instance had left, with this one."""
     pause: float = 0
     retry_at: float = 0
     """If its commit found a lock: when to try that again."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of its state and its command."""
+        text = self.state.text if self.state else None
+        return len(text or "") + (len(self.call.outgoing.effect.issue) if self.call else 0)
+
+    @property
+    def unsent(self) -> int:
+        """How many commands its lane has left, with this one."""
+        return self.state.lanes.get(self.lane, NO_COMMANDS).unsent if self.state else 0
 
 
 class Claims:
@@ -214,7 +223,7 @@ class Claims:
             is_plain = not claim.orphaned and job.timers_until is None
             change = cached_call(job.key, claim, self._proceed, now) if is_plain else None
             if change and (call := change.call) and claim.repeatable == _is_repeatable(call):
-                _measure(job, change.instance, call)
+                job.state = change.instance
                 job.claim = None
                 job.call = call
                 job.kind = call.kind
@@ -302,8 +311,8 @@ class Claims:
         self, keep: bool, unit: UnitOfWork, jobs: Sequence[Job], keep_replies: bool = False
     ) -> list[_Next]:
         """Apply every outcome, and its replies, before choosing any instance's next call."""
-        ours = list(zip(jobs, self._load(unit, jobs), strict=True))
-        for job, loaded in ours:
+        ours = self._load(unit, jobs)
+        for job, loaded in zip(jobs, ours, strict=True):
             if loaded:
                 _catch_up(unit, job, loaded)
         if unit.published:
@@ -311,7 +320,7 @@ class Claims:
         spare = self._permits.spare() if self._limits.all else None
         return [
             self._next_call(unit, job, loaded, keep, spare) if loaded else None
-            for job, loaded in ours
+            for job, loaded in zip(jobs, ours, strict=True)
         ]
 
     def _next_call(
@@ -329,7 +338,7 @@ class Claims:
                 job.limits = self._limits.of(call.key[0], call.kind)
                 if job.limits and not take(spare, job.limits, 1):
                     call = None  # It waits in its queue.
-            _measure(job, loaded.instance, call)
+            job.state = loaded.instance
         if call is None:
             _write(unit, job, loaded, UNCLAIMED)
             return None
@@ -381,14 +390,6 @@ class Claims:
 
 def _is_repeatable(call: Call) -> bool:
     return not (call.handler.once or call.reconciles)
-
-
-def _measure(job: Job, instance: InstanceState, call: Call | None) -> None:
-    if call:
-        progress = instance.progress
-        job.unsent = progress.lanes[job.lane].unsent if job.lane else progress.unsent
-    if job.claim:
-        job.size = len(instance.text or "") + (len(call.outgoing.effect.issue) if call else 0)
 
 
 def _catch_up(unit: UnitOfWork, job: Job, loaded: Loaded) -> None:

@@ -12,7 +12,7 @@ from ..engine.messages import RESERVED_PREFIX
 from ..model.events import Key
 from ..stores.values import LANE, Batch, Row
 from .cache import Loaded
-from .rows import Ownership, bare_row
+from .rows import Ownership, bare_row, edition_needed, place_after
 
 _PREFIX = f"{RESERVED_PREFIX}lane "
 
@@ -61,8 +61,8 @@ def write_lane(
         ready = None
     elif (ready := lane.retry_at) is None:
         has_worked = key in claims and lane is not loaded.stored.progress.lanes.get(name)
-        ready = turn if has_worked or row.delayed or row.ready is None else row.ready
-    needs = instance.needs if instance.needs > loaded.saga.edition else 0
+        ready = place_after(old, has_worked, turn)
+    needs = edition_needed(loaded.saga, instance)
     delayed = lane.retry_at is not None
     row = replace(row, ready=ready, queue=lane.queue, delayed=delayed, needs=needs)
     if key in claims:

@@ -18,7 +18,7 @@ from ..stores.values import Batch, Claim, Entry, Row, Span
 from .cache import BYTES_PER_ENTRY, HISTORY_BYTES, Cache, Loaded
 from .key_rows import write_keys
 from .lane_rows import changed_lanes, instance_and_lane, lane_key, write_lane
-from .rows import LARGEST_PAGE, UNCLAIMED, Ownership, history_of, instance_of, is_spent, row_of
+from .rows import LARGEST_PAGE, Ownership, history_of, instance_of, is_spent, row_of
 
 BATCH = 1000
 """The most events, timers or outcomes in one commit."""
@@ -322,13 +322,8 @@ class UnitOfWork:
                 continue
             if progress.lanes or stored.progress.lanes:
                 lanes |= {lane_key(key, name): None for name in changed_lanes(loaded)}
-            # Only work that has been done sends an instance to the back of its queue.
-            if old and (is_same or not claim) and old.ready is not None and not old.delayed:
-                place = old.ready
-            else:
-                place = turn
+            row = row_of(loaded.saga, stored, instance, old, now, turn, claim)
             turn += 1
-            row = row_of(loaded.saga, stored, instance, old, now, place, claim or UNCLAIMED)
             written.append(loaded)
             rows.append(row)
             if progress.ended and is_spent(loaded.saga, instance):
