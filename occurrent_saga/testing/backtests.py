@@ -6,9 +6,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from attrs import evolve, field, frozen
+from msgspec import Struct
+from msgspec.structs import replace
 
-from ..engine import Change, Message, encode
+from ..engine import Change, InstanceState, Message, encode
 from ..engine.change import Prepared
+from ..engine.instance import Progress
 from ..engine.journal import Rejected
 from ..engine.messages import RESERVED_PREFIX
 from ..model.effects import Issue, Publish, Spawn, Withdraw
@@ -27,8 +30,7 @@ COMPARED_EFFECTS = Publish, Withdraw, Spawn
 """Besides commands, the effects that can be seen from outside an instance."""
 
 
-@frozen
-class Issued:
+class Issued(Struct, frozen=True, gc=False):
     """A command, `Publish`, `Withdraw` or `Spawn` that instance `saga_id` would give at `time`."""
 
     time: datetime
@@ -96,11 +98,13 @@ class _Replay(Simulation):
         self.events = deque(maxlen=0)
         self._has_keys = bool(saga.routing.by_key)
         self._reacts_after_the_end = bool(saga.late or saga.routing.restartable)
+        self._commands: list[Issued] = []
         self._effects: list[Issued] = []
-        self._on_command = on_command or self._effects.append
-        self._keeps_effects = on_command is None
+        self._on_command = on_command
         self._outcomes = Counter[str]()
         self._rejections = Counter[str]()
+        self._endings: dict[int, Progress] = {}
+        """The progress of the first instance to end after each number of events."""
         self._completed = 0
         """Of the instances that have been forgotten."""
         self._unrecorded = Counter[str]()
@@ -137,10 +141,16 @@ class _Replay(Simulation):
             self.instances.forget(key)
             return
         if progress.unsent or progress.lanes:
-            self.instances.states[key] = instance.without_commands()
+            instance = instance.without_commands()
+            self.instances.states[key] = self._compacted(instance) if progress.ended else instance
         # Unless it takes a key, the state in memory is all that a late input needs.
         if progress.ended and not (progress.waiting or self._has_keys):
             self.instances.drop_journal(key)
+
+    def _compacted(self, ended: InstanceState) -> InstanceState:
+        """Most instances end alike, so they can share their progress, which is the largest part."""
+        shared = self._endings.setdefault(ended.progress.received, ended.progress)
+        return replace(ended, progress=shared) if shared == ended.progress else ended
 
     def _record(self, key: Key, change: Change) -> None:
         """Count what has happened, and keep none of it."""
@@ -153,8 +163,13 @@ class _Replay(Simulation):
     def _count(self, saga_id: str, applied: Prepared) -> None:
         for effect in applied.transition.effects:
             if isinstance(effect, Issue):
-                self._on_command(Issued(self.now, saga_id, effect.command, effect.target))
-            elif isinstance(effect, COMPARED_EFFECTS) and self._keeps_effects:
+                issued = Issued(self.now, saga_id, effect.command, effect.target)
+                if self._on_command:
+                    self._on_command(issued)
+                else:
+                    self._commands.append(issued)
+                    self._effects.append(issued)
+            elif not self._on_command and isinstance(effect, COMPARED_EFFECTS):
                 self._effects.append(Issued(self.now, saga_id, effect))
         if applied.instance.progress.ended and not is_late(applied.transition):
             input = applied.cause.value
@@ -178,9 +193,7 @@ class _Replay(Simulation):
         return Backtest(
             events=events,
             late=late,
-            commands=tuple(
-                [it for it in self._effects if not isinstance(it.command, COMPARED_EFFECTS)]
-            ),
+            commands=tuple(self._commands),
             effects=tuple(self._effects),
             statuses=+Counter(statuses),
             outcomes=self._outcomes,

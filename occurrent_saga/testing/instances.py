@@ -70,9 +70,9 @@ class MemoryInstances:
         while type(change) is Change and change.subscriptions and (held := holders(self, change)):
             known |= held
             change = step(saga, instance.without_state(), input, now, journal, known)
-        if isinstance(change, Refusal):
+        if not isinstance(change, Change):
+            assert isinstance(change, Refusal), "The whole journal was given."
             raise RequestRefused(change.reason)
-        assert isinstance(change, Change)
         instance = change.instance
         if change.applied and instance.progress.ended and change.saga.has_memory:
             # A trace's states hold all their events, and a state that is read anew would not.

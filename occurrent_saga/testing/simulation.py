@@ -275,10 +275,9 @@ class Simulation:
         """Note when an instance next has a timer to fire or a postponed command to send."""
         instance = self.instances.instance(key)
         due = instance.due
-        if has_commands(instance):
-            retries = (lane.retry_at for lane in instance.open_lanes().values())
-            times = [at for at in retries if at is not None and at > self._now]
-            due = min(times if due is None else [due, *times], default=None)
+        for lane in instance.open_lanes().values() if has_commands(instance) else ():
+            if lane.retry_at is not None and lane.retry_at > self._now:
+                due = lane.retry_at if due is None else min(due, lane.retry_at)
         if due is None:
             self._due.pop(key, None)
         elif due != self._due.get(key):
