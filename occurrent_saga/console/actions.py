@@ -70,7 +70,7 @@ def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) 
         own = decisions(call.name, undoing=call.undo, has_undo=not call.by_hand)
         # An instance lists no decision for as long as other items are still being called.
         by_name = general if call.item is None else {it.name: it for it in own}
-        # Nor does one that was parked in a store of format 1 list this decision.
+        # One that was parked in a store of format 1 does not list this decision.
         if not is_winding_down(instance):
             by_name = {**by_name, "call-again": call_again(call.name)}
         for action in by_name.values():
@@ -211,7 +211,7 @@ def _entity(runner: Runner, instance: Instance, call: UncertainCall, text: str) 
 
 
 def _item_input(runner: Runner, instance: Instance, item: ItemName) -> object:
-    """The stored state may be only a summary, from which the definitions rebuild the run."""
+    """What an item's call was given. A stored summary lacks that, so the runner reads it."""
     rebuilt = runner.instance(instance.saga, instance.id)
     fan_out = rebuilt.state.fan_out if rebuilt and isinstance(rebuilt.state, Run) else None
     if not (fan_out and (found := fan_out.find(item))):

@@ -30,7 +30,7 @@ class ErrorGroup:
 
     @property
     def size(self) -> str:
-        """Format 1 did not record errors so that they can be grouped."""
+        """Its count in words. Rows from format 1 name no error, so their errors may differ."""
         if self.count == 1:
             return "1 instance"
         is_alike = len(trouble_parts(self.trouble)) > 1
@@ -94,7 +94,7 @@ class Delay:
 def delays(
     reader: Reader, sagas: list[SagaCounts], backlogs: list[Backlog], workers: int
 ) -> list[Delay]:
-    """The longest first. While no worker runs, all work that is due counts."""
+    """Work that is over a minute late, or all that is due if no worker runs. Oldest first."""
     now = reader.clock.now()
     found = [_unsent(backlog, now) for backlog in backlogs]
     found += [delay for saga in sagas for delay in _overdue_and_waiting(reader, saga, now)]

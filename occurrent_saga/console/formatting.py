@@ -47,8 +47,12 @@ def span(delta: timedelta) -> str:
     return " ".join(parts[:2]).strip()
 
 
+def is_now(moment: datetime, now: datetime) -> bool:
+    return abs(moment - now) < timedelta(seconds=1)
+
+
 def relative(moment: datetime, now: datetime) -> str:
-    if abs(moment - now) < timedelta(seconds=1):
+    if is_now(moment, now):
         return "just now"
     return f"in {span(moment - now)}" if moment > now else f"{span(now - moment)} ago"
 

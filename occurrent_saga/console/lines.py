@@ -17,11 +17,10 @@ from ..operations.held import held_by
 from ..operations.limits import LimitUse, limits_on
 from ..runtime.rows import instance_of
 from ..stores.values import EARLY, IN_LANES, UNKNOWN, VISIBLE, Row, trouble_text
-from .formatting import clipped, counted, relative, sentence, span
-from .queues import work_name
+from .formatting import clipped, counted, is_now, relative, sentence, span
+from .queues import work_names
 from .sending import describe_limit
-from .timeline import live_children, status_label, status_note, why_failed
-from .transactions import run_of
+from .timeline import live_children, shown_lanes, status_label, status_note, why_failed
 from .values import inline
 
 _LONGEST_SENTENCE = 200
@@ -44,18 +43,19 @@ class Line:
 
 def lines_of(reader: Reader, rows: Iterable[Row]) -> Iterator[Line]:
     limits = cache(partial(limits_on, reader))
+    names = work_names(reader.store)
     for row in rows:
         is_instance = row.status in VISIBLE
-        yield _line(reader, row, limits) if is_instance else _held_events(reader, row)
+        yield _line(reader, row, limits, names) if is_instance else _held_events(reader, row)
 
 
-def _line(reader: Reader, row: Row, limits: _Limits) -> Line:
+def _line(reader: Reader, row: Row, limits: _Limits, names: dict[str, str]) -> Line:
     instance = reader.instance_in(row)
     now = reader.clock.now()
     sentences = (
         *_trouble(instance, row, why_failed(reader.store, row, instance), now),
-        *_held_back(row, limits),
-        *_delays(instance, row, now),
+        *_held_back(row, limits, names),
+        *_delays(instance, row, names.get(row.queue, row.queue), now),
         *_waits(instance, row),
     )
     return Line(
@@ -69,12 +69,12 @@ def _line(reader: Reader, row: Row, limits: _Limits) -> Line:
     )
 
 
-def _held_back(row: Row, limits: _Limits) -> Iterator[str]:
+def _held_back(row: Row, limits: _Limits, names: dict[str, str]) -> Iterator[str]:
     lanes = instance_of(row).open_lanes().values() if row.ready is not None else ()
     for kind in dict.fromkeys(lane.call for lane in lanes):
         for limit in limits(row.saga, kind):
             if limit.is_reached:
-                yield f"{work_name(row.saga, kind)} is at its limit: {describe_limit(limit)}."
+                yield f"{names.get(kind, kind)} is at its limit: {describe_limit(limit)}."
 
 
 def _trouble(instance: Instance, row: Row, reason: str, now: datetime) -> Iterator[str]:
@@ -87,7 +87,7 @@ def _trouble(instance: Instance, row: Row, reason: str, now: datetime) -> Iterat
         yield "The call may have had its effect."
     attempts = []
     for failure in instance.failures[:1]:
-        lane = f" in lane {failure.lane}" if failure.lane in _lanes(instance) else ""
+        lane = f" in lane {failure.lane}" if failure.lane in shown_lanes(instance) else ""
         yield f"{failure.subject}{lane}: {failure.error}".partition("\n")[0]
         attempts.append(f"It has failed {counted(instance.attempts, 'time')}.")
     if instance.retry_at:
@@ -95,18 +95,17 @@ def _trouble(instance: Instance, row: Row, reason: str, now: datetime) -> Iterat
     yield " ".join(attempts)
 
 
-def _delays(instance: Instance, row: Row, now: datetime) -> Iterator[str]:
+def _delays(instance: Instance, row: Row, work: str, now: datetime) -> Iterator[str]:
     if row.due is not None and to_moment(row.due) <= now:
         name = min(instance.timers, key=instance.timers.__getitem__)
         timer = sentence(timer_words(name, [instance.step], "Timer "))
         yield f"{timer} {_due(to_moment(row.due), now)}."
     if row.ready is not None and row.queue != IN_LANES and not instance.failures:
-        name = work_name(row.saga, row.queue)
         if not row.delayed:
-            yield f"Ready for {span(max(now - to_moment(row.ready), timedelta()))}: {name}."
+            yield f"Ready for {span(max(now - to_moment(row.ready), timedelta()))}: {work}."
         elif not instance.reason:
-            yield f"{'Failing' if instance.attempts else 'Postponed'}: {name}."
-    if lanes := _lanes(instance):
+            yield f"{'Failing' if instance.attempts else 'Postponed'}: {work}."
+    if lanes := shown_lanes(instance):
         yield f"Lanes: {_some([f'{name} ({unsent:,})' for name, unsent in lanes.items()])}."
 
 
@@ -122,14 +121,10 @@ def _waits(instance: Instance, row: Row) -> Iterator[str]:
         yield f"{counted(row.held, 'event')} not applied."
 
 
-def _lanes(instance: Instance) -> dict[str, int]:
-    """A transaction's lanes are only how it calls its items side by side."""
-    return {} if run_of(instance) else dict(sorted(instance.lanes.items()))
-
-
 def _due(moment: datetime, now: datetime) -> str:
-    when = relative(moment, now)
-    return "is due now" if when == "just now" else f"{'is' if moment > now else 'was'} due {when}"
+    if is_now(moment, now):
+        return "is due now"
+    return f"{'is' if moment > now else 'was'} due {relative(moment, now)}"
 
 
 def _some(names: list[str]) -> str:

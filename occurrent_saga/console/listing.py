@@ -70,7 +70,7 @@ class Filters:
     search: str = ""
     stalled_for: timedelta | None = None
     trouble: str | None = None
-    """That of a group of like errors."""
+    """The `trouble` of an `ErrorGroup`, to list only that group."""
 
 
 def _queries(filters: Filters, now: int) -> list[tuple[int, Query]]:
@@ -122,12 +122,12 @@ class Listing:
         self._store = reader.store
         self._queries = _queries(filters, to_micros(reader.clock.now()))
         self._read: dict[Key, tuple[Position, Row]] = {}
-        """Rows that have been read already, and take their position from here."""
+        """The rows that a search has already fetched, each with its position in the list."""
         self.is_by_age = any(
             query.trouble_prefix or query.stalled_by is not None for _, query in self._queries
         )
         self.note = ""
-        """What the reader of the list must know, if it is not whole."""
+        """Says what the list leaves out. Empty if it is whole."""
         if filters.search:
             self._search(filters.search)
 
@@ -162,7 +162,7 @@ class Listing:
             self._read[row.key] = position, row
 
     def total(self) -> str:
-        """In words, as it takes too long to count very many stalled rows or matches of a search."""
+        """The number of rows, as text. A slow count stops at 20,000, and gives "more than"."""
         count = 0
         for _, query in self._queries:
             reads_rows = query.id_pattern or query.stalled_by is not None
@@ -190,7 +190,7 @@ class Listing:
         return sorted(found, key=itemgetter(0), reverse=backwards)[:limit]
 
     def __iter__(self) -> Iterator[Row]:
-        """Pages grow, as each one in order of age may cost a pass over all the rows."""
+        """Every row. Pages grow in size, as each may cost the store a pass over all its rows."""
         size = 500
         after = None
         while True:

@@ -1,21 +1,22 @@
 """The work that is ready for a worker, and the limits that hold it back."""
 
-import re
 from datetime import datetime
+from itertools import product
 from operator import attrgetter
 
 from attrs import frozen
 
-from .. import Reader
-from ..dsl.run import words_for
+from .. import Reader, Store
+from ..dsl.run import handler_name, words_for
 from ..model.moments import to_micros, to_moment
+from ..operations.editions import outlines
 from ..operations.limits import LimitUse, limits_on
 from ..stores.values import IN_LANES, LIMITS, RECONCILE, Count
 
 
 @frozen(kw_only=True)
 class Backlog:
-    """The calls of one kind that are due. Only the first command of a lane is."""
+    """The calls of one kind that are due. Commands behind the first of a lane do not count."""
 
     saga: str
     name: str
@@ -25,16 +26,17 @@ class Backlog:
 
 
 def backlogs(reader: Reader) -> list[Backlog]:
-    """The longest wait first. A call that is under way still counts."""
+    """Each kind of call that is due or under way. The one that has waited longest is first."""
     now = to_micros(reader.clock.now())
     counts: dict[tuple[str, str], list[Count]] = {}
     for queue, count in reader.store.count_ready(now).items():
         if queue.saga != LIMITS and queue.name != IN_LANES:
             counts.setdefault((queue.saga, queue.name), []).append(count)
+    names = work_names(reader.store)
     found = (
         Backlog(
             saga=saga,
-            name=work_name(saga, queue),
+            name=names.get(queue, queue),
             count=sum(it.rows for it in parts),
             since=to_moment(min(now, *(it.earliest for it in parts))),
             limits=limits_on(reader, saga, queue),
@@ -44,13 +46,12 @@ def backlogs(reader: Reader) -> list[Backlog]:
     return sorted(found, key=attrgetter("since", "saga", "name"))
 
 
-def work_name(saga: str, queue: str) -> str:
-    """The command, or the step of a transaction, that a queue's rows wait to call."""
-    if call := _own_call(saga, queue):
-        step, _, parallel_call = call[2].partition(":")
-        return words_for(step, parallel_call, undo=call[1] == "undo")
-    return {"": "queued work", RECONCILE: "the reconciler"}.get(queue, queue)
-
-
-def _own_call(saga: str, queue: str) -> re.Match[str] | None:
-    return re.fullmatch(rf"{re.escape(saga)} (step|undo):(.*)", queue, re.DOTALL)
+def work_names(store: Store) -> dict[str, str]:
+    """The words for each queue whose name is not simply that of a command."""
+    names = {"": "queued work", RECONCILE: "the reconciler"}
+    for outline in outlines(store).values():
+        for step, verb in product(outline.steps, ("step", "undo")):
+            for call in step.calls or [""]:
+                queue = f"{outline.name} {handler_name(verb, step.name, call)}"
+                names[queue] = words_for(step.name, call, undo=verb == "undo")
+    return names

@@ -33,7 +33,7 @@ class Act:
 
     @property
     def is_retry(self) -> bool:
-        """A decision that has a call made again counts as one."""
+        """Whether it was a retry, or a decision that had a call made again."""
         if decision := self._decision:
             return calls_again(decision.record, decision.record.before or {})
         return self.audit.action == "retry"
@@ -67,7 +67,7 @@ class Report:
 
 
 def act_after(reader: Reader, saga: str, id: str, version: int, last: int = FOREVER) -> Act | None:
-    """The first since the instance was at a version. It knows of no entry after `last`."""
+    """An operator's first act after `version`. No entry after `last` is read."""
     entries = list(read_entries(reader, saga, id, version + 1, min(last, version + _ENTRIES)))
     for index, entry in enumerate(entries):
         if audit := entry.record.audit:
@@ -78,7 +78,7 @@ def act_after(reader: Reader, saga: str, id: str, version: int, last: int = FORE
 def report(
     reader: Reader, saga: str, id: str, version: int, situation: Situation | None
 ) -> Report | None:
-    """On the first act after a version, as of `situation`, though a worker may have gone on."""
+    """What came of the first act after `version`, up to when `situation` was read."""
     last = situation.instance.version if situation else FOREVER
     if not (act := act_after(reader, saga, id, version, last)):
         return None
@@ -101,7 +101,7 @@ def report(
 
 
 def _result_of_retry(reader: Reader, saga: str, id: str, act: Act) -> _Result | None:
-    """None if no attempt is known to have ended."""
+    """How the retried call or input fared. None if no attempt is known to have ended."""
     records = [entry.record for entry in act.later if _is_a_result(entry.record)]
     if len(act.about) == 2:
         version, number = act.about

@@ -29,7 +29,7 @@ def tone_of(command: CommandStatus) -> str:
 
 
 def _is_in_doubt(command: CommandStatus) -> bool:
-    """The words for the other statuses already tell of an attempt."""
+    """Whether an attempt may have had its effect, though the status does not suggest one."""
     return command.uncertain and command.status not in ("calling", "retrying", "sent")
 
 

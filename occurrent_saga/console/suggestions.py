@@ -12,11 +12,11 @@ from .actions import PROGRAM, STANDALONE
 class SharedOptions:
     words: list[str]
     notes: list[str]
-    """On what the command needs that its words leave out."""
+    """Sentences about what the options leave out, such as a password."""
 
 
 def shared_options(store: Store, app: str | None, *, in_environment: bool = False) -> SharedOptions:
-    """No word holds a password. A store that is named `in_environment` with one is left to that."""
+    """No option has a password. If one is in the address `in_environment`, --store is left out."""
     if PROGRAM.get() != STANDALONE:  # A framework's own command knows both.
         return SharedOptions([], [])
     words, notes = [], []

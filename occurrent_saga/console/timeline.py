@@ -74,7 +74,7 @@ class EffectLine:
     verb: str
     what: str
     fate: str = ""
-    """Of a command: what became of it, or what it is waiting for."""
+    """For a command: what became of it, or what it is waiting for."""
     tone: str = ""
 
 
@@ -177,7 +177,7 @@ def read_records(reader: Reader, saga: str, id: str, first: int, last: int) -> I
 
 
 def read_entries(reader: Reader, saga: str, id: str, first: int, last: int) -> Iterator[Entry]:
-    """The same, described, and with how each command stands."""
+    """Entries `first` to `last`, each with its title and the status of its commands."""
     commands = commands_of(reader, saga, id)
     versions = (it for it in outlines(reader.store).values() if it.name == saga)
     steps = {step.name for outline in versions for step in outline.steps}
@@ -189,7 +189,7 @@ def read_entries(reader: Reader, saga: str, id: str, first: int, last: int) -> I
 
 
 def _described(records: Iterator[Record], first: int, steps: Collection[str]) -> Iterator[Entry]:
-    """A state that follows summaries is compared with the last whole one."""
+    """Describe the records from `first` on. Earlier ones only give the state to compare with."""
     whole = run = state = None
     for record in records:
         if record.version >= first:
@@ -210,7 +210,7 @@ def timeline_length(reader: Reader, saga: str, id: str, instance: Instance | Non
 
 
 def _describe(record: Record, state: Any, steps: Collection[str]) -> Entry:
-    """`state` is the one that the instance had until then, or None if that is not known."""
+    """Give a record its title. `state` is the instance's before it, or None if not known."""
     subject = record.trouble.subject if record.trouble else ""
     if record.trouble and record.trouble.side == "timer":
         subject = timer_words(subject, steps)
@@ -245,7 +245,7 @@ def _describe(record: Record, state: Any, steps: Collection[str]) -> Entry:
             return Entry(record, "Noted what became of earlier commands", "quiet")
         case "postponed":
             assert record.subject and record.until
-            call = sentence(record.subject) if " " in record.subject else record.subject
+            call = sentence(record.subject) if type_of(state) in (RUN, SUMMARY) else record.subject
             return Entry(record, f"{call} was postponed until {stamp(record.until)} UTC", "quiet")
         case "failed":
             return Entry(record, f"Error in {subject}", "warn")
@@ -343,7 +343,7 @@ def _call_name(data: dict[str, Any]) -> str:
 
 
 def _call_with_item(command: dict[str, Any]) -> str:
-    """The calls of a `parallel` are all given the entity, so only an `each` shows its item."""
+    """A call's name and, in an `each`, the item that it is given."""
     has_item = isinstance(command.get("item"), int)
     return (
         f"{_call_name(command)}: {inline(command['entity'])}" if has_item else _call_name(command)
@@ -404,17 +404,20 @@ def status_label(instance: Instance) -> str:
     return instance.status.value
 
 
+def shown_lanes(instance: Instance) -> dict[str, int]:
+    """Unsent commands by named lane. A run shows none, as its lanes only serve its fan-outs."""
+    return {} if run_of(instance) else dict(sorted(instance.lanes.items()))
+
+
 def lane_notes(instance: Instance) -> list[tuple[str, str]]:
-    """Each named lane that has unsent commands, with how it stands. A run's lanes are its own."""
-    if run_of(instance):
-        return []
+    """Each of the `shown_lanes`, with how it stands."""
     parked = {trouble.lane for trouble in instance.troubles}
     return [
         (
             visible(name),
             f"{counted(unsent, 'command')} to send{', parked' if name in parked else ''}",
         )
-        for name, unsent in sorted(instance.lanes.items())
+        for name, unsent in shown_lanes(instance).items()
     ]
 
 

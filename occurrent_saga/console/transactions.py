@@ -11,7 +11,7 @@ from .values import type_of
 
 RUN = "saga.Run"
 SUMMARY = "saga.FanOutSummary"
-"""Is stored in place of a run during an `each`. Of the run's fields it has `step` and `phase`."""
+"""What is stored in place of a run during an `each`. It has the run's `step` and `phase`."""
 VERBS = {
     "saga.RunStep": "run",
     "saga.RunItem": "run",
@@ -31,7 +31,7 @@ def is_undoing(run: dict[str, Any]) -> bool:
 
 
 def is_winding_down(instance: Instance) -> bool:
-    """Format 1 did not record that, so for a run from then it is read from the state."""
+    """Whether a run is cancelled or has failed. One from format 1 has that only in its state."""
     run = run_of(instance)
     return instance.winding_down or is_undoing(run) or bool(run.get("cancelled"))
 
@@ -106,7 +106,7 @@ class UncertainCall:
 
 
 def uncertain_calls(instance: Instance) -> list[UncertainCall]:
-    """A fan-out can have several, even while its other items are still being called."""
+    """The calls that await a decision. A fan-out can have several, even while others go on."""
     run = run_of(instance)
     if not run or instance.troubles:
         return []
@@ -121,7 +121,7 @@ def uncertain_calls(instance: Instance) -> list[UncertainCall]:
 
 
 def calls_to_decide(reader: Reader, instance: Instance) -> list[UncertainCall]:
-    """Its uncertain calls, with those marked that are to be reversed `by_hand`."""
+    """An instance's uncertain calls, with `by_hand` set on each that has no undo."""
     calls = uncertain_calls(instance)
     if not (calls and calls[0].undo):
         return calls
@@ -157,7 +157,7 @@ def keys_to_check(
 def _forward_keys(
     reader: Reader, instance: Instance, items: set[ItemName | None]
 ) -> dict[ItemName | None, str]:
-    """Those under which the present step's calls were made, unless a migration has renamed it."""
+    """The idempotency key of each item's call in the present step. A renamed step gives none."""
     keys = {}
     for record in reader.timeline(instance.saga, instance.id):
         for effect in record.effects:

@@ -40,7 +40,7 @@ def masked(data: Any) -> Any:
 
 @cache
 def _masker(cls: Any) -> Callable[[Any], Any]:
-    """Choosing once for each class keeps a long list quick."""
+    """The function that masks values of a class. It is cached, to keep a long list quick."""
     for bases, masker in _MASKERS:
         if issubclass(cls, bases):
             return masker

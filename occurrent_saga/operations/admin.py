@@ -278,7 +278,7 @@ class Admin:
         return Success(dropped)
 
     def _drop_kept(self, saga_name: str, unit: UnitOfWork) -> int:
-        """A parent is told of each child that now cannot start."""
+        """Drop a batch of kept events, and tell a parent of each child that now cannot start."""
         registry = self._repository.registry
         unit.batch.routed = kept = self._store.kept(saga_name, BATCH)
         unit.batch.durable = True
@@ -446,7 +446,7 @@ class Admin:
 
 
 def _migrate(unit: UnitOfWork, loaded: Loaded, request: MigrateRequest) -> str | None:
-    """Gives the reason, if it is refused."""
+    """Migrate one instance. Gives the reason if that is refused."""
     assert loaded.row
     lanes = [lane_key(loaded.row.key, name) for name in loaded.instance.progress.lanes]
     if loaded.row.owner or (lanes and any(row.owner for row in unit.store.load(lanes))):

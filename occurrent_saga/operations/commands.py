@@ -48,9 +48,9 @@ class CommandStatus:
     uncertain: bool = False
     """It does not count as sent, but an attempt may have had its effect."""
     attempts: int = 0
-    """How many have failed, if it is unsent."""
+    """How many attempts have failed, if it is unsent."""
     limit: LimitUse | None = None
-    """The one that holds it back, if it is `limited`."""
+    """The limit that holds it back, if it is `limited`."""
 
 
 class Commands:

@@ -112,7 +112,7 @@ def _may_reach(store: Store, kept: Kept, saga: SagaVersions | None, rows: list[R
 
 
 def _needed_by_others(store: Store, events: set[Key], family: Collection[Key]) -> set[Key]:
-    """Those that are kept for a worker, held for a key, or named by another instance."""
+    """The events that are kept for a worker, held for a key, or named by another instance."""
     # In this order, as an event that stops being kept is named in the same commit.
     needed = events & {each.event.key for each in all_kept(store)}
     for (event, row), entries in Counter(store.references(events)).items():

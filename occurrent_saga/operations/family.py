@@ -30,7 +30,7 @@ class Member:
     journal: Sequence[StoredEntry]
 
     def inputs(self, source: str) -> list[Event]:
-        """Those from a source that are held in the journal, and not in the log."""
+        """Its inputs from one source that are held in the journal, and not in the log."""
         events = (stored.event for stored in self.journal if not stored.logged)
         return [event for event in events if event and event.source == source]
 

@@ -94,7 +94,7 @@ class Instance(Generic[S_co]):
     saga_version: int = field(repr=False)
     fingerprint: str = field(repr=False)
     progressed: datetime = field(repr=False)
-    """When it last made progress. Failed attempts and inputs that were not applied are none."""
+    """When it last applied an input or sent a command. A failed attempt does not count."""
     failures: tuple[Trouble, ...] = field(default=(), repr=False)
     """The last error of each command that has failed and will be tried again."""
     doubt: str | None = field(default=None, repr=False)

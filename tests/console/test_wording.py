@@ -6,7 +6,7 @@ import pytest
 from attrs import field, frozen
 from returns.result import Failure
 
-from occurrent_saga import END, STAY, Admin, Reader, Runner, flow, on, timeout
+from occurrent_saga import END, STAY, Admin, Reader, Runner, flow, on, timeout, transaction
 from occurrent_saga.console.cli import options
 from occurrent_saga.console.window import trace_window
 from tests.runtime.support import HOUR, Do, Opened, Told, boom, puppet
@@ -114,3 +114,9 @@ def test_a_core_sagas_timer_keeps_whatever_name_it_was_given(cli, start):
     runner = start(puppet().react_on_timeout("step:A", lambda *_: []))
     runner.publish(Opened("k", arm=(("step:A", HOUR),)))
     assert all("arm step:A for 1h" in view for view in views(cli, runner, "puppet", "k"))
+
+
+def test_a_queued_step_is_named_whole_though_its_name_has_a_colon(cli, start):
+    runner = start(transaction("pay").step("bank:charge", boom, undo=boom))
+    runner.begin("pay", 1)
+    assert all("step bank:charge" in view for view in (*lists(cli, runner), cli("stats").out))

@@ -285,7 +285,7 @@ def _question(runner: Runner, request: ActionRequest, situation: Situation) -> s
 
 
 def _report(reader: Reader, saga: str, id: str, version: int) -> None:
-    """`version` is the one that the instance had before."""
+    """Print what came of a request that was made at `version`, and how the instance stands."""
     after = situation_of(reader, saga, id)
     if result := report(reader, saga, id, version, after):
         print_line((result.headline, "bad" if result.is_bad else "good"), f" {result.text}")

@@ -117,7 +117,7 @@ def _entry(entry: Entry, tracebacks: bool) -> None:
 
 
 def summary(reader: Reader, situation: Situation) -> None:
-    """`reader` must have no definitions, so that every value is masked in the same way."""
+    """Print how an instance stands. `reader` must be a plain one, which gives JSON data."""
     instance = situation.instance
     now = reader.clock.now()
     status = status_label(instance)

@@ -110,7 +110,7 @@ def _filters(fields: Mapping[str, str]) -> Filters:
 
 
 def _page(reader: Reader, listing: Listing, query: Mapping[str, str]) -> dict[str, Any]:
-    """A page follows or precedes a position, so that no row is missed as others come and go."""
+    """One page of a list. It is found by position, so no row is missed as others come and go."""
     after = _position(query["after"]) if "after" in query else None
     if "before" in query:
         earlier = listing.page(PAGE_SIZE + 1, _position(query["before"]), backwards=True)

@@ -49,7 +49,7 @@ Route: TypeAlias = tuple[list[Place], list[Link]]
 
 
 def route(instance: Instance, outline: Outline | None, timeline: list[Record]) -> Route:
-    """The path is that of the present run."""
+    """An instance's graph, with the path of its present run marked."""
     moves = [it for it in timeline if it.kind in ("applied", "migrated") and it.run == instance.run]
     if not timeline or (outline and outline.kind == "stateless"):
         return [], []
