@@ -10,15 +10,12 @@ from typing import TYPE_CHECKING
 
 from .dsl.branches import END, NEXT, STAY, goto, on, timeout, when
 from .dsl.conditions import all_of, any_of, event
-from .dsl.core import saga
 from .dsl.flow import flow
 from .dsl.machine import FlowState
 from .dsl.received import Received
-from .dsl.stateless import stateless
 from .engine.inputs import Snapshot
 from .engine.messages import Disposition
 from .engine.observations import Observation
-from .model.diagram import Diagram, diagram
 from .model.effects import (
     CancelTimeout,
     Effect,
@@ -92,6 +89,7 @@ from .stores import MemoryStore, SqliteStore, Store
 # These are slow to import, and many programs need only some. So each is loaded when asked for.
 if TYPE_CHECKING:
     from .dsl.calls import UndoContext, call
+    from .dsl.core import saga
     from .dsl.run import (
         ItemSucceeded,
         ItemUndone,
@@ -104,7 +102,9 @@ if TYPE_CHECKING:
         UndoItem,
         UndoStep,
     )
+    from .dsl.stateless import stateless
     from .dsl.transaction import transaction
+    from .model.diagram import Diagram, diagram
     from .operations.admin import Admin, MigrationReport
     from .runtime.async_runner import AsyncRunner
 else:
@@ -112,6 +112,7 @@ else:
         __name__,
         {
             ".dsl.calls": ("UndoContext", "call"),
+            ".dsl.core": ("saga",),
             ".dsl.run": (
                 "ItemSucceeded",
                 "ItemUndone",
@@ -124,7 +125,9 @@ else:
                 "UndoItem",
                 "UndoStep",
             ),
+            ".dsl.stateless": ("stateless",),
             ".dsl.transaction": ("transaction",),
+            ".model.diagram": ("Diagram", "diagram"),
             ".operations.admin": ("Admin", "MigrationReport"),
             ".runtime.async_runner": ("AsyncRunner",),
         },

@@ -72,6 +72,13 @@ def test_importing_the_package_loads_no_extra():
     assert "occurrent_saga.runtime.runner" in loaded and set(extras.split()).isdisjoint(loaded)
 
 
+def test_a_program_with_a_flow_loads_no_other_builder():
+    code = "import sys; from occurrent_saga import Runner, flow; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    others = {f"occurrent_saga.dsl.{name}" for name in ("core", "stateless", "transaction")}
+    assert "occurrent_saga.dsl.flow" in loaded and others.isdisjoint(loaded)
+
+
 @pytest.mark.parametrize("module", PUBLIC)
 def test_every_public_name_is_in_the_reference(module):
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")

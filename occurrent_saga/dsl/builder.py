@@ -7,6 +7,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any, Generic, Literal, Self
 
 from attrs import evolve, field, frozen
+from msgspec import Struct
 from returns.result import Failure, Result, Success
 from typing_extensions import TypeVar
 
@@ -218,8 +219,7 @@ class EventBuilder(Builder[E, S, C, R]):
         return Routing(filters=self._filters)
 
 
-@frozen
-class EventReaction:
+class EventReaction(Struct, frozen=True):
     """A function of an event, and of its metadata if the user asked for that."""
 
     fn: Any

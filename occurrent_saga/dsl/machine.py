@@ -55,8 +55,7 @@ class Saved(Struct, frozen=True, gc=False):
     visits: _Visits = ()
 
 
-@frozen
-class Route:
+class Route(Struct, frozen=True):
     """A branch, with the outline that says where it leads."""
 
     branch: Branch

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 from uuid import UUID
 
 from attrs import field, frozen
-from attrs.validators import instance_of
 from msgspec import Struct
 from returns.result import Result
 
@@ -175,9 +174,12 @@ class FailedNoEffect:
     idempotency key. That is ignored once the run is cancelled, or another item has failed.
     """
 
-    call_again: bool = field(
-        default=False, kw_only=True, validator=instance_of(bool), metadata={ONLY_IF_SET: True}
-    )
+    call_again: bool = field(default=False, kw_only=True, metadata={ONLY_IF_SET: True})
+
+    @call_again.validator
+    def _require_bool(self, _: object, value: object) -> None:
+        if not isinstance(value, bool):
+            raise TypeError(f"call_again must be True or False, not {value!r}.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'call_again=True' if self.call_again else ''})"
