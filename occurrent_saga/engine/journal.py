@@ -142,11 +142,15 @@ def stored_issue(issue: Issue, command: str) -> StoredEffect:
 
 
 def stored_withdraw(effect: Withdraw, serializer: Serializer) -> StoredEffect:
-    if effect.classes:
-        what: object = {"classes": [stored_name(cls) for cls in effect.classes]}
-    else:
-        what = {"value": Raw(serializer.write(effect.what, learn=True)[0])}
-    return StoredEffect(withdraw=Raw(to_json(what)))
+    if classes := effect.classes:
+        return _withdrawing(classes)
+    value = Raw(serializer.write(effect.what, learn=True)[0])
+    return StoredEffect(withdraw=Raw(to_json({"value": value})))
+
+
+@lru_cache(maxsize=1024)
+def _withdrawing(classes: tuple[type, ...]) -> StoredEffect:
+    return StoredEffect(withdraw=Raw(to_json({"classes": list(map(stored_name, classes))})))
 
 
 def _checked_lane(lane: object) -> str:
@@ -352,13 +356,19 @@ class StoredEntry(Struct, frozen=True, gc=False):
     """An entry at its position. To store it, keep `text`, and `event` if that is `logged`."""
 
     position: int
-    entry: JournalEntry
+    parsed: JournalEntry | None
+    """It may be left out to save memory. Read `entry`."""
     text: str
     event: Event | None = None
     """The input that it is about."""
     logged: bool = False
     """Whether that is an event of the log."""
     commands: Sequence[Outgoing] = ()
+
+    @property
+    def entry(self) -> JournalEntry:
+        """What `text` holds."""
+        return self.parsed or _decode_entry(self.text)
 
     @property
     def size(self) -> int:
@@ -369,7 +379,7 @@ class StoredEntry(Struct, frozen=True, gc=False):
 History: TypeAlias = Mapping[int, StoredEntry | None]
 """Entries of one instance, by position. None stands for one that the store no longer has."""
 
-_decode_entry = json.Decoder(JournalEntry).decode
+_decode_entry: Callable[[str], JournalEntry] = json.Decoder(JournalEntry).decode
 
 
 def read_entry(position: int, text: str, event: Event | None) -> StoredEntry:

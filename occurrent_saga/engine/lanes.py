@@ -99,7 +99,8 @@ def to_withdraw(
     change: Change, compiled: CompiledSaga, effect: Withdraw, issued: Sequence[Outgoing]
 ) -> list[Outgoing]:
     """The commands that it names. `issued` are those that came before it in its own transition."""
-    classes = effect.classes or (type(effect.what),)
+    named = effect.classes
+    classes = named or (type(effect.what),)
     for cls in classes:
         if not compiled.may_issue(cls):
             raise ReactionError(f"Withdraw names {cls.__name__}, which this saga never issues.")
@@ -112,7 +113,7 @@ def to_withdraw(
         for outgoing in chain(all_unsent(change), issued)
         if outgoing.position >= progress.run_start
         if object in classes or kind_of(change, outgoing) in kinds
-        if effect.classes or command_of(change, outgoing) == effect.what
+        if named or command_of(change, outgoing) == effect.what
     ]
 
 

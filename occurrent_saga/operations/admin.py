@@ -429,7 +429,7 @@ class Admin:
 
     def _route_again(self, unit: UnitOfWork, stand_in: Loaded) -> None:
         assert stand_in.row
-        saga = stand_in.saga
+        saga = unit.sagas[stand_in.saga]
         stored = read(self._store, saga, stand_in.row, lambda view: next(inbox(view)))
         if stored.event and not self._applies_inputs:
             unit.batch.kept = [Kept(saga.name, stored.event)]

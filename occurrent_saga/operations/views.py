@@ -16,7 +16,6 @@ from ..engine.instance import lane_of
 from ..engine.messages import Disposition
 from ..model.effects import Effect, Issue, S_co
 from ..model.inputs import Metadata
-from ..model.text import ShortRepr
 
 
 class Status(Enum):
@@ -225,8 +224,7 @@ class Stats:
     cancelled: Mapping[str, int] = field(factory=dict, hash=False)
 
 
-@frozen(repr=False)
-class Delivery(ShortRepr):
+class Delivery(Struct, frozen=True, gc=False):
     """What one instance did with a published event."""
 
     saga: str
@@ -236,17 +234,36 @@ class Delivery(ShortRepr):
     disposition: Disposition
     reason: str | None = None
     """Why it was rejected."""
-    _read_state: Callable[[], Any] | None = field(default=None, eq=False, repr=False)
+    _read_state: Callable[[], Any] | None = None
 
     @property
     def state(self) -> Any:
         """The instance's state as this very event left it. None if the event was not applied."""
         return self._read_state() if self._read_state else None
 
+    def _compared(self) -> tuple[Any, ...]:
+        return self.saga, self.saga_id, self.disposition, self.reason
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Delivery) and self._compared() == other._compared()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def __repr__(self) -> str:
+        reason = "" if self.reason is None else f", reason={self.reason!r}"
+        return (
+            f"Delivery(saga={self.saga!r}, saga_id={self.saga_id!r}, "
+            f"disposition={self.disposition!r}{reason})"
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy or pickle with the state read, so that the copy does not refer to a store."""
         state = partial(getitem, [self.state], 0)
-        return Delivery, (self.saga, self.saga_id, self.disposition, self.reason, state)
+        return Delivery, (*self._compared(), state)
 
 
 class Receipt(Struct, frozen=True, gc=False):

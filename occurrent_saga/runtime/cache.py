@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from attrs import define, evolve
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..engine.instance import InstanceState
@@ -22,14 +22,14 @@ _MOST_ENTRIES = 2 * LARGEST_PAGE
 _MOST_BYTES = 2 * HISTORY_BYTES
 
 
-@define(eq=False, weakref_slot=False)
-class Loaded:
+class Loaded(Struct, eq=False, gc=False):
     """An instance in memory, with what is known of its journal.
 
-    It is assigned to often, which is several times slower for a `Struct` that the collector tracks.
+    The garbage collector does not see it. So it only names its saga, whose handlers may lead back
+    to the runner.
     """
 
-    saga: SagaVersions
+    saga: str
     row: Row | None
     stored: InstanceState
     """As in `row`."""
@@ -51,24 +51,24 @@ class Loaded:
     claim: Ownership | None = None
     """If given, it is written as a worker's."""
 
-    def outdated(self) -> "Loaded":
+    def outdated(self, saga: SagaVersions) -> "Loaded":
         """A copy with nothing that is uncommitted, or that a failed attempt may have changed."""
         version = self.stored.version
-        earlier = remembered(self.saga, self.instance, self.stored)
+        earlier = remembered(saga, self.instance, self.stored)
         stored = replace(self.stored.without_state(), earlier=earlier)
         history = {position: it for position, it in self.history.items() if position <= version}
-        return evolve(self, stored=stored, instance=stored, history=history, is_outdated=True)
+        return replace(self, stored=stored, instance=stored, history=history, is_outdated=True)
 
-    def as_of(self, committed: Row, read: Row) -> "Loaded | None":
+    def as_of(self, saga: SagaVersions, committed: Row, read: Row) -> "Loaded | None":
         """An outdated copy that stands for `committed`, if this was made from that or a successor.
 
         `read` is the row that this was loaded from, which its own transaction has locked since.
         """
         if committed.born != read.born or committed.version > read.version:
             return None
-        return evolve(self, row=committed, stored=instance_of(committed)).outdated()
+        return replace(self, row=committed, stored=instance_of(committed)).outdated(saga)
 
-    def updated(self, row: Row) -> "Loaded":
+    def updated(self, saga: SagaVersions, row: Row) -> "Loaded":
         """For a row that was just read, with as much of this as still holds."""
         old = self.row
         if old and old.born == row.born and old.revision == row.revision and not self.is_outdated:
@@ -78,7 +78,7 @@ class Loaded:
         instance = instance_of(row)
         if not old or old.born != row.born or old.version > row.version:
             return Loaded(self.saga, row, instance, instance, {})
-        known = self if self.is_outdated else self.outdated()
+        known = self if self.is_outdated else self.outdated(saga)
         instance = replace(instance, earlier=known.stored.earlier)
         return Loaded(
             self.saga,
@@ -91,7 +91,7 @@ class Loaded:
             known.page,
         )
 
-    def trim(self) -> None:
+    def trim(self, saga: SagaVersions) -> None:
         """Let go of the entries that no command or waiting input will soon need."""
         progress = self.instance.progress
         position = min((it.outbox for it in self.instance.lanes.values()), default=progress.inbox)
@@ -103,7 +103,7 @@ class Loaded:
             self.history[position] = stored
             self.history_bytes += stored.size + BYTES_PER_ENTRY
             position = position + 1 if self.history_bytes < HISTORY_BYTES else 0
-        if self.saga.has_memory or progress.summarised:
+        if saga.has_memory or progress.summarised:
             self.event_bytes += before - self.history_bytes
 
 
@@ -113,7 +113,8 @@ class Cache:
     It has no lock. A race between threads can only miscount its size until the next generation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sagas: Mapping[str, SagaVersions]) -> None:
+        self._sagas = sagas
         self._young: dict[Key, Loaded] = {}
         self._old: dict[Key, Loaded] = {}
         self._weight = 0
@@ -139,12 +140,13 @@ class Cache:
             progress = instance.progress
             if progress.unsent or progress.waiting or progress.lanes:
                 if len(loaded.history) > _MOST_ENTRIES or loaded.history_bytes > _MOST_BYTES:
-                    loaded.trim()
+                    loaded.trim(self._sagas[loaded.saga])
             elif progress.ended:
                 continue
             elif loaded.history:
                 loaded.history.clear()
-                loaded.event_bytes += loaded.history_bytes if loaded.saga.has_memory else 0
+                if self._sagas[loaded.saga].has_memory:
+                    loaded.event_bytes += loaded.history_bytes
                 loaded.history_bytes = 0
             if (row := loaded.row) is None:
                 continue

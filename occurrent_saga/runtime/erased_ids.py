@@ -49,7 +49,7 @@ def start_of(unit: UnitOfWork, instance: Key, begun: Message) -> Message:
     erasure = unit.instance(_row_key(instance)).version
     if not erasure:
         return begun
-    serializer = unit.loaded[instance].saga.latest.serializer
+    serializer = unit.sagas[instance[0]].latest.serializer
     body, value = serializer.write(BegunAgain(instance[1], begun.value.entity, erasure))
     # The ids of its replies, timers and operators' signals all derive from this one.
     id = digest(*instance, erasure)

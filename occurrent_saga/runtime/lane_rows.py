@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from ..engine.messages import RESERVED_PREFIX
+from ..engine.registry import SagaVersions
 from ..model.events import Key
 from ..stores.values import LANE, Batch, Row
 from .cache import Loaded
@@ -45,6 +46,7 @@ def changed_lanes(loaded: Loaded) -> Iterator[str]:
 def write_lane(
     batch: Batch,
     key: Key,
+    saga: SagaVersions,
     loaded: Loaded,
     old: Row | None,
     claims: Mapping[Key, Ownership],
@@ -62,7 +64,7 @@ def write_lane(
     elif (ready := lane.retry_at) is None:
         has_worked = key in claims and lane is not loaded.stored.progress.lanes.get(name)
         ready = place_after(old, has_worked, turn)
-    needs = edition_needed(loaded.saga, instance)
+    needs = edition_needed(saga, instance)
     delayed = lane.retry_at is not None
     row = replace(row, ready=ready, queue=lane.queue, delayed=delayed, needs=needs)
     if key in claims:

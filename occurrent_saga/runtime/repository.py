@@ -62,7 +62,7 @@ class Repository:
         """Told of each commit that moves a timer, keeps an event, or adds to the given queues."""
         self.deliver: Callable[[UnitOfWork], None]
         """Delivers the events in `unit.published`. Set once, before any work."""
-        self._cache = Cache()
+        self._cache = Cache(self.registry.sagas)
         self._commits = GroupCommit(store)
         self._turn = 0
         self._pid = os.getpid()
@@ -193,7 +193,7 @@ class Repository:
         row = loaded.row
         if row is None or row.revision != claim.revision or row.born != claim.born:
             return None
-        change = step(loaded.saga, instance, proceed, now, loaded.history)
+        change = step(self.registry.sagas[loaded.saga], instance, proceed, now, loaded.history)
         return (
             change
             if type(change) is Change and change.instance is instance and change.call
@@ -203,7 +203,7 @@ class Repository:
     def rewind(self) -> None:
         """The store may have lost its last commits."""
         self._commits.is_rewound = True
-        self._cache = Cache()
+        self._cache = Cache(self.registry.sagas)
         self._commits = GroupCommit(self.store)
         self.rewinds += 1
         self.on_news({})
@@ -212,7 +212,7 @@ class Repository:
         """After a failure, so that the next attempt need not read them again."""
         self._note_contended(unit)
         if within is None:
-            cache.keep({key: loaded.outdated() for key, loaded in unit.loaded.items()})
+            cache.keep({key: it.outdated(unit.sagas[it.saga]) for key, it in unit.loaded.items()})
 
     def _keep_committed_histories(
         self, unit: UnitOfWork, cache: Cache, read: list[Row | None]
@@ -220,8 +220,9 @@ class Repository:
         """A user's transaction may yet be rolled back, so only what others can see is cached."""
         long = {row.key: row for row in read if row and row.version > _LONG_HISTORY}
         for committed in self.store.load(list(long)) if long else ():
-            if known := unit.loaded[committed.key].as_of(committed, long[committed.key]):
-                cache.keep({committed.key: known})
+            key = committed.key
+            if known := unit.loaded[key].as_of(unit.sagas[committed.saga], committed, long[key]):
+                cache.keep({key: known})
 
     def _note_contended(self, unit: UnitOfWork) -> None:
         until = monotonic() + _CONTENDED_FOR

@@ -186,7 +186,7 @@ class Router:
             return (route.key[0], loaded.instance.progress.holder) in unit.parents_to_tell
         if loaded.instance.started or isinstance(route.input, EventRejected):
             return route.key in unit.parents_to_tell
-        return not isinstance(route.input.message.value, loaded.saga.latest.saga.starts)
+        return not isinstance(route.input.message.value, unit.sagas[loaded.saga].latest.saga.starts)
 
     def routes(self, message: Message) -> list[Route]:
         """An event's routes in the sagas that this runner has."""

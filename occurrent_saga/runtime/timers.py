@@ -143,7 +143,7 @@ class Timers:
             [
                 (loaded, 1, 1)
                 for loaded in instances
-                if loaded.saga.has_memory and loaded.instance.state is UNREAD
+                if unit.sagas[loaded.saga].has_memory and loaded.instance.state is UNREAD
             ]
         )
         due = TimerDue(until)
@@ -154,7 +154,7 @@ class Timers:
                 unit.apply(loaded, due, unit.now)
         if sample := sample_of(instances):
             size = sum([len(it.row.state or "") + it.history_bytes for it in sample if it.row])
-            self._batch[sample[0].saga.name] = fitting_a_turn(size, len(sample))
+            self._batch[sample[0].saga] = fitting_a_turn(size, len(sample))
         return list(keys)
 
     def _on_failure(self, key: Key, error: StoreError) -> list[Key]:

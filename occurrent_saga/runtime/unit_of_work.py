@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
+from msgspec.structs import replace
+
 from ..engine.change import Change, NeedHistory, Refusal
 from ..engine.inputs import Input
 from ..engine.instance import EMPTY, InstanceState
@@ -40,7 +42,6 @@ class UnitOfWork:
         "_max_bytes",
         "_peers",
         "_previous",
-        "_registry",
         "_resubscribed",
         "_size",
         "batch",
@@ -57,6 +58,7 @@ class UnitOfWork:
         "published",
         "queues",
         "reaches_further",
+        "sagas",
         "store",
         "was_displaced",
     )
@@ -73,7 +75,7 @@ class UnitOfWork:
         max_bytes: int | None,
     ) -> None:
         """`previous` is the attempt that lost a race, if this is not the first."""
-        self._registry = registry
+        self.sagas = registry.sagas
         self._cache = cache
         self._previous = previous
         self._max_bytes = max_bytes
@@ -129,7 +131,10 @@ class UnitOfWork:
         for key in keys:
             if key in loaded or key in wanted:
                 continue
-            cached = earlier[key].outdated() if earlier and key in earlier else take(key)
+            if earlier and key in earlier:
+                cached: Loaded | None = earlier[key].outdated(self.sagas[key[0]])
+            else:
+                cached = take(key)
             if not (trusting and (cached or new)):
                 wanted[key] = cached
             elif cached is None:
@@ -153,17 +158,16 @@ class UnitOfWork:
         for row in rows:
             key = row.saga, row.id
             if cached := wanted.pop(key):
-                self.loaded[key] = cached.updated(row)
+                self.loaded[key] = cached.updated(self.sagas[row.saga], row)
             else:
                 instance = instance_of(row)
-                saga = self._registry.sagas[row.saga]
-                self.loaded[key] = Loaded(saga, row, instance, instance, {})
+                self.loaded[key] = Loaded(row.saga, row, instance, instance, {})
         for key in wanted:
             self.loaded[key] = self._absent(key)
 
     def _absent(self, key: Key) -> Loaded:
         instance = InstanceState(key[1])
-        return Loaded(self._registry.sagas[key[0]], None, instance, instance, {})
+        return Loaded(key[0], None, instance, instance, {})
 
     def _after_lost_race(self, rows: list[Row], previous: "UnitOfWork") -> list[Row]:
         """Reserve the rows over which this has lost twice, so that a busy writer cannot starve it.
@@ -204,16 +208,19 @@ class UnitOfWork:
 
     def apply(self, loaded: Loaded, input: Input, now: int, takes_keys: bool = True) -> Change:
         """Give the engine an input, and whatever it has to know about history and keys."""
-        change = step(loaded.saga, loaded.instance, input, now, loaded.history)
+        change = step(self.sagas[loaded.saga], loaded.instance, input, now, loaded.history)
         if type(change) is not Change or change.subscriptions:
             change = self._with_what_it_needs(loaded, input, now, change)
         loaded.instance = instance = change.instance
         for stored in change.entries:
             born = loaded.row.born if loaded.row else self.now
             event = stored.event if stored.logged else None
-            entry = Entry(loaded.saga.name, instance.id, born, stored.position, stored.text, event)
+            entry = Entry(loaded.saga, instance.id, born, stored.position, stored.text, event)
             self.batch.entries.append(entry)
-            loaded.history[stored.position] = stored
+            # One with commands stays in the cache until they have left, and is seldom read.
+            loaded.history[stored.position] = (
+                replace(stored, parsed=None) if stored.commands else stored
+            )
             size = len(stored.text) + BYTES_PER_ENTRY
             loaded.history_bytes += size + len(event.body) if event else size
             self._size += size
@@ -226,7 +233,7 @@ class UnitOfWork:
         if change.observations:
             self.observations += change.observations
         if change.subscriptions:
-            key = loaded.saga.name, instance.id
+            key = loaded.saga, instance.id
             self._resubscribed |= {(key, it): None for it in change.subscriptions}
             if takes_keys:
                 take_keys(self, change)
@@ -236,6 +243,7 @@ class UnitOfWork:
         self, loaded: Loaded, input: Input, now: int, answer: Change | NeedHistory | Refusal
     ) -> Change:
         """Repeat a step until it has its history, and knows who holds the keys that it takes."""
+        saga = self.sagas[loaded.saga]
         known: dict[str, str] = {}
         while True:
             if isinstance(answer, Change):
@@ -243,13 +251,13 @@ class UnitOfWork:
                     return answer
                 known |= found
             # A user's function may have changed the state in place, unless that holds only events.
-            if not loaded.saga.has_memory:
+            if not saga.has_memory:
                 loaded.instance = loaded.instance.without_state()
             if isinstance(answer, Refusal):
                 raise RequestRefused(answer.reason)
             if isinstance(answer, NeedHistory):
                 self._read_with_peers(loaded, answer.first, answer.last)
-            answer = step(loaded.saga, loaded.instance, input, now, loaded.history, known)
+            answer = step(saga, loaded.instance, input, now, loaded.history, known)
 
     def _read_with_peers(self, loaded: Loaded, first: int, last: int) -> None:
         """Fetch part of a journal, and the same part for some other instances of its saga.
@@ -260,17 +268,17 @@ class UnitOfWork:
         saga = loaded.saga
         if last - first >= _SHORT_SPAN:
             return self.read_ahead([(loaded, first, last)])
-        peers, count = self._peers.get(saga.name) or (iter(list(self.loaded.values())), 0)
+        peers, count = self._peers.get(saga) or (iter(list(self.loaded.values())), 0)
         lacking = (
             peer
             for peer in peers
-            if peer.saga is saga and peer is not loaded and first not in peer.history
+            if peer.saga == saga and peer is not loaded and first not in peer.history
             if peer.row and peer.row.version >= first
         )
         group = [loaded, *islice(lacking, count)]
         self.read_ahead([(member, first, last) for member in group])
         size = sum([member.history_bytes for member in group]) // len(group)
-        self._peers[saga.name] = peers, min(4 * len(group), HISTORY_BYTES // (size or 1))
+        self._peers[saga] = peers, min(4 * len(group), HISTORY_BYTES // (size or 1))
 
     def read_ahead(self, wanted: Sequence[tuple[Loaded, int, int]]) -> None:
         """Fetch parts of many journals in one request, each from one position to another."""
@@ -322,11 +330,12 @@ class UnitOfWork:
                 continue
             if progress.lanes or stored.progress.lanes:
                 lanes |= {lane_key(key, name): None for name in changed_lanes(loaded)}
-            row = row_of(loaded.saga, stored, instance, old, now, turn, claim)
+            saga = self.sagas[loaded.saga]
+            row = row_of(saga, stored, instance, old, now, turn, claim)
             turn += 1
             written.append(loaded)
             rows.append(row)
-            if progress.ended and is_spent(loaded.saga, instance):
+            if progress.ended and is_spent(saga, instance):
                 removed.add(key)
                 batch.removed += [row] if old else []
             elif claim:
@@ -365,7 +374,9 @@ class UnitOfWork:
             if key in self.lane_claims and not (old and old.owner == self.batch.worker):
                 raise ConflictError("Another worker has taken a lane.")
             loaded = self.loaded[instance_and_lane(key)[0]]
-            row = write_lane(self.batch, key, loaded, old, self.lane_claims, turn)
+            row = write_lane(
+                self.batch, key, self.sagas[key[0]], loaded, old, self.lane_claims, turn
+            )
             if row and row.ready is not None and row.owner is None:
                 self.queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
 

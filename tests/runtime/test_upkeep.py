@@ -20,7 +20,7 @@ from occurrent_saga import (
     transaction,
 )
 from occurrent_saga.runtime import cache
-from tests.runtime.support import DAY, Do, Opened, Told, puppet
+from tests.runtime.support import DAY, Count, Do, Opened, Told, puppet
 
 
 @frozen
@@ -87,12 +87,28 @@ def test_pruning_removes_history_but_still_knows_duplicates_and_late_starts(runn
 def test_memory_holds_a_bounded_number_of_instances(runner, monkeypatch):
     def held():
         gc.collect()
-        return sum(type(each) is cache.Loaded for each in gc.get_objects())
+        return sum(type(each) is Count for each in gc.get_objects())
 
     monkeypatch.setattr(cache, "_GENERATION_BYTES", 100_000)
     before = held()
     runner.publish_all(Opened(str(n), arm=(("A", DAY),)) for n in range(2000))
-    assert held() - before < 400
+    assert 0 < held() - before < 400
+
+
+def test_a_runner_is_freed_though_its_handler_refers_to_it():
+    class Service:
+        def __init__(self):
+            self.runner = Runner([puppet().build()], handlers={Do: self.send})
+
+        def send(self, *_):
+            pass
+
+    service = Service()
+    service.runner.publish(Opened("cached", send=("x",)))
+    store = weakref.ref(service.runner.store)
+    del service
+    gc.collect()
+    assert store() is None
 
 
 def test_a_runner_is_freed_though_its_handler_keeps_an_error():
