@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from attrs import evolve, field, frozen
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ..engine import Change, InstanceState, Message, encode
@@ -30,7 +29,8 @@ COMPARED_EFFECTS = Publish, Withdraw, Spawn
 """Besides commands, the effects that can be seen from outside an instance."""
 
 
-class Issued(Struct, frozen=True, gc=False):
+@frozen
+class Issued:
     """A command, `Publish`, `Withdraw` or `Spawn` that instance `saga_id` would give at `time`."""
 
     time: datetime

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from attrs import asdict, evolve
 from msgspec.json import decode as decode_json
-from msgspec.structs import replace
 from typer import Argument, Option
 
 from ... import Envelope, Publish, Reader, Runner, Spawn, SqliteStore, UnreadableError, Withdraw
@@ -65,7 +64,7 @@ def backtest(
         )
 
         def shown(issued: "Issued", side: int = 0) -> "Issued":
-            return replace(issued, command=_as_data(runners[side], issued.command))
+            return evolve(issued, command=_as_data(runners[side], issued.command))
 
         def on_command(issued: "Issued") -> None:
             issued = shown(issued)
