@@ -100,7 +100,8 @@ def send_page(repository: Repository, kept: Kept, route: Route, locked: Containe
         new = [] if cursor.done else [id for id in ids if id > cursor.after]
         if ids and not new:
             return []  # Another worker has been here.
-        free = [id for id in new if (kept.saga, id) not in locked] if input else []
+        keys = [(kept.saga, id) for id in new] if input else []
+        free = [key[1] for key in keys if key not in locked and key not in unit.locked]
         cursor.passed += sorted({*new} - {*free})
         cursor.after = new[-1] if new else cursor.after
         cursor.done = not ids

@@ -206,8 +206,12 @@ class Claims:
     def take_postponed(self) -> list[Job]:
         """Those whose commit is to be tried again now."""
         now = monotonic()
-        due = [job for job in self.postponed if job.retry_at <= now]
-        self.postponed = [job for job in self.postponed if job.retry_at > now]
+        locked = self._repository.locks.known()
+        due: list[Job] = []
+        later: list[Job] = []
+        for job in self.postponed:
+            (later if job.retry_at > now or job.instance in locked else due).append(job)
+        self.postponed = later
         return due
 
     def begin_cached(self, jobs: list[Job], into: list[Job]) -> list[Job]:
@@ -311,6 +315,10 @@ class Claims:
         self, keep: bool, unit: UnitOfWork, jobs: Sequence[Job], keep_replies: bool = False
     ) -> list[_Next]:
         """Apply every outcome, and its replies, before choosing any instance's next call."""
+        if unit.locked and any(job.instance in unit.locked for job in jobs):
+            free = [job for job in jobs if job.instance not in unit.locked]
+            calls = iter(self._work(keep, unit, free, keep_replies) if free else ())
+            return ["later" if job.instance in unit.locked else next(calls) for job in jobs]
         ours = self._load(unit, jobs)
         for job, loaded in zip(jobs, ours, strict=True):
             if loaded:

@@ -1,6 +1,5 @@
 """A worker's routing of the events that other processes kept for its sagas."""
 
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -35,18 +34,29 @@ _PAUSE = 0.25
 class _Locked:
     """The kept events of one saga that wait for open transactions."""
 
+    events: dict[int, set[Key]] = field(factory=dict)
+    """By position, each with the rows that it is for."""
     keys: set[Key] = field(factory=set)
-    """Their instances."""
-    positions: set[int] = field(factory=set)
-    first: deque[tuple[Kept, Routes]] = field(factory=deque)
-    """Those that met a lock themselves. The rest wait behind them."""
+    """All of those rows."""
     retry_at: float = 0
     freed: set[Key] = field(factory=set)
     """Instances whose events had to wait, and may not all be routed yet."""
 
-    def add(self, kept: Kept, routes: Routes) -> None:
-        self.positions.add(kept.position)
-        self.keys.update(each.key for each in routes)
+    def add(self, kept: Kept, keys: set[Key]) -> None:
+        self.events[kept.position] = keys
+        self.keys |= keys
+
+    def release(self, locked: frozenset[Key]) -> None:
+        """Give a turn to each that is neither for a locked row, nor behind one that is."""
+        events = sorted(self.events.items())
+        self.freed |= self.keys
+        self.events = {}
+        self.keys = set()
+        for position, keys in events:
+            if not (keys.isdisjoint(locked) and keys.isdisjoint(self.keys)):
+                self.events[position] = keys
+                self.keys |= keys
+        self.retry_at = monotonic() + _PAUSE
 
 
 class KeptEvents:
@@ -94,8 +104,10 @@ class KeptEvents:
 
     def _route_batch(self, saga: str) -> int:
         store = self._repository.store
-        locked = self._locked[saga] = self._still_locked(self._locked.get(saga) or _Locked())
-        page = store.kept(saga, BATCH, skip=locked.positions)
+        locked = self._locked.setdefault(saga, _Locked())
+        if locked.events and locked.retry_at <= monotonic():
+            locked.release(self._repository.locks.known())
+        page = store.kept(saga, BATCH, skip=locked.events)
         items: list[tuple[Kept, Routes]] = []
         blocked_on = None
         for kept in page:
@@ -111,7 +123,7 @@ class KeptEvents:
             items.append((kept, routes))
         self._note_blocked(saga, blocked_on)
         # Looked up first, so that an endless exchange of events keeps no timer waiting.
-        following = store.kept(saga, 1, page[-1].position, locked.positions) if page else []
+        following = store.kept(saga, 1, page[-1].position, locked.events) if page else []
         self._commit(items, locked)
         is_stuck = not items and (bool(locked.keys) or saga in self.blocked)
         self._resume_at[saga] = monotonic() + _PAUSE if is_stuck else 0
@@ -126,16 +138,6 @@ class KeptEvents:
         event = following[0].event
         # Even on a clock that stands still, timers wait for no event that sagas publish meanwhile.
         return event.arrived if event.source == FROM_A_SAGA else event.arrived - 1
-
-    def _still_locked(self, locked: _Locked) -> _Locked:
-        """Now and then, try one event again. If its lock is gone, all of them get another turn."""
-        if not locked.first or locked.retry_at > monotonic():
-            return locked
-        again = _Locked(freed=locked.keys | locked.freed)
-        self._commit([locked.first[0]], again)
-        locked.first.rotate(-1)
-        locked.retry_at = again.retry_at
-        return locked if again.first else again
 
     def _commit(self, items: list[tuple[Kept, Routes]], locked: _Locked) -> None:
         if items:
@@ -175,15 +177,16 @@ class KeptEvents:
             self._router.refresh()
             positions = _still_kept(unit, items)
             items = [item for item in items if item[0].position in positions]
-        for kept, routes in items if locked.keys else ():
-            if any(each.key in locked.keys for each in routes):
-                locked.add(kept, routes)
-        items = [item for item in items if item[0].position not in locked.positions]
         all_routes = [each for _, routes in items for each in routes]
         renew_children(unit, all_routes)
         unit.load([each.key for each in all_routes if not each.subscription], fresh=True)
         load_holders(unit, all_routes, fresh=True)
-        broadcasts = any(map(is_broadcast, all_routes))
+        for kept, routes in items if locked.keys or unit.locked else ():
+            keys = _rows_for(unit, routes)
+            if not (keys.isdisjoint(locked.keys) and keys.isdisjoint(unit.locked)):
+                locked.add(kept, keys)
+        items = [item for item in items if item[0].position not in locked.events]
+        broadcasts = any(is_broadcast(each) for _, routes in items for each in routes)
         cursors = Cursors(unit.store, items[0][0].saga) if broadcasts else None
         passed_on: list[Kept] = []
         for kept, routes in items:
@@ -221,9 +224,7 @@ class KeptEvents:
             work = partial(self._work, locked, fault, items=[item])
             with suppress(LockedError, RefusedError):
                 return self._repository.transact(work, wait=False)
-        locked.add(kept, routes)
-        locked.keys.update(self._reached)
-        locked.first.append(item)
+        locked.add(kept, {*self._reached, *(each.key for each in routes)})
         locked.retry_at = monotonic() + _PAUSE
         return []
 
@@ -247,6 +248,15 @@ class KeptEvents:
                 saga,
                 type_name(event),
             )
+
+
+def _rows_for(unit: UnitOfWork, routes: Routes) -> set[Key]:
+    """The rows that routes name, and the holders of those that stand for keys."""
+    keys = {each.key for each in routes}
+    holders = {
+        (key[0], unit.loaded[key].instance.progress.holder) for key in keys if key in unit.loaded
+    }
+    return keys | {key for key in holders if key[1]}
 
 
 def _refused(route: Route, event: Event, fault: Fault) -> Input:

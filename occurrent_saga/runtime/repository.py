@@ -25,6 +25,7 @@ from ..stores.values import Claim, Queue, Row
 from .cache import Cache
 from .clock import Clock, microsecond_clock
 from .group_commit import GroupCommit
+from .locks import Locks
 from .observe import Observer, announce
 from .unit_of_work import BATCH_BYTES, UnitOfWork
 
@@ -49,6 +50,7 @@ class Repository:
         self.clock = clock
         self.now = microsecond_clock(clock)
         self.observer = observer
+        self.locks = Locks(store)
         self.closed = False
         self.exchanged = 0
         """The work of commits in which kept events published more that had to be kept."""
@@ -88,8 +90,11 @@ class Repository:
 
         `within` is the store as part of a user's transaction. With `can_split`, it gives up early,
         or if the commit grows too large, so that the caller can try smaller ones.
+
+        Without `wait`, `work` should pass over `unit.locked`, or else it raises `LockedError`.
         """
         unit = None
+        has_asked = wait  # Which rows are locked.
         for attempt in count(1):
             commits = self._commits
             cache = self._cache
@@ -102,7 +107,9 @@ class Repository:
                 is_careful=within is not None,  # A refused commit may cost the user's transaction.
                 max_bytes=BATCH_BYTES if can_split else None,
             )
-            unit.batch.wait = wait
+            if not wait:
+                unit.batch.wait = False
+                unit.locked = self.locks.known()
             try:
                 result = work(unit)
                 if unit.published:
@@ -131,6 +138,10 @@ class Repository:
                 if isinstance(error, LockedError) and unit.reaches_further and within is None:
                     unit.keeps_following = True  # The lock may be on one of those.
                     continue
+                if isinstance(error, LockedError) and not has_asked:
+                    has_asked = True
+                    if self.locks.learn(unit.loaded):
+                        continue
                 self._keep_histories(unit, cache, within)
                 raise
         assert unit

@@ -136,8 +136,9 @@ class Timers:
             sagas = scope.keys() - {saga for saga, _, _ in found} if len(found) == limit else ()
 
     def _work(self, until: int, unit: UnitOfWork, keys: Sequence[Key]) -> list[Key]:
-        unit.load(keys, fresh=True)
-        instances = [loaded for key in keys if (loaded := unit.loaded[key]).row]
+        free = [key for key in keys if key not in unit.locked]
+        unit.load(free, fresh=True)
+        instances = [loaded for key in free if (loaded := unit.loaded[key]).row]
         # Most reactions to a timer look at the event that began the instance.
         unit.read_ahead(
             [

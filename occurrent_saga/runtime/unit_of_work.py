@@ -51,6 +51,7 @@ class UnitOfWork:
         "keeps_following",
         "lane_claims",
         "loaded",
+        "locked",
         "moves_timers",
         "now",
         "observations",
@@ -91,6 +92,8 @@ class UnitOfWork:
         """Whether to look everything up first, and not to leave it to the commit to object."""
         self.batch = Batch()
         self.loaded: dict[Key, Loaded] = {}
+        self.locked = frozenset[Key]()
+        """Rows that open transactions are known to have locked, if it is not to wait for them."""
         self.lane_claims: dict[Key, Ownership] = {}
         """For the rows of lanes that a worker has."""
         self.published: list[Message] = []
@@ -348,6 +351,8 @@ class UnitOfWork:
                 self.queues.setdefault((row.saga, row.queue, row.delayed), row.ready)
             elif row.due != (old and old.due):
                 self.moves_timers = True
+        if self.locked and any(row.key in self.locked for row in rows):
+            raise LockedError("An open transaction has locked an instance.")
         if lanes:
             self._write_lanes(list(lanes), turn)
         if unverified:

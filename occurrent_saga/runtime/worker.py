@@ -326,7 +326,8 @@ class Worker:
             return
         limit = int(min(BATCH, self._budget))
         until = self._timers_until()
-        self._budget -= self._timers.fire(earliest, until, limit, self._kept.passed_over)
+        skip = self._kept.passed_over | self._repository.locks.known()
+        self._budget -= self._timers.fire(earliest, until, limit, skip)
         self._polled = -inf
 
     def _timers_until(self) -> dict[str, int]:

@@ -61,6 +61,13 @@ class Instances(Protocol):
         It need not be durable. A row that stays locked raises `LockedError` within moments.
         """
 
+    def locked(self, keys: Sequence[Key], *, again: bool = False) -> set[Key]:
+        """Those whose rows another open transaction has locked, or is creating.
+
+        A store that never raises `LockedError` gives none. With `again`, all were locked a moment
+        ago, and it may save time by giving some that no longer are, as long as not always the same.
+        """
+
     def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
         """For each span, its entries in order."""
 

@@ -63,6 +63,7 @@ _CREATED = (
     "instances_trouble",
     "kept_saga",
     "kept_event",
+    "is_being_created",
 )
 
 _TABLES = {

@@ -97,6 +97,8 @@ class OldSchema(Sandbox):
             " FROM information_schema.columns WHERE table_schema = %(schema)s UNION"
             " SELECT tablename, substring(indexdef FROM 'USING.*') FROM pg_indexes"
             " WHERE schemaname = %(schema)s UNION"
+            " SELECT proname, array_to_string(proconfig, ' ') FROM pg_proc"
+            " WHERE pronamespace::regnamespace::text = %(schema)s UNION"
             " SELECT relname, unnest(reloptions) FROM pg_class"
             " WHERE relnamespace::regnamespace::text = %(schema)s"
         )

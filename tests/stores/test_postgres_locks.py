@@ -54,6 +54,20 @@ def test_a_write_that_may_not_wait_fails_at_once_and_stores_nothing(postgres, st
     assert (stored(store, A), logged(store)) == (A, [])
 
 
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+@pytest.mark.parametrize("again", [False, True])
+def test_it_tells_which_rows_are_locked_or_being_created(postgres, store, ending, again):
+    new = [row(f"new {number}") for number in range(30)]
+    connection = lock(postgres, store, B)
+    store.within(connection).commit(Batch(created=new))
+    keys = [it.key for it in (B, *new)]
+    assert store.locked(keys, again=again) == {*keys}
+    assert store.locked([A.key, *keys, ("s", "absent")]) == {*keys}
+    getattr(connection, ending)()
+    assert store.locked(keys, again=again) == set()
+    assert len(store.load([("s", "absent"), *keys])) == (31 if ending == "commit" else 1)
+
+
 def test_writes_that_wait_keep_no_connection_row_or_heartbeat_from_others(postgres, store):
     worker = store.join()
     connection = lock(postgres, store, B)

@@ -246,6 +246,9 @@ class MemoryStore:
             self._rows.update(reserved)
             return list(reserved.values())
 
+    def locked(self, keys: Sequence[Key], *, again: bool = False) -> set[Key]:
+        return set()
+
     def journal(self, spans: Sequence[Span]) -> list[list[Entry]]:
         with self._lock:
             self._finish()

@@ -17,7 +17,9 @@ from .faults import summary
 
 _DEFINITIONS = definitions(Path(__file__).with_suffix(".sql"))
 _TABLES = "|".join([*_DEFINITIONS, *version1.OLD_TABLES])
-_OURS = re.compile(rf"\b(?:(?:FROM|JOIN|INTO|UPDATE) (?=(?:{_TABLES})\b)|(?=refuse\())")
+_OURS = re.compile(
+    rf"\b(?:(?:FROM|JOIN|INTO|UPDATE) (?=(?:{_TABLES})\b)|(?=(?:refuse|is_being_created)\())"
+)
 _LONGEST_NAME = 63
 
 # The owner and the grants of a table, as statements that give them to another.

@@ -82,3 +82,19 @@ BEGIN
     RAISE 'A saga commit was decided on stale rows, and will be decided again' USING ERRCODE = code;
 END
 $$;
+
+-- A row that is not committed cannot be seen, but inserting another with its key has to wait.
+CREATE FUNCTION is_being_created(instances regclass, saga text, id text) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = 1 AS $$
+BEGIN
+    EXECUTE format(
+        'INSERT INTO %s (saga, id, born, revision, version, status, step, requirements, changed,'
+        ' needs, delayed, progress) VALUES ($1, $2, 0, 0, 0, $3, $3, $3, 0, 0, false, $3)'
+        ' ON CONFLICT DO NOTHING', instances
+    ) USING saga, id, '';
+    RAISE 'This takes the row back';
+EXCEPTION
+    WHEN lock_not_available THEN RETURN true;
+    WHEN raise_exception THEN RETURN false;
+END
+$$;

@@ -15,7 +15,7 @@ from ...model.moments import CENTURY, LONGEST_LOCK_WAIT, require_duration
 from ..sizes import too_large
 from ..sql import ROW_OF_I, Run, SqlStore
 from ..values import FORMAT, Batch, IdPattern, Quota, Row, Scope, Work
-from . import commits, polls
+from . import commits, polls, row_locks
 from .faults import locked
 from .joined import Joined
 from .leases import Leases
@@ -215,6 +215,10 @@ class PostgresStore(SqlStore):
         self._writer.settle_interrupted()
         found = self._server.run(f"{sql}, {NOT_DURABLE}", params, wait=False)
         return self._rows([row[:-1] for row in found])
+
+    def locked(self, keys: Sequence[Key], *, again: bool = False) -> set[Key]:
+        self._migrate()
+        return row_locks.locked(self._server, keys, again)
 
     def seen(self, ids: Sequence[Key]) -> set[Key]:
         found = super().seen(ids)

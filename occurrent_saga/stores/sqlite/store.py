@@ -147,6 +147,9 @@ class SqliteStore(SqlStore):
         sql, params = self._reserve_statement(keys)
         return self._rows(self._database.write(lambda db: _run(db, sql, params), durable=False))
 
+    def locked(self, keys: Sequence[Key], *, again: bool = False) -> set[Key]:
+        return set()
+
     # Claims
 
     def join(self) -> str:

@@ -200,6 +200,12 @@ class Commits:
             store.commit(Batch(changed=[successor(old)]))
         store.commit(Batch(changed=[successor(successor(old))]))
 
+    def test_no_row_is_locked_once_its_commit_is_over(self, open_store: Opener) -> None:
+        store = filled(open_store, row("a"))
+        keys = [("s", "a"), ("s", "absent")]
+        assert store.locked([]) == store.locked(keys) == store.locked(keys, again=True) == set()
+        assert store.select(Query(), 10) == [row("a")]
+
     def test_racing_reservations_each_get_a_revision_of_their_own(self, open_store: Opener) -> None:
         def reserve(store: Store, racer: int) -> list[int]:
             revisions: list[int] = []
