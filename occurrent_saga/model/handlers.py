@@ -16,6 +16,8 @@ from .ids import digest, uuid7
 from .inputs import NO_METADATA, Metadata
 from .moments import LATEST, require_duration, to_micros
 
+_WRAPPERS = (Success, Some, IO, IOResult)
+
 
 @frozen(kw_only=True)
 class Retry:
@@ -189,7 +191,7 @@ class Reply:
 
 def unwrapped(answer: object) -> object:
     """A handler's answer without its `Success`, `Some` or `IO`. An `IOFailure` is a `Failure`."""
-    while isinstance(answer, Success | Some | IO | IOResult):
+    while isinstance(answer, _WRAPPERS):
         if isinstance(answer, IOResult):
             answer = result_of(answer)
         else:

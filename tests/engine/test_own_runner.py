@@ -1,15 +1,19 @@
-"""The example runner on `step` does what ours does."""
+"""The manual's runner on `step` does what ours does."""
 
 from datetime import timedelta
-from inspect import getsource
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from examples import mini_runner
 from examples.orders import CancelOrder, OrderCommand, OrderPlaced, ReservePayment, by_flow
 from occurrent_saga import Admin, Envelope, Handler, ManualClock, Reply, Retry, Runner, engine
 from tests.runtime.support import MINUTE, Do, Opened, Told, boom, puppet
+from tests.test_docs import BLOCK, PAGES
+
+CODE = BLOCK.search(PAGES["docs/extending.md"])[2]
+defined = {}
+exec(CODE, defined)
+MiniRunner = defined["MiniRunner"]
 
 keys = st.sampled_from("ab")
 minutes = st.integers(0, 3).map(MINUTE.__mul__)
@@ -30,8 +34,7 @@ moves = st.one_of(
 
 
 def test_it_is_under_a_hundred_lines():
-    code = getsource(mini_runner).removeprefix(f'"""{mini_runner.__doc__}"""').lstrip()
-    assert len(code.splitlines()) < 100
+    assert len(CODE.splitlines()) < 100
 
 
 @settings(max_examples=150)
@@ -50,7 +53,7 @@ def test_it_makes_the_same_calls_and_ends_in_the_same_place(script, once):
     clock, sagas = ManualClock(), [puppet(poison={"poison"}).build()]
     our_calls, its_calls = {"a": [], "b": []}, {"a": [], "b": []}
     ours = Runner(sagas, **options(our_calls))
-    its = mini_runner.MiniRunner(":memory:", sagas, **options(its_calls))
+    its = MiniRunner(":memory:", sagas, **options(its_calls))
     for move in [*script, "run"]:
         if isinstance(move, Envelope):
             ours.publish(move)
@@ -80,10 +83,10 @@ def test_it_keeps_its_commands_timers_and_event_ids_across_a_restart(tmp_path, c
     sent, placed = [], Envelope(OrderPlaced("o-1", 9), id="e-1")
     handlers = {OrderCommand: lambda command, context: sent.append(command)}
     for _ in range(2):
-        runner = mini_runner.MiniRunner(tmp_path / "db", [by_flow], handlers, clock)
+        runner = MiniRunner(tmp_path / "db", [by_flow], handlers, clock)
         runner.publish(placed)
         runner.db.close()
-    runner = mini_runner.MiniRunner(tmp_path / "db", [by_flow], handlers, clock)
+    runner = MiniRunner(tmp_path / "db", [by_flow], handlers, clock)
     runner.run_pending()
     clock.advance(timedelta(minutes=30))
     runner.run_pending()
