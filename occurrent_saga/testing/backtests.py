@@ -103,8 +103,8 @@ class _Replay(Simulation):
         self._on_command = on_command
         self._outcomes = Counter[str]()
         self._rejections = Counter[str]()
-        self._endings: dict[int, Progress] = {}
-        """The progress of the first instance to end after each number of events."""
+        self._endings: dict[int, tuple[Progress, Progress]] = {}
+        """By number of events, how an instance last ended: with its commands, and without."""
         self._completed = 0
         """Of the instances that have been forgotten."""
         self._unrecorded = Counter[str]()
@@ -141,16 +141,21 @@ class _Replay(Simulation):
             self.instances.forget(key)
             return
         if progress.unsent or progress.lanes:
-            instance = instance.without_commands()
-            self.instances.states[key] = self._compacted(instance) if progress.ended else instance
+            self.instances.states[key] = self._without_commands(instance)
         # Unless it takes a key, the state in memory is all that a late input needs.
         if progress.ended and not (progress.waiting or self._has_keys):
             self.instances.drop_journal(key)
 
-    def _compacted(self, ended: InstanceState) -> InstanceState:
+    def _without_commands(self, instance: InstanceState) -> InstanceState:
         """Most instances end alike, so they can share their progress, which is the largest part."""
-        shared = self._endings.setdefault(ended.progress.received, ended.progress)
-        return replace(ended, progress=shared) if shared == ended.progress else ended
+        progress = instance.progress
+        if not progress.ended:
+            return instance.without_commands()
+        ending = self._endings.get(progress.received)
+        if ending is None or ending[0] != progress:
+            ending = progress, instance.without_commands().progress
+            self._endings[progress.received] = ending
+        return replace(instance, progress=ending[1])
 
     def _record(self, key: Key, change: Change) -> None:
         """Count what has happened, and keep none of it."""
