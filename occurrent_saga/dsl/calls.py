@@ -2,9 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
-from typing import Any, Generic, Self, TypeAlias
+from typing import Any, ClassVar, Generic, Self, TypeAlias
 
-from attrs import astuple, evolve, field, frozen
+from attrs import evolve, frozen
+from msgspec.structs import astuple
 from returns.result import Failure, Result, Success
 from typing_extensions import TypeForm, TypeVar
 
@@ -30,27 +31,28 @@ _StepAnswer: TypeAlias = Result[U, Any] | RetryAfter
 StepFunction: TypeAlias = Callable[[T, Context], _StepAnswer[U] | Awaitable[_StepAnswer[U]]]
 
 
-@frozen(kw_only=True)
-class UndoContext(Context):
+class UndoContext(Context, frozen=True, kw_only=True):
     """What an undo is told: a handler's `Context`, with its step's `output` and the `reason`.
 
     An undo has succeeded if it returns anything but a `Failure`. If it returns a mapping, later
     undos find that in `hints`. If it returns a `Reply`, those events are published.
     """
 
-    output: Any = field(repr=False)
+    output: Any
     """What its step returned."""
-    last_entity: Any = field(repr=False)
+    last_entity: Any
     """The run's latest entity. None for an item of an `each`."""
     reason: str
-    hints: Mapping[str, Any] = field(repr=False)
+    hints: Mapping[str, Any]
     """The mappings that earlier undos of this run returned, merged."""
+
+    _SHOWN: ClassVar[tuple[str, ...]] = *Context._SHOWN, "reason"
 
     @classmethod
     def of(cls, command: UndoStep, context: Context) -> Self:
         """The context for this command's undo function."""
         return cls(
-            *astuple(context, recurse=False),
+            *astuple(context),
             output=command.output,
             last_entity=command.last_entity,
             reason=command.reason,

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 from uuid import UUID
 
 from attrs import field, frozen
+from msgspec import Struct
 from returns.io import IO, IOResult, IOSuccess
 from returns.maybe import Some
 from returns.result import Failure, Result, Success
@@ -117,8 +118,7 @@ def command_id_of(saga: str, saga_id: str, cause: Metadata, index: int) -> str:
     return digest(saga, saga_id, cause.source, cause.id, index)
 
 
-@frozen(slots=False)  # A frozen class is quicker to build without slots.
-class Context:
+class Context(Struct, frozen=True):
     """What a handler is told about its command. Pass `idempotency_key` on to the receiver.
 
     `saga` and `saga_id` name the instance, and `attempt` counts from 1.
@@ -127,14 +127,21 @@ class Context:
     saga: str
     saga_id: str
     attempt: int = 1
-    _cause: Metadata = field(default=NO_METADATA, repr=False)
-    _index: int = field(default=0, repr=False)
-    _issue: Options = field(default=Issue(None), repr=False)
+    # The properties are derived from these. They may hold secrets, so `repr` leaves them out.
+    cause: Metadata = NO_METADATA
+    index: int = 0
+    issue: Options = Issue(None)
+
+    _SHOWN: ClassVar[tuple[str, ...]] = "saga", "saga_id", "attempt"
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._SHOWN)
+        return f"{type(self).__name__}({shown})"
 
     @property
     def command_id(self) -> str:
         """Identifies this command, whatever `request_id` it was given."""
-        return command_id_of(self.saga, self.saga_id, self._cause, self._index)
+        return command_id_of(self.saga, self.saga_id, self.cause, self.index)
 
     @property
     def idempotency_key(self) -> str:
@@ -142,7 +149,7 @@ class Context:
 
         It is the command's `Issue(request_id=)` if it has one, and otherwise `command_id`.
         """
-        return self._issue.request_id or self.command_id
+        return self.issue.request_id or self.command_id
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -150,27 +157,27 @@ class Context:
 
         Replies and timers inherit only the event's.
         """
-        return {**self._cause.headers, **(self._issue.headers or {})}
+        return {**self.cause.headers, **(self.issue.headers or {})}
 
     @property
     def target(self) -> str | None:
         """What the saga gave as `Issue(target=)`, such as a queue's name, or None."""
-        return self._issue.target
+        return self.issue.target
 
     @property
     def causation_id(self) -> str:
         """The id of the input that issued the command. A reply's is the command's key."""
-        return self._cause.id
+        return self.cause.id
 
     @property
     def correlation_id(self) -> str:
         """The event's correlation id, or else its id. Replies and timers inherit it."""
-        return self._cause.correlation_id
+        return self.cause.correlation_id
 
     @property
     def derived_id(self) -> UUID:
         """An id for what the command creates: a UUIDv7 at the event's time, the same on a retry."""
-        micros = to_micros(self._cause.time) if self._cause.time else 0
+        micros = to_micros(self.cause.time) if self.cause.time else 0
         return uuid7(micros, int(digest("derived", self.idempotency_key), 16))
 
 

@@ -7,14 +7,13 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
-from attrs import evolve
 from cloudevents.core.v1.event import CloudEvent
 
 from ...codec import Serializer
 from ...codec.names import classes_in
 from ...model.errors import EncodingError, UnreadableError
 from ...model.handlers import Context
-from ...model.inputs import NO_METADATA, Envelope
+from ...model.inputs import Envelope
 from ...model.storage import Codec
 from .attributes import (
     BARE,
@@ -69,7 +68,7 @@ def to_cloudevent(
 
 def _headers(context: Context) -> dict[str, str]:
     """The command's own headers, and those of its cause that are true of it as well."""
-    own = evolve(context, cause=NO_METADATA).headers
+    own = context.issue.headers or {}
     inherited = {
         name: value for name, value in context.headers.items() if name.lower() not in NOT_INHERITED
     }
