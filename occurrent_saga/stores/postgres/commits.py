@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from ...model.events import Event
 from ..sql import EMPTY_EVENTS
-from ..values import Batch, Row
+from ..values import Batch, Entry, Row
 from .faults import STALE
 from .tables import Columns, parameters, subquery, text_array
 from .writer import DURABLE, NOT_DURABLE, UNLESS_REWOUND, UNLESS_SETTLED, receipt_query
@@ -109,33 +109,44 @@ def statement(batch: Batch, uptime: str | None = None) -> tuple[str, list[Any]] 
 
 def _parts(batch: Batch) -> dict[str, Sequence[Sequence[Any]]]:
     """The rows for each of `_PARTS` that has any. Keys are sorted, so that few writers deadlock."""
+    parts: dict[str, Sequence[Sequence[Any]]] = {}
+    if batch.changed:
+        parts["changed"] = sorted([astuple(row)[:_CLAIM] for row in batch.changed])
+    if batch.worked:
+        parts |= _worked(batch)
+    if batch.removed:
+        parts["removed"] = sorted([astuple(row)[:_CONTENT] for row in batch.removed])
+    if batch.routed:
+        parts["routed"] = sorted([(kept.saga, kept.position) for kept in batch.routed])
+    if batch.created:
+        parts["created"] = sorted(map(astuple, batch.created))
+    if batch.events:
+        parts["logged"] = list(map(astuple, batch.events))
+    if batch.entries:
+        parts["entered"] = list(map(_entry, batch.entries))
+    if batch.kept:
+        parts["kept"] = [(kept.saga, *kept.event.key) for kept in batch.kept]
+    if batch.emptied:
+        parts["emptied"] = batch.emptied
+    return parts
+
+
+def _worked(batch: Batch) -> dict[str, list[tuple[Any, ...]]]:
+    journalled = {(entry.saga, entry.id) for entry in batch.entries}
     whole = []
     without_entry = []
-    if batch.worked:
-        journalled = {(entry.saga, entry.id) for entry in batch.entries}
-        for row in sorted(map(astuple, batch.worked)):
-            if row[:2] in journalled:
-                whole.append(row)
-            else:
-                without_entry.append(row[:_CONTENT] + row[_WORK:])
-    entries = [
-        (entry.saga, entry.id, entry.born, entry.position, entry.doc)
-        + (entry.event.key if entry.event else (None, None))
-        for entry in batch.entries
-    ]
-    parts: dict[str, Sequence[Sequence[Any]]] = {
-        "changed": sorted([astuple(row)[:_CLAIM] for row in batch.changed]),
-        "worked": whole,
-        "worked_without_entry": without_entry,
-        "removed": sorted([astuple(row)[:_CONTENT] for row in batch.removed]),
-        "routed": sorted([(kept.saga, kept.position) for kept in batch.routed]),
-        "created": sorted(map(astuple, batch.created)),
-        "logged": list(map(astuple, batch.events)),
-        "entered": entries,
-        "kept": [(kept.saga, *kept.event.key) for kept in batch.kept],
-        "emptied": batch.emptied,
-    }
+    for row in sorted(map(astuple, batch.worked)):
+        if row[:2] in journalled:
+            whole.append(row)
+        else:
+            without_entry.append(row[:_CONTENT] + row[_WORK:])
+    parts = {"worked": whole, "worked_without_entry": without_entry}
     return {name: rows for name, rows in parts.items() if rows}
+
+
+def _entry(entry: Entry) -> tuple[Any, ...]:
+    source, id = (entry.event.source, entry.event.id) if entry.event else (None, None)
+    return entry.saga, entry.id, entry.born, entry.position, entry.doc, source, id
 
 
 @cache

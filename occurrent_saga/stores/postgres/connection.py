@@ -6,6 +6,8 @@ too. There each statement runs in a transaction that carries the settings, and n
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import length_hint
 from typing import Any, TypeVar
 
 import psycopg
@@ -15,6 +17,9 @@ from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
 T = TypeVar("T")
+
+_FEW_ROWS = 10
+_FEW_CHARACTERS = 2**14
 
 _SETTINGS = {
     # While a statement waits, it keeps a pooled connection and its other rows' locks from others.
@@ -50,6 +55,11 @@ def _assignments(settings: dict[str, str], *, local: bool) -> str:
     return f"SELECT {', '.join(calls)}, {durable(local=local)}"
 
 
+def _is_small(params: Sequence[Any], rows: list[Any]) -> bool:
+    """Whether a cursor may be kept, as it holds on to its last parameters and rows."""
+    return len(rows) <= _FEW_ROWS and sum(map(length_hint, chain(params, *rows))) <= _FEW_CHARACTERS
+
+
 class Connection(psycopg.Connection[Any]):
     is_shared: bool
     """Whether a pooler stands between it and the server."""
@@ -61,7 +71,8 @@ class Connection(psycopg.Connection[Any]):
     def configure(self, *, read_only: bool) -> None:
         """Call once, before `run`. A database that is set read-only stays so."""
         self.adapters.register_dumper(int, Int8BinaryDumper)  # One plan for every size.
-        self._frequent_cursor = RawCursor(self)
+        self._cursors: dict[str, RawCursor] = {}
+        """By statement. A cursor that runs the same one again need not set up its conversions."""
         self._cancelled_waits = cancelled_waits = list[str]()
 
         def note_cancelled_wait(notice: Diagnostic) -> None:
@@ -92,13 +103,16 @@ class Connection(psycopg.Connection[Any]):
         One that is run `often` takes `$n` parameters, and its plan does not depend on them. Any
         other takes `%s`, and is planned for its values.
         """
-        cursor = self._frequent_cursor if often else ClientCursor(self)
+        cursor = self._cursors.pop(sql, None) or (RawCursor if often else ClientCursor)(self)
         if self.is_shared and self.is_idle():
             self.atomic(lambda: cursor.execute(sql, params, prepare=False))
         else:
             cursor.execute(sql, params, prepare=often and not self.is_shared)
             self._check_replicated()
-        return cursor.fetchall() if cursor.rownumber is not None else []
+        rows = cursor.fetchall() if cursor.rownumber is not None else []
+        if isinstance(cursor, RawCursor) and _is_small(params or (), rows):
+            self._cursors[sql] = cursor
+        return rows
 
     def is_idle(self) -> bool:
         """Whether it is open, and has no statement or transaction under way."""
