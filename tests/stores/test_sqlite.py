@@ -114,7 +114,7 @@ def test_no_other_process_can_write_during_a_checkpoint(path, on_connect):
 
     on_connect(lambda db: db.set_trace_callback(try_to_write))
     with closing(rival), start(path) as runner:
-        for number in range(100):
+        for number in range(200):
             runner.publish(Opened(str(number), send=("x" * 100_000,)))
         assert pragma(runner, "wal_autocheckpoint") == [(0,)]
     assert 2 < len(could_write) < 10 and not any(could_write)
@@ -125,20 +125,20 @@ def test_the_log_stays_short_however_few_commits_each_process_makes(path):
         for number in range(30):
             with start(path) as runner:
                 runner.publish(Opened(str(number), send=("x" * 300_000,)))
-            assert os.path.getsize(f"{path}-wal") < 6 * 2**20
+            assert os.path.getsize(f"{path}-wal") < 10 * 2**20
 
 
 def test_a_long_read_holds_up_no_commit_and_the_log_shrinks_after_it(path):
     with start(path) as runner, closing(sqlite3.connect(path, isolation_level=None)) as reader:
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM saga_events").fetchall()
-        for number in range(20):
+        for number in range(30):
             runner.publish(Opened(str(number), send=("x" * 300_000,)))
-        assert os.path.getsize(f"{path}-wal") > 10 * 2**20
+        assert os.path.getsize(f"{path}-wal") > 14 * 2**20
         reader.execute("COMMIT")
         runner.publish(Opened("a"))
         runner.publish(Opened("b"))
-        assert os.path.getsize(f"{path}-wal") < 6 * 2**20
+        assert os.path.getsize(f"{path}-wal") < 10 * 2**20
 
 
 def test_a_prune_with_nothing_to_do_writes_nothing_and_skips_what_was_pruned(path, on_connect):

@@ -14,8 +14,8 @@ from time import monotonic, sleep
 
 from ...model.errors import StoreError
 
-_CHECKPOINT_BYTES = 4 * 2**20
-"""About the 1,000 pages at which SQLite would make a checkpoint."""
+_CHECKPOINT_BYTES = 8 * 2**20
+"""Twice SQLite's own 1,000 pages, as one batch can write most of those."""
 
 
 class WriteAheadLog:
