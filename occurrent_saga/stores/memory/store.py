@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import nlargest, nsmallest
-from itertools import islice, starmap, takewhile
+from itertools import compress, islice, starmap, takewhile
 from math import inf
 from operator import attrgetter, gt, itemgetter, lt
 from threading import Lock
@@ -54,7 +54,10 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 _GENERATION = attrgetter("generation")
+_OWNER = attrgetter("owner")
 _READY = attrgetter("ready")
+_SAGA_AND_ID = attrgetter("saga", "id")
+_SOURCE_AND_ID = attrgetter("source", "id")
 
 
 class MemoryStore:
@@ -108,7 +111,7 @@ class MemoryStore:
         with self._lock:
             self._finish()
             self._check_conditions(batch)
-            events = {_key(event.source, event.id): event for event in batch.events}
+            events = _by_key(batch.events, _SOURCE_AND_ID)
             if len(events) < len(batch.events) or not self._events.keys().isdisjoint(events):
                 raise ConflictError("An event of this batch is already stored.")
             rows = self._rows_to_store(batch)
@@ -123,38 +126,37 @@ class MemoryStore:
         for kept in batch.routed:
             if kept.position not in self._kept.get(kept.saga, ()):
                 raise ConflictError("Another writer routed an event of this batch.")
-        for row in batch.removed:
-            self._predecessor(_key(row.saga, row.id), row)
+        if batch.removed:
+            self._predecessors(_by_key(batch.removed))
         for id in batch.emptied:
             if _key(*id) not in self._events:
                 raise ConflictError("Another writer deleted an event of this batch.")
 
     def _rows_to_store(self, batch: Batch) -> dict[str, Row]:
         """Those that it creates come first."""
-        rows = {}
-        for row in batch.created:
-            key = _key(row.saga, row.id)
-            if key in self._rows or key in rows:
-                raise ConflictError("Another writer created an instance of this batch.")
-            rows[key] = row
-        for row in batch.changed:
-            key = _key(row.saga, row.id)
-            old = self._predecessor(key, row)
-            if row.owner != old.owner or row.repeatable != old.repeatable:
-                row = replace(row, owner=old.owner, repeatable=old.repeatable)
-            rows[key] = row
-        for row in batch.worked:
-            key = _key(row.saga, row.id)
-            if self._predecessor(key, row).owner != (batch.worker or ""):
+        rows = _by_key(batch.created)
+        if len(rows) < len(batch.created) or not self._rows.keys().isdisjoint(rows):
+            raise ConflictError("Another writer created an instance of this batch.")
+        if batch.changed:
+            rows |= (changed := _by_key(batch.changed))
+            for (key, row), old in zip(changed.items(), self._predecessors(changed), strict=True):
+                if row.owner != old.owner or row.repeatable != old.repeatable:
+                    rows[key] = replace(row, owner=old.owner, repeatable=old.repeatable)
+        if batch.worked:
+            rows |= (worked := _by_key(batch.worked))
+            if set(map(_OWNER, self._predecessors(worked))) != {batch.worker or ""}:
                 raise ConflictError("An instance of this batch is not claimed by its worker.")
-            rows[key] = row
         return rows
 
-    def _predecessor(self, key: str, row: Row) -> Row:
-        old = self._rows.get(key)
-        if old is None or old.revision + 1 != row.revision or old.born != row.born:
-            raise ConflictError("Another writer changed an instance of this batch.")
-        return old
+    def _predecessors(self, rows: dict[str, Row]) -> list[Row]:
+        """The stored rows that these follow."""
+        found = []
+        for key, row in rows.items():
+            old = self._rows.get(key)
+            if old is None or old.revision + 1 != row.revision or old.born != row.born:
+                raise ConflictError("Another writer changed an instance of this batch.")
+            found.append(old)
+        return found
 
     def _apply(
         self,
@@ -214,7 +216,7 @@ class MemoryStore:
         self._rows |= rows
         self._timers.update(rows)
         self._queues.update(rows)
-        claimed = [key for key, row in rows.items() if row.owner]
+        claimed = list(compress(rows, map(_OWNER, rows.values())))
         self._queues.discard([key for key in claimed if rows[key].owner in self._workers])
         self._claimed.difference_update(rows)
         self._claimed.update(claimed)
@@ -556,6 +558,10 @@ class MemoryStore:
 
 def _key(first: str, second: str) -> str:
     return f"{first}\0{second}"
+
+
+def _by_key(items: Sequence[T], parts: Callable[[T], Key] = _SAGA_AND_ID) -> dict[str, T]:
+    return dict(zip(map("\0".join, map(parts, items)), items, strict=True))
 
 
 def _emptied(event: Event) -> Event:
