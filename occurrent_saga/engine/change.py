@@ -131,7 +131,9 @@ def stored_entry(
     if event and not logged:
         assert isinstance(entry, InputEntry)
         entry = replace(entry, input=Raw(event.body), meta=replace(event, body=""))
-    return StoredEntry(position, entry, to_json(entry).decode(), event, logged, commands)
+    # One with commands stays in memory until they have left, and is seldom read.
+    parsed = None if commands else entry
+    return StoredEntry(position, parsed, to_json(entry).decode(), event, logged, commands)
 
 
 def observe(

@@ -73,17 +73,20 @@ def take_on(
     commands: list[Outgoing] = []
     for effect in transition.effects:
         if isinstance(effect, Issue):
-            body, checked = compiled.serializer.write(effect.command, learn=True, copy=False)
-            command = effect.command if checked is None else checked
-            if unknown:
-                body = compiled.serializer.restored(effect.command, unknown)
+            command = effect.command
+            body, checked = compiled.serializer.write(command, learn=True, copy=False)
+            kept = command
+            if unknown or checked is not command:
+                kept = UNREAD
+                body = compiled.serializer.restored(command, unknown) if unknown else body
+                command = command if checked is None else checked
             name = stored_name(type(command))
             call = compiled.kind_of(command) if compiled.saga.own_handlers else name
             if types is not None and name not in types:
                 types += (name,)
             stored = stored_issue(effect, body)
-            has_lanes = has_lanes or effect.lane is not None
-            kept = command if checked is effect.command and not unknown else UNREAD
+            if stored.lane:
+                has_lanes = True
             commands.append(Outgoing(position, len(commands), stored, cause.metadata, kept, call))
         elif isinstance(effect, CancelTimeout):
             stored = stored_cancel(effect.name)

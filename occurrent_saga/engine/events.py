@@ -150,9 +150,11 @@ def drop_input(change: Change, first: StoredEntry) -> None:
 def _consume(change: Change, message: Message) -> Disposition | None:
     """Apply an input, after the timers due before it. None if that failed, and it must wait."""
     if change.instance.progress.timers:
-        time = min(time_of(message.event), message.event.arrived)
+        event = message.event
         fired = 0
-        while (due := change.instance.due) is not None and due <= time:
+        while (due := change.instance.due) is not None and due <= event.arrived:
+            if due > time_of(event):
+                break
             if not _fire(change, fired):
                 return None
             fired += 1

@@ -270,8 +270,9 @@ class InstanceState(Struct, frozen=True, gc=False):
                 due = timer.due
         return due
 
-    @property
-    def work(self) -> tuple[Literal["inputs", "call", "reconcile", "lanes"], int | None] | None:
+    def next_work(
+        self,
+    ) -> tuple[Literal["inputs", "call", "reconcile", "lanes"], int | None] | None:
         """What comes next, and from when; None means at once. Named lanes count last."""
         progress = self.progress
         if progress.waiting and not progress.troubles:
@@ -310,8 +311,10 @@ class InstanceState(Struct, frozen=True, gc=False):
 
     def without_commands(self) -> "InstanceState":
         """A copy with no unsent commands."""
-        progress = replace(at_command(self.progress, 0, 0, 0, ""), lanes=EMPTY, barriers=())
-        return replace(self, progress=progress)
+        progress = replace(
+            self.progress, unsent=0, outbox=0, sent=0, call="", lanes=EMPTY, barriers=()
+        )
+        return replace(self, progress=untried(progress))
 
 
 def side_of(lane: str) -> str:
@@ -342,8 +345,12 @@ def with_lane(progress: Progress, name: str, lane: Lane) -> Progress:
 
 
 def at_command(lane: L, unsent: int, position: int, number: int, call: str) -> L:
-    """The lane with another command first, and no trace of the attempts at the one before."""
-    lane = replace(lane, unsent=unsent, outbox=position, sent=number, call=call)
+    """The lane with another command first."""
+    return untried(replace(lane, unsent=unsent, outbox=position, sent=number, call=call))
+
+
+def untried(lane: L) -> L:
+    """A lane that has gone on to another command, with no trace of the attempts at the last."""
     if lane.attempts or lane.calling or lane.deaths or lane.maybe_sent or lane.withdrawn:
         lane = replace(
             lane,
@@ -355,7 +362,8 @@ def at_command(lane: L, unsent: int, position: int, number: int, call: str) -> L
             withdrawn=False,
         )
     if lane.errors or lane.retry_at is not None or lane.dropped:
-        dropped = tuple(later for later in lane.dropped if unsent and later > (position, number))
+        first = lane.outbox, lane.sent
+        dropped = tuple([later for later in lane.dropped if later > first]) if lane.unsent else ()
         lane = replace(lane, errors=(), failure=None, retry_at=None, dropped=dropped)
     return lane
 

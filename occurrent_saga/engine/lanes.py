@@ -15,7 +15,7 @@ from ..model.storage import stored_name
 from ..model.types import with_subclasses
 from .change import Change, append, lane_in, observe, set_lane, update_lane
 from .departures import MOST_IN_PROGRESS, record_departures
-from .instance import EMPTY, NO_COMMANDS, L, Lane, Progress, at_command
+from .instance import EMPTY, NO_COMMANDS, Lane, Progress, at_command, untried
 from .journal import Departure, Outgoing, Withdrawn
 from .reading import all_unsent, command_from, command_of, first_unsent, kind_of
 from .registry import CompiledSaga
@@ -68,7 +68,7 @@ def open_lane(change: Change, name: str) -> Lane | None:
 def pop_command(change: Change, name: str, first: Outgoing | None = None) -> None:
     """Go on to a lane's next command. Giving its `first` one saves looking that up."""
     lane = lane_in(change, name)
-    set_lane(change, name, _after_first(change, name, lane, first))
+    set_lane(change, name, at_command(lane, *_after_first(change, name, lane, first)))
 
 
 def pop_sent(change: Change, sent: Outgoing, started: int) -> None:
@@ -80,19 +80,25 @@ def pop_sent(change: Change, sent: Outgoing, started: int) -> None:
         pop_command(change, name, sent)
         return record_departures(change, [sent], "sent", at=started)
     # The usual case, with fewer copies.
-    progress = _after_first(change, name, progress, sent)
+    unsent, position, number, call = _after_first(change, name, progress, sent)
     departure = Departure(sent.position, sent.number, (started or change.now) // 10**6)
-    progress = replace(progress, departures=(*progress.departures, departure))
-    change.instance = replace(instance, progress=progress)
+    departures = (*progress.departures, departure)
+    progress = replace(
+        progress, unsent=unsent, outbox=position, sent=number, call=call, departures=departures
+    )
+    change.instance = replace(instance, progress=untried(progress))
 
 
-def _after_first(change: Change, name: str, lane: L, first: Outgoing | None) -> L:
+def _after_first(
+    change: Change, name: str, lane: Lane, first: Outgoing | None
+) -> tuple[int, int, int, str]:
+    """How many commands follow the first, and the next one's position, number and kind."""
     if lane.unsent == 1:
-        return at_command(lane, 0, 0, 0, "")
+        return 0, 0, 0, ""
     first = first or first_unsent(change, name, lane)
     following = command_from(change, name, first.position, first.number + 1, lane.dropped)
     kind = following.kind or kind_of(change, following)
-    return at_command(lane, lane.unsent - 1, following.position, following.number, kind)
+    return lane.unsent - 1, following.position, following.number, kind
 
 
 def to_withdraw(

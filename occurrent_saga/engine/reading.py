@@ -145,7 +145,7 @@ def may_have_unknown_fields(change: Change) -> bool:
     """Whether another release may have written fields that this one does not know."""
     instance = change.instance
     edition = instance.requirements.edition
-    return instance.progress.has_unknown_fields or edition not in (0, change.saga.edition)
+    return instance.progress.has_unknown_fields or 0 != edition != change.saga.edition
 
 
 def state_of(change: Change, compiled: CompiledSaga) -> Any:

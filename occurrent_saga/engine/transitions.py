@@ -28,7 +28,6 @@ from .registry import CompiledSaga
 from .subscriptions import resubscribed, topics_of
 
 _shared_requirements = lru_cache(maxsize=1024)(Requirements)
-_shared_pair = lru_cache(maxsize=1024)(lambda position, label: (position, label))
 
 
 def decide(change: Change, compiled: CompiledSaga, message: Message) -> Transition:
@@ -112,7 +111,7 @@ def prepare(
                 progress = without_waits(progress, before.progress.lanes)
 
     taken = transition.branch
-    branch = _shared_pair(taken.position, taken.label) if taken and taken.step else None
+    branch = (taken.position, taken.label) if taken and taken.step else None
     entry = kind(change.now, ABSENT, None, cause.call, effects, Raw(text), step, timer, branch)
     if summary or position == progress.run_start:
         entry = replace(entry, run=0 if summary else progress.run, summary=summary is not None)

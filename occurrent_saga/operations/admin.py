@@ -416,7 +416,7 @@ class Admin:
             unit.load([key])
             waiting = unit.loaded[key].instance.progress.waiting
             after = unit.apply(unit.loaded[key], _APPLY_INPUTS, unit.now).instance
-            return after.work == ("inputs", None) and after.progress.waiting != waiting
+            return after.next_work() == ("inputs", None) and after.progress.waiting != waiting
 
         try:
             has_more = self._repository.transact(grant, wait=wait)

@@ -136,8 +136,7 @@ class Cache:
         young = self._young
         total = self._weight
         for key, loaded in instances.items():
-            instance = loaded.stored = loaded.instance
-            progress = instance.progress
+            progress = loaded.instance.progress
             if progress.unsent or progress.waiting or progress.lanes:
                 if len(loaded.history) > _MOST_ENTRIES or loaded.history_bytes > _MOST_BYTES:
                     loaded.trim(self._sagas[loaded.saga])
@@ -153,8 +152,10 @@ class Cache:
             size = 2 * (len(row.state or "") + len(row.progress)) + _BYTES_PER_INSTANCE
             size += loaded.history_bytes + loaded.event_bytes
             loaded.weight = size = size if size < heaviest else heaviest
-            loaded.claim = None
-            loaded.is_confirmed = False
+            loaded.stored = loaded.instance
+            if loaded.claim or loaded.is_confirmed:
+                loaded.claim = None
+                loaded.is_confirmed = False
             total += size
             if total > _GENERATION_BYTES:
                 self._old = young

@@ -67,7 +67,7 @@ class Caller:
         began = monotonic()
         ending = _NOT_STARTED
         try:
-            is_allowed = not self.control.stopping and self._claims.holds(job)
+            is_allowed = not self.control.stopping and self._repository.store.holds(job.worker)
             if is_allowed and (not call.needs_intent or self._claims.record_intent(job)):
                 ending = _INTERRUPTED
                 if job.permits:
@@ -77,7 +77,8 @@ class Caller:
         finally:
             if job.permits:
                 job.permits.ended = self._repository.now()
-            job.outcome = job.outcome or CallEnded(call, ending)
+            if job.outcome is None:
+                job.outcome = CallEnded(call, ending)
             self.ended.append(job)
         return began + job.seconds
 

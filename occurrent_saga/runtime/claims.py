@@ -89,7 +89,7 @@ class Job(Struct, gc=False):
 
 
 class Claims:
-    """For use by one thread, except for `holds` and `record_intent`."""
+    """For use by one thread, except for `record_intent`."""
 
     def __init__(
         self, repository: Repository, router: Router, limits: Limits, reconcile: bool
@@ -182,9 +182,6 @@ class Claims:
             self._release_at = monotonic() + _LONGEST_PAUSE
             return False
         return True
-
-    def holds(self, job: Job) -> bool:
-        return self._store.holds(job.worker)
 
     def record_intent(self, job: Job) -> bool:
         """Store that a call is about to be made. False if it must not be."""
@@ -337,7 +334,7 @@ class Claims:
         """Have the commit keep the claim if there is one, and give it up if not."""
         outcome = job.outcome
         call = None
-        if not (outcome and loaded.instance.work is None):
+        if not (outcome and loaded.instance.next_work() is None):
             proceed = Proceed(lane=job.lane) if job.lane else self._proceed
             if not keep or (outcome and outcome.ending is _NOT_STARTED):
                 proceed = _APPLY_INPUTS

@@ -72,7 +72,7 @@ class Publisher:
         self._publish_and_answer = partial(router.publish, answers=True)
         self._event_classes: set[type] = set()
         # Ids that sort by time keep the writes to their index close together.
-        self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-%09x".__mod__, count())
+        self._ids = map(f"{time_ns() // 10**6:011x}{token_hex(6)}-".__add__, map(str, count(10**9)))
 
     def publish(self, given: object, within: object = ALONE) -> Receipt:
         joined = self._joined(within)

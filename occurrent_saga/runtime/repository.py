@@ -200,7 +200,9 @@ class Repository:
         if (loaded := self._cache.peek(key)) is None or loaded.is_outdated:
             return None
         # Without its state, which another thread may be using. Read before the row, which is newer.
-        instance = replace(loaded.stored, state=UNREAD, unknown_fields=None, earlier=None)
+        instance = loaded.stored
+        if instance.state is not UNREAD or instance.unknown_fields or instance.earlier:
+            instance = replace(instance, state=UNREAD, unknown_fields=None, earlier=None)
         row = loaded.row
         if row is None or row.revision != claim.revision or row.born != claim.born:
             return None

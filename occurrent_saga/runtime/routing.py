@@ -130,7 +130,7 @@ class Router:
             if unit.published and not is_following and self._would_overtake(unit, each):
                 self.publish_following(unit)
             input = each.input
-            now = (input.event if isinstance(input, EventRejected) else input.message.event).arrived
+            now = messages[place].event.arrived
             if each.subscription:
                 changes = by_key(unit, each, input, now)
                 if answers:

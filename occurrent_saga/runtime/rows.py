@@ -118,7 +118,7 @@ def row_of(
     ready = None
     queue = ""
     delayed = False
-    if work := instance.work:
+    if work := instance.next_work():
         kind, due = work
         queue = instance.progress.queue if kind == "call" else _QUEUES[kind]
         delayed = due is not None
@@ -126,16 +126,8 @@ def row_of(
         ready = place_after(old, has_worked, turn) if due is None else due
     progress = to_json(instance.progress).decode()
     needs = instance.needs and edition_needed(saga, instance)
-    has_entry = not old or old.version != instance.version
-    changed = now
-    if old and (
-        not has_entry
-        # Late events that are only recorded must not put off its pruning.
-        or (instance.held > old.held and old.status in ENDED and progress == old.progress)
-    ):
-        changed = old.changed
-    trouble, progressed = trouble_columns(old, before, instance, changed, now)
-    if old and not has_entry:
+    if old is not None and old.version == instance.version:
+        trouble, progressed = trouble_columns(old, before, instance, old.changed, now)
         return replace(
             old,
             revision=old.revision + 1,
@@ -149,6 +141,11 @@ def row_of(
             owner=owner,
             repeatable=repeatable,
         )
+    changed = now
+    # Late events that are only recorded must not put off its pruning.
+    if old and instance.held > old.held and old.status in ENDED and progress == old.progress:
+        changed = old.changed
+    trouble, progressed = trouble_columns(old, before, instance, changed, now)
     return Row(
         saga.name,
         instance.id,

@@ -1,9 +1,8 @@
 """One attempt at one commit: load instances, give them to the engine, and store what changed."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-
-from msgspec.structs import replace
 
 from ..engine.change import Change, NeedHistory, Refusal
 from ..engine.inputs import Input
@@ -43,7 +42,7 @@ class UnitOfWork:
         "_peers",
         "_previous",
         "_resubscribed",
-        "_size",
+        "_room",
         "batch",
         "contended",
         "is_careful",
@@ -80,7 +79,8 @@ class UnitOfWork:
         self._cache = cache
         self._previous = previous
         self._max_bytes = max_bytes
-        self._size = 0
+        self._room = max_bytes or sys.maxsize
+        """How many more bytes of entries it may write."""
         self._peers: dict[str, tuple[Iterator[Loaded], int]] = {}
         """By saga: the instances left to consider for reading ahead, and how many to take."""
         self._resubscribed: dict[tuple[Key, str], None] = {}
@@ -92,7 +92,7 @@ class UnitOfWork:
         """Whether to look everything up first, and not to leave it to the commit to object."""
         self.batch = Batch()
         self.loaded: dict[Key, Loaded] = {}
-        self.locked = frozenset[Key]()
+        self.locked: frozenset[Key] = frozenset()
         """Rows that open transactions are known to have locked, if it is not to wait for them."""
         self.lane_claims: dict[Key, Ownership] = {}
         """For the rows of lanes that a worker has."""
@@ -216,18 +216,16 @@ class UnitOfWork:
             change = self._with_what_it_needs(loaded, input, now, change)
         loaded.instance = instance = change.instance
         for stored in change.entries:
-            born = loaded.row.born if loaded.row else self.now
+            born = self.now if loaded.row is None else loaded.row.born
             event = stored.event if stored.logged else None
-            entry = Entry(loaded.saga, instance.id, born, stored.position, stored.text, event)
-            self.batch.entries.append(entry)
-            # One with commands stays in the cache until they have left, and is seldom read.
-            loaded.history[stored.position] = (
-                replace(stored, parsed=None) if stored.commands else stored
+            self.batch.entries.append(
+                Entry(loaded.saga, instance.id, born, stored.position, stored.text, event)
             )
+            loaded.history[stored.position] = stored
             size = len(stored.text) + BYTES_PER_ENTRY
-            loaded.history_bytes += size + len(event.body) if event else size
-            self._size += size
-            if self._max_bytes and self._size > self._max_bytes:
+            loaded.history_bytes += size if event is None else size + len(event.body)
+            self._room -= size
+            if self._room < 0:
                 raise RefusedError("The batch is too large for one commit.")
         if change.replies:
             self.published += change.replies
@@ -326,8 +324,11 @@ class UnitOfWork:
             old = loaded.row
             claim = loaded.claim
             progress = instance.progress
-            is_same = progress is stored.progress and instance.version == stored.version
-            if is_same and not claim and instance.needs == stored.needs:
+            if (
+                progress is stored.progress
+                and claim is None
+                and (instance.version, instance.needs) == (stored.version, stored.needs)
+            ):
                 if not loaded.is_confirmed and old and loaded.weight:
                     unverified.append(old)
                 continue
@@ -341,9 +342,9 @@ class UnitOfWork:
             if progress.ended and is_spent(saga, instance):
                 removed.add(key)
                 batch.removed += [row] if old else []
-            elif claim:
+            elif claim is not None:
                 batch.worked.append(row)
-            elif old:
+            elif old is not None:
                 batch.changed.append(row)
             else:
                 batch.created.append(row)

@@ -36,8 +36,10 @@ class Watchdog:
 
     def end_call(self) -> None:
         """Waits until the thread is no longer standing in."""
-        with self._looking:
-            self.call = None
+        self.call = None
+        if self._looking.locked():  # If it is not, the thread's next look finds no call.
+            with self._looking:
+                pass
 
     def stop(self) -> None:
         with self._looking:
@@ -51,6 +53,6 @@ class Watchdog:
                 if self._stand_in is None:
                     self._has_thread = False
                     return
-                if self.call is not None and self.call is earlier:
+                if (call := self.call) is not None and call is earlier:
                     self._stand_in()
-                earlier = self.call
+                earlier = call

@@ -162,7 +162,7 @@ class _Replay(Simulation):
         for each in change.applied:
             self._count(key[1], each)
         for stored in change.entries:
-            if type(stored.entry) is Rejected:
+            if not stored.commands and type(stored.entry) is Rejected:
                 self._rejections[stored.entry.reason] += 1
 
     def _count(self, saga_id: str, applied: Prepared) -> None:

@@ -217,7 +217,7 @@ class Simulation:
         for each in change.applied:
             self.applied.append(Applied(key, self.now, each.cause.value, each.transition))
         for stored in change.entries:
-            if type(stored.entry) is Rejected and stored.event:
+            if not stored.commands and type(stored.entry) is Rejected and stored.event:
                 event = decode(change.saga.events, stored.event).value
                 self.rejected.append(TurnedDown(key, event, stored.entry.reason))
 
