@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from compileall import compile_dir
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from random import Random
 from statistics import median
 from time import perf_counter
@@ -13,7 +14,15 @@ from time import perf_counter
 from starlette.testclient import TestClient
 
 from examples import orders
-from occurrent_saga import Envelope, SqliteStore, TimerWheel
+from examples.orders import (
+    CancelOrder,
+    OrderPlaced,
+    PaymentFailed,
+    PaymentReserved,
+    ReservePayment,
+    ShipOrder,
+)
+from occurrent_saga import END, Envelope, SqliteStore, TimerWheel, flow, on, timeout
 from occurrent_saga.console.window import trace_window
 from occurrent_saga.integrations.cloudevents import export_log, import_log
 from occurrent_saga.testing import backtest, explore
@@ -23,6 +32,25 @@ from .places import place
 from .scale import fill
 
 SIZES = 10_000, 100_000
+
+plain_order = (
+    flow("order-fulfillment", events=orders.OrderEvent, commands=orders.OrderCommand)
+    .correlate_all(lambda e: e.order_id)
+    .starts_on(OrderPlaced, lambda e: [ReservePayment(e.order_id, e.amount)])
+    .step(
+        "awaiting-payment",
+        on(PaymentReserved, lambda e, _: [ShipOrder(e.order_id)], then=END),
+        on(PaymentFailed, lambda e, _: [CancelOrder(e.order_id, e.reason)], then=END),
+        timeout(
+            lambda received: [CancelOrder(received.initiating(OrderPlaced).order_id, "unpaid")],
+            after=orders.PATIENCE,
+            then=END,
+        ),
+    )
+    .build()
+)
+ORDERS = {"a plain order": plain_order, "the order example": orders.by_flow}
+"""The example also withdraws its command, and answers late payments and failed commands."""
 
 
 def timed(work: Callable[..., object], *arguments: object) -> float:
@@ -70,18 +98,16 @@ def wheel() -> dict[str, str]:
 
 def exploring() -> dict[str, str]:
     runs = [
-        {"`explore`": timed(lambda n=n: explore(orders.by_flow, runs=n))} for n in (1000, 10_000)
+        {f"`explore` of {name}": timed(partial(explore, it, runs=n)) for name, it in ORDERS.items()}
+        for n in (1000, 10_000)
     ]
     return table("1,000 / 10,000 runs", runs)
 
 
 def _on_a_store(n: int) -> dict[str, float]:
     start, step = datetime(2030, 1, 1, tzinfo=UTC), timedelta(seconds=1)
-    log = [
-        Envelope(orders.OrderPlaced(id, 1), time=start + at * step)
-        for at, id in enumerate(new_ids(n))
-    ]
-    times = {"`backtest`": timed(backtest, orders.by_flow, log)}
+    log = [Envelope(OrderPlaced(id, 1), time=start + at * step) for at, id in enumerate(new_ids(n))]
+    times = {f"`backtest` of {name}": timed(backtest, it, log) for name, it in ORDERS.items()}
     with place("sqlite") as where, place("sqlite") as other:
         fill(where, n)
         with order_runner("sqlite", where) as runner, order_runner("sqlite", other) as fresh:
