@@ -113,6 +113,30 @@ def test_a_page_of_a_prefix_costs_the_same_wherever_it_begins(open_store, connec
     assert max(map(steps_after, ["a", "k0000", "k1900"])) < 100
 
 
+@pytest.mark.parametrize("each", [0, 1, 333, 334, 1200])
+def test_rows_of_other_statuses_are_left_out_however_many_they_are(open_store, each):
+    wanted, others = ("completed", "gone"), ("active", "failed", "parked")
+    sizes = dict.fromkeys(wanted, 4) | dict.fromkeys(others, each)
+    rows = [row(f"{n}-{it}", status=it) for it, size in sizes.items() for n in range(size)]
+    store = open_store()
+    store.commit(Batch(created=rows))
+    assert store.count(Query(statuses=wanted)) == 8
+    assert store.count(Query(statuses=others)) == 3 * each
+    assert store.count(Query(statuses=())) == 0
+    ids = [it.id for it in store.select(Query(statuses=wanted), 99)]
+    assert ids == [f"{n}-{it}" for n in range(4) for it in wanted]
+
+
+def test_counting_nearly_all_rows_does_not_visit_each(open_store, connections):
+    store, steps = open_store(), []
+    rows = [row(str(number)) for number in range(5000)]
+    store.commit(Batch(created=[*rows, row("other", status="gone")]))
+    connections[-1].set_progress_handler(lambda: steps.append(1), 10)
+    assert store.count(Query()) == 5000
+    assert len(store.select(Query(), 10)) == 10
+    assert len(steps) < 200
+
+
 def test_a_value_that_the_file_will_never_take_is_refused(open_store, connections, path):
     store = open_store()
     connections[-1].setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 10_000)

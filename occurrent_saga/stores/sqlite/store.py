@@ -1,10 +1,12 @@
 """The SQL store in the dialect of SQLite."""
 
 import os
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
+from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 from sqlite3 import Connection
@@ -27,6 +29,7 @@ T = TypeVar("T")
 
 _FEW = 30_000
 """Up to so many rows are found through a narrow index, and then sorted."""
+_HARDLY_ANY = 1000
 _DUE = (
     "SELECT saga, id, due FROM saga_instances i INDEXED BY instances_due"
     " WHERE saga = ? AND needs <= ? AND due <= ? ORDER BY due LIMIT ?"
@@ -108,7 +111,7 @@ class SqliteStore(SqlStore):
             if query.statuses == ENDED and self._has_more_ready_than_ended():
                 return "INDEXED BY instances_group"
             hint = "INDEXED BY instances_ready"
-        elif query.id_pattern:
+        elif query.id_pattern or (ordered and self._is_nearly_all(query)):
             return "INDEXED BY instances_id"
         else:
             hint = "INDEXED BY instances_group"
@@ -119,6 +122,30 @@ class SqliteStore(SqlStore):
             if self._read(f"SELECT count(*) FROM ({some})", params)[0][0] == _FEW:
                 return "INDEXED BY instances_id"
         return hint
+
+    def _count_others(self, statuses: Collection[str]) -> tuple[str, list[Any]]:
+        """A query, with its parameters, that counts rows of other statuses up to `_HARDLY_ANY`."""
+        gaps = list(pairwise(["", *sorted(statuses), chr(sys.maxunicode)]))
+        table, params = self._table(gaps, low=str, high=str)
+        rows = self._join("saga_instances", "i", "i.status > k.low AND i.status < k.high")
+        some = f"SELECT 1 FROM {table} k {rows} LIMIT {_HARDLY_ANY}"
+        return f"SELECT count(*) AS others FROM ({some})", params
+
+    def _is_nearly_all(self, query: Query) -> bool:
+        """Whether it leaves out hardly any row of its saga."""
+        if query != Query(statuses=query.statuses, saga=query.saga):
+            return False
+        return bool(self._read(*self._count_others(query.statuses))[0][0] < _HARDLY_ANY)
+
+    def count(self, query: Query, most: int | None = None) -> int:
+        """SQLite counts a whole table by its pages, which is far quicker than by its rows."""
+        if most is None and query == Query(statuses=query.statuses):
+            others, params = self._count_others(query.statuses)
+            rest = "(SELECT count(*) FROM saga_instances i) - others"
+            sql = f"SELECT {rest} FROM ({others}) WHERE others < {_HARDLY_ANY}"
+            if found := self._read(sql, params):
+                return int(found[0][0])
+        return super().count(query, most)
 
     def _has_more_ready_than_ended(self) -> bool:
         ready = self._read("SELECT count(*) FROM saga_instances i WHERE ready IS NOT NULL")[0][0]
