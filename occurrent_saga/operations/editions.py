@@ -7,6 +7,7 @@ version, then by their classes' schema versions, and then by when the store firs
 from collections.abc import Iterable
 from datetime import timedelta
 from enum import Enum
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -37,10 +38,15 @@ PLACES = " places"
 def outlines(store: Store) -> dict[tuple[str, int], Outline]:
     """The newest outline that the store has seen for each saga and version."""
     return {
-        (edition.saga, data["version"]): Outline.from_data(data)
+        (edition.saga, outline.version): outline
         for edition in sorted(store.editions())
-        for data in json.decode(edition.doc)["outlines"]
+        for outline in _outlines_in(edition.doc)
     }
+
+
+@lru_cache(maxsize=1024)
+def _outlines_in(doc: str) -> tuple[Outline, ...]:
+    return tuple(map(Outline.from_data, json.decode(doc)["outlines"]))
 
 
 def rank(registry: Registry, registrations: list[Edition]) -> list[Edition]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from os import PathLike
 from typing import Any
 
@@ -46,7 +46,7 @@ from .held import HeldEvent, list_held
 from .paging import logged_events
 from .previews import cancel_in_children, with_sentence
 from .timeline import read_event, timeline_of
-from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, trouble_of
+from .views import Audit, Instance, Outcome, Record, Stats, Status, Tally, Trouble, trouble_of
 
 _PAGE = 500
 _SENDING = (ACTIVE, *ENDED)
@@ -258,9 +258,7 @@ class Reader:
         progress = instance.progress
         lanes = instance.lanes.values()
         retry_at = instance.retry_at if lanes else None
-        troubles = tuple(trouble_of(side, fault) for side, fault in progress.troubles.items())
-        reasons = [*(f"{it.subject}: {it.error}" for it in troubles), progress.attention]
-        reasons.append("It waits for the newer release that wrote it." if row.needs else None)
+        troubles = tuple(starmap(trouble_of, progress.troubles.items()))
         return Instance(
             saga=row.saga,
             id=row.id,
@@ -270,7 +268,7 @@ class Reader:
             step=row.step or None,
             version=row.version,
             timers={name: to_moment(timer.due) for name, timer in progress.timers.items()},
-            reason="\n".join(filter(None, reasons)) or None,
+            reason=_reason(troubles, progress.attention, row),
             troubles=troubles,
             waiting=progress.waiting,
             unsent=instance.unsent if lanes else 0,
@@ -280,25 +278,40 @@ class Reader:
             started=to_moment(row.born),
             changed=to_moment(row.changed),
             progressed=to_moment(row.stalled_since),
-            failures=tuple(
-                trouble_of(side_of(name), lane.failure)
-                for name, lane in (instance.open_lanes().items() if lanes else ())
-                if lane.attempts and lane.failure
-            ),
+            failures=_failures(instance) if lanes else (),
             doubt=progress.doubt,
             saga_version=instance.requirements.version,
             fingerprint=instance.requirements.fingerprint,
             run=progress.run + 1,
-            subscriptions=tuple(
-                (topic.removesuffix(MANY), key)
-                for topic, key in map(topic_and_key, progress.subscriptions)
-            ),
+            subscriptions=tuple(map(_type_and_key, progress.subscriptions)),
             parent=(progress.parent.saga, progress.parent.id) if progress.parent else None,
             children=progress.children,
             cancelled=progress.cancelled,
             winding_down=progress.winding_down,
             etag=instance.etag,
         )
+
+
+def _reason(troubles: tuple[Trouble, ...], attention: str | None, row: Row) -> str | None:
+    reasons = [f"{it.subject}: {it.error}" for it in troubles]
+    if attention:
+        reasons.append(attention)
+    if row.needs:
+        reasons.append("It waits for the newer release that wrote it.")
+    return "\n".join(reasons) or None
+
+
+def _failures(instance: InstanceState) -> tuple[Trouble, ...]:
+    return tuple(
+        trouble_of(side_of(name), lane.failure)
+        for name, lane in instance.open_lanes().items()
+        if lane.attempts and lane.failure
+    )
+
+
+def _type_and_key(subscription: str) -> tuple[str, str]:
+    topic, key = topic_and_key(subscription)
+    return topic.removesuffix(MANY), key
 
 
 def _status_of(stored: str) -> Status:

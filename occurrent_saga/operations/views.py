@@ -60,7 +60,7 @@ def trouble_of(side: str, fault: Fault) -> Trouble:
     )
 
 
-@frozen(kw_only=True)
+@frozen(kw_only=True, slots=False)  # A frozen class is quicker to build without slots.
 class Instance(Generic[S_co]):
     """One instance of a saga, as it was when it was read.
 
