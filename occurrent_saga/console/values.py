@@ -26,6 +26,7 @@ class _Unquoted(str):
 
 MASK = _Unquoted(MASK_TEXT)
 _ABSENT = object()
+_literal = json.JSONEncoder(ensure_ascii=False).encode
 _LONGEST = 2000
 _RESERVED_KEYS = ("$type", "$hide", "$v", "$unset", "$class")
 
@@ -45,13 +46,14 @@ def _masker(cls: Any) -> Callable[[Any], Any]:
         if issubclass(cls, bases):
             return masker
     names = [field.name for field in attrs.fields(cls)]
-    tag = {"$type": stored_name(cls)}
+    keys = "$type", *names
+    tag = stored_name(cls)
     read = attrgetter(*names) if len(names) > 1 else partial(attrs.astuple, recurse=False)
 
     def masked_view(view: Any) -> dict[str, Any]:
         if cls is Issue and view.headers:
             view = attrs.evolve(view, headers=dict.fromkeys(view.headers, MASK))
-        return tag | _masked_items(zip(names, read(view), strict=True))
+        return _masked_items(zip(keys, (tag, *read(view)), strict=True))
 
     return masked_view
 
@@ -106,7 +108,7 @@ def _inline(data: Any) -> str:
             return _inline({"$type": "dict", "$value": list(data.items())})
         case list():
             return f"[{', '.join(map(_inline, data))}]"
-    return data if isinstance(data, _Unquoted) else json.dumps(data, ensure_ascii=False)
+    return data if isinstance(data, _Unquoted) else _literal(data)
 
 
 def _fields(data: dict[str, Any]) -> Iterator[tuple[str, Any]]:

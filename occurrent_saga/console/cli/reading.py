@@ -74,8 +74,9 @@ def list_(
         listing = Listing(reader, filters)
         rows = iter(listing)
         if json:
-            for row in islice(rows, limit):
-                print_json(_as_data(reader, row))
+            found = (_as_data(reader, row) for row in islice(rows, limit))
+            while some := list(islice(found, _SCREENFUL)):
+                print_json(*some)
         else:
             now = reader.clock.now()
             lines = (_cells(line, now) for line in lines_of(reader, islice(rows, limit)))

@@ -50,9 +50,10 @@ def print_lines(indent: str, text: str, style: str = "") -> None:
         print_line(indent, (line, style))
 
 
-def print_json(value: object) -> None:
+def print_json(*values: object) -> None:
+    """Print a line for each value."""
     # In ASCII, which leaves no control character as it is. One write, as it may be unbuffered.
-    sys.stdout.write(f"{_encode(masked(value))}\n")
+    sys.stdout.write("".join([f"{_encode(masked(value))}\n" for value in values]))
 
 
 def print_note(text: str) -> None:

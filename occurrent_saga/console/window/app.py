@@ -142,7 +142,7 @@ def _link(page: str, **query: object) -> str:
 
 
 def _shown(value: object) -> object:
-    if isinstance(value, str) and not isinstance(value, Markup):
+    if isinstance(value, str) and not (value.isprintable() or isinstance(value, Markup)):
         return "\n".join(map(formatting.visible, value.split("\n")))
     return value
 
@@ -150,6 +150,7 @@ def _shown(value: object) -> object:
 def _templates() -> Environment:
     templates = Environment(
         loader=FileSystemLoader(_HERE / "templates"),
+        auto_reload=False,
         autoescape=True,
         finalize=_shown,
         undefined=StrictUndefined,
