@@ -433,3 +433,34 @@ def test_stop_waits_for_an_outcome_that_a_transaction_holds_up(postgres, commits
     worker.close()
     connection.commit()
     assert web.instance("puppet", "a").unsent == (0 if commits_in_time else 1)
+
+
+@pytest.mark.parametrize("analyzed", [False, True])
+def test_a_batch_costs_the_server_a_few_lookups_for_each_event(postgres, analyzed):
+    runner, connection = postgres.runner(dispatch=False), postgres.connect()
+    ids = list(map(str, range(500)))
+    runner.publish_all(map(Opened, ids))
+    if analyzed:
+        postgres.sql("ANALYZE {}.saga_instances")
+    runner.publish_all(map(Told, ids), within=connection)
+    ((rows,),) = connection.execute(
+        "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
+        " WHERE schemaname = %s",
+        [postgres.schema],
+    )
+    assert len(ids) <= rows < 20 * len(ids)
+
+
+def test_a_batch_that_waited_for_another_is_decided_again(postgres):
+    runner = postgres.runner(dispatch=False)
+    first, second = postgres.connect(), postgres.connect()
+    ids = list(map(str, range(300)))
+    runner.publish_all(map(Opened, ids))
+    runner.publish_all(map(Told, ids[::2]), within=first)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(runner.publish_all, map(Told, ids), within=second)
+        eventually(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        first.commit()
+        waiting.result()
+    second.commit()
+    assert [runner.instance("puppet", id).state.inputs for id in ids] == [3, 2] * 150

@@ -23,10 +23,13 @@ _CONTENT = Row.__struct_fields__.index("version")
 _WORK = Row.__struct_fields__.index("ready")
 _CLAIM = Row.__struct_fields__.index("owner")
 
-# Going by address leaves the planner no choice but to look up each key, in the order given.
+# Going by address leaves the planner no choice but to look up each key, in the order given. `i` is
+# compared only with `found`. A user's session could otherwise begin by pairing `i` and `k` on birth
+# and revision, which all rows of a batch may share.
 _FOLLOWED = (
-    "k, LATERAL (SELECT ctid FROM saga_instances WHERE saga = k.saga AND id = k.id OFFSET 0) found"
-    " WHERE i.ctid = found.ctid AND i.born = k.born AND i.revision = k.revision - 1"
+    "k, LATERAL (SELECT ctid, k.born, k.revision - 1 AS revision FROM saga_instances"
+    " WHERE saga = k.saga AND id = k.id OFFSET 0) found"
+    " WHERE i.ctid = found.ctid AND i.born = found.born AND i.revision = found.revision"
 )
 
 
