@@ -26,6 +26,7 @@ from ..operations.release import enrol
 from ..operations.views import Instance, Receipt, Totals
 from ..stores.interface import Store
 from ..stores.memory import MemoryStore
+from ..stores.patience import Patience
 from .clock import Clock
 from .event_loops import EventLoop
 from .executor import Control, Executor
@@ -93,6 +94,7 @@ class Runner(Reader):
             executor=Executor(repository, lambda cls: router.directory.is_taken(cls), time_limit),
             pool=Pool(concurrency, count_kinds(registry, reconcile)),
             holds=TimerHolds(lambda: repository.on_news({})),
+            patience=Patience(),
             reconcile=reconcile,
             dispatch=dispatch,
         )
@@ -271,8 +273,8 @@ class Runner(Reader):
 
         After `timeout` it raises `TimeoutError`, and nothing waits long for those calls any more.
 
-        `close` then waits two seconds more, and those calls count as a crashed worker's. A program
-        that exits without `stop` waits 30 seconds.
+        `close` then waits a few seconds more, and those calls count as a crashed worker's. A
+        program that exits without `stop` waits 30 seconds.
         """
         if self._background is None:
             return
@@ -284,8 +286,8 @@ class Runner(Reader):
             if thread.is_alive():
                 self._gave_up = True
                 raise TimeoutError(
-                    "Handlers are still running. Their outcomes are stored if they end before the "
-                    "runner is closed."
+                    "A handler is still running, or the store is locked or out of reach. Outcomes "
+                    "can still be stored until the runner is closed."
                 )
 
     def _stop_at_exit(self) -> None:
@@ -364,7 +366,11 @@ class Runner(Reader):
         return answer
 
     def close(self) -> None:
-        """Let running handlers finish, store their outcomes, and close the store."""
+        """Let running handlers finish, store their outcomes, and close the store.
+
+        If the store stays locked or out of reach for its `busy_timeout`, this raises `StoreError`.
+        The runner is closed all the same, and those calls count as a crashed worker's.
+        """
         repository = self.services.repository
         if self._is_closed or repository.is_inherited():
             return

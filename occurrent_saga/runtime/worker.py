@@ -15,6 +15,7 @@ from attrs import frozen
 from ..engine.inputs import CallEnded, Ending
 from ..model.errors import StoreError
 from ..model.moments import FOREVER
+from ..stores.patience import Patience, impatiently
 from ..stores.values import Query, Queue, Work
 from .caller import Alarm, Caller
 from .claims import Claims, Job
@@ -55,6 +56,7 @@ class Services:
     executor: Executor
     pool: Pool[Job]
     holds: TimerHolds
+    patience: Patience
     reconcile: bool
     dispatch: bool
 
@@ -65,6 +67,7 @@ class Worker:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._repository = repository = services.repository
+        self._patience = services.patience
         self._scope = {name: saga.edition for name, saga in repository.registry.sagas.items()}
         limits = Limits(repository.registry)
         self._claims = Claims(repository, services.router, limits, services.reconcile)
@@ -101,9 +104,11 @@ class Worker:
             if not is_drained:
                 self._poll(budget=0)
             self._ctrl_c.restore()
-        except BaseException:
+        except BaseException as error:
             self._ctrl_c.restore()
-            with suppress(StoreError):  # The next run, or `close`, tries again.
+            self._patience.is_spent = isinstance(error, StoreError)
+            # The next run, or `close`, tries again.
+            with suppress(StoreError), self._patience.unless_spent():
                 self._recover()
             raise
         if self._ctrl_c.pressed:
@@ -124,10 +129,11 @@ class Worker:
                 else:
                     self._sleep(changes)
                 pause = 0.0
+                self._patience.is_spent = False
             except (Exception, SystemExit) as error:
                 pause = min(pause * 2 or 0.05, 5)
-                trace = not isinstance(error, StoreError)
-                log.error("Work waits for %g s: %s", pause, error, exc_info=trace)
+                self._patience.is_spent = is_from_store = isinstance(error, StoreError)
+                log.error("Work waits for %g s: %s", pause, error, exc_info=not is_from_store)
                 self._hand_back()
                 self._alarm.wait(pause)
         try:
@@ -142,13 +148,15 @@ class Worker:
         try:
             self._store_the_rest()
         finally:
-            self._claims.leave()
+            with impatiently():  # Claims that are not given up lapse.
+                self._claims.leave()
 
     def _store_the_rest(self) -> None:
         """Every outcome that is in, waiting for locks for as long as the store may."""
         self._to_store += [*self._caller.take_ended(), *self._claims.postponed]
         self._claims.postponed = []
-        self._claims.advance(self._to_store, False, [], wait=True)
+        with self._patience.unless_spent():
+            self._claims.advance(self._to_store, False, [], wait=True)
 
     def _begin(self, control: Control, *, pooled: bool, limit: int | None, timers: bool) -> None:
         self._control = self._caller.control = control
@@ -161,6 +169,7 @@ class Worker:
         """When the store was last polled, by `monotonic`."""
         self._watermarks = Watermarks(self._scope)
         self._crowded_turns = 0
+        self._patience.is_spent = False
         control.wake = self._alarm.ring
 
     def _drain(self) -> bool:
@@ -199,10 +208,12 @@ class Worker:
         self._budget = 0
         while self._caller.in_pool > len(self._caller.ended) and not self._control.abandoned:
             self._alarm.wait(_CHECK_INTERVAL)
-            with suppress(StoreError):  # Tried again below, when the last call has ended.
+            # Tried again below, when the last call has ended.
+            with suppress(StoreError), self._patience.unless_spent():
                 self._store_outcomes()
-        self._store_outcomes()
-        self._claims.return_permits()
+        with self._patience.unless_spent():
+            self._store_outcomes()
+            self._claims.return_permits()
         self._was_cut_short = False
 
     def _recover(self) -> None:

@@ -1,19 +1,39 @@
-"""A shorter wait for a database server that is out of reach, for whoever a person is waiting on."""
+"""A shorter wait than `busy_timeout`, for a store that is locked or out of reach."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from math import inf
 
-LONGEST_OUTAGE = ContextVar("longest_outage", default=inf)
+from ..model.errors import StoreError
+
+LONGEST_WAIT = ContextVar("longest_wait", default=inf)
 """Seconds. A store waits for the shorter of this and its own `busy_timeout`."""
 
 
 @contextmanager
 def impatiently(seconds: float = 1) -> Iterator[None]:
-    """For reading only. A write that is given up on may or may not be stored."""
-    token = LONGEST_OUTAGE.set(seconds)
+    """A write that is given up on may or may not be stored."""
+    token = LONGEST_WAIT.set(seconds)
     try:
         yield
     finally:
-        LONGEST_OUTAGE.reset(token)
+        LONGEST_WAIT.reset(token)
+
+
+class Patience:
+    """Keeps the several tries of a shutdown from each waiting for a whole `busy_timeout`."""
+
+    def __init__(self) -> None:
+        self.is_spent = False
+        """Whether the store has failed, and no work has been done since."""
+
+    @contextmanager
+    def unless_spent(self) -> Iterator[None]:
+        """Wait in full, or briefly if the store has just failed."""
+        try:
+            with impatiently() if self.is_spent else nullcontext():
+                yield
+        except StoreError:
+            self.is_spent = True
+            raise

@@ -20,7 +20,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from ...model.errors import StoreError
-from ..patience import LONGEST_OUTAGE
+from ..patience import LONGEST_WAIT
 from ..sql import Run
 from .connection import Connection
 from .faults import fault, is_lock_timeout, summary, wrapped_interrupt
@@ -157,7 +157,7 @@ class Server:
             try:
                 return self._pool.use(partial(self._noting_drops, work), RECONNECT)
             except psycopg.Error as error:
-                timeout = min(timeout, LONGEST_OUTAGE.get())
+                timeout = min(timeout, LONGEST_WAIT.get())
                 retries = retries or Retries(timeout)
                 if interrupt := wrapped_interrupt(error):
                     raise interrupt from None

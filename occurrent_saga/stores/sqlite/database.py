@@ -16,6 +16,7 @@ from weakref import WeakSet
 from ...model.errors import ConflictError, StoreError
 from .. import version1
 from ..interface import RefusedError
+from ..patience import LONGEST_WAIT
 from ..sql import check_format, definitions
 from ..values import FORMAT
 from .wal import WriteAheadLog
@@ -47,6 +48,8 @@ class Database:
         """Whether the connection is in WAL mode, on a file of the current format."""
         self._is_durable: bool | None = None
         """Whether the connection's commits wait for the disk, or None if that is not known."""
+        self._wait: float | None = None
+        """How long the connection waits for a lock, or None if that is not known."""
         self._is_closed = False
         _databases.add(self)
         try:
@@ -61,7 +64,7 @@ class Database:
         """Call `work` outside any transaction, or inside the one that this thread has open."""
         with self.lock:
             try:
-                return work(self._connection or self._open())
+                return work(self._connected())
             except (sqlite3.Error, OverflowError) as error:
                 raise self._fault(error) from error
 
@@ -73,7 +76,7 @@ class Database:
         """Make `work` one commit. The first one migrates the file."""
         with self.lock:
             try:
-                db = self._connection or self._open()
+                db = self._connected()
                 if not self._is_writable:
                     self._make_writable(db)
                 if durable is not self._is_durable:
@@ -103,6 +106,15 @@ class Database:
         with self.lock:
             self.format = self.read(self._read_format)
 
+    def _connected(self) -> sqlite3.Connection:
+        db = self._connection or self._open()
+        wait = min(self._busy_timeout, LONGEST_WAIT.get())
+        if wait != self._wait:
+            self._wait = None
+            db.execute(f"PRAGMA busy_timeout = {int(wait * 1000)}")
+            self._wait = wait
+        return db
+
     def _open(self) -> sqlite3.Connection:
         if self._is_closed:
             raise StoreError(f"The store {self.path} is closed.")
@@ -121,6 +133,7 @@ class Database:
             raise
         self._is_writable = False
         self._is_durable = None
+        self._wait = self._busy_timeout
         self._connection = db
         return db
 
@@ -175,12 +188,11 @@ class Database:
             return ConflictError(f"Another writer came first: {error}.")
         if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError):
             return RefusedError(f"The store {self.path} refused a value ({error}).")
+        waited = self._wait or self._busy_timeout
         cause = {
             sqlite3.SQLITE_FULL: "cannot grow, as the disk is full. Make room, and try again",
             sqlite3.SQLITE_IOERR: "cannot be read or written. The disk may be full or failing",
-            sqlite3.SQLITE_BUSY: (
-                f"stayed busy for {self._busy_timeout:g} s, locked by another process"
-            ),
+            sqlite3.SQLITE_BUSY: f"stayed busy for {waited:g} s, locked by another process",
             sqlite3.SQLITE_NOTADB: "is not a saga store, or is damaged",
             sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
             sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check its folder and its permissions",
