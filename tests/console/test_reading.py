@@ -235,7 +235,11 @@ def test_a_pipe_that_closes_early_ends_it_quietly(spawn, db):
     process = spawn("list --json")
     assert process.stdout.readline().startswith("{")
     process.stdout.close()
-    assert process.stderr.read() == ""
+    assert process.stderr.read() == "" and process.wait(60) == 1
+
+
+def test_a_limit_may_be_of_any_size(cli):
+    assert cli(f"list --json --limit {10**20}").out == cli("list --json").out != ""
 
 
 def test_every_command_has_help_with_an_example(cli):

@@ -73,13 +73,14 @@ def list_(
     with open_reader(store, saga, step) as reader:
         listing = Listing(reader, filters)
         rows = iter(listing)
+        shown = islice(rows, limit and min(limit, sys.maxsize))
         if json:
-            found = (_as_data(reader, row) for row in islice(rows, limit))
+            found = (_as_data(reader, row) for row in shown)
             while some := list(islice(found, _SCREENFUL)):
                 print_json(*some)
         else:
             now = reader.clock.now()
-            lines = (_cells(line, now) for line in lines_of(reader, islice(rows, limit)))
+            lines = (_cells(line, now) for line in lines_of(reader, shown))
             table(["saga", "id", "status", "step", "progress", "why"], lines)
             sys.stdout.flush()
             if next(rows, None):
