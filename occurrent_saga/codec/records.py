@@ -161,13 +161,12 @@ def _has_generated_constructor(cls: Any) -> bool:
 
 def _sets_plainly(cls: Any) -> bool:
     """Whether a mutable class has nothing that acts on assignments."""
-    has_descriptors = any(
+    return cls.__setattr__ is object.__setattr__ and not any(
         isdatadescriptor(member) and not isinstance(member, _SLOTS)
         for base in cls.__mro__
         for member in vars(base).values()
         if not isinstance(member, property) or member.fset
     )
-    return cls.__setattr__ is object.__setattr__ and not has_descriptors
 
 
 @frozen

@@ -1,11 +1,12 @@
 """A runner's sagas and handlers, checked against each other and made ready to run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import or_
 from typing import Any, TypeAlias, get_origin
 
 from ..codec import Serializer
+from ..codec.names import Names
 from ..model.errors import DefinitionError, UnreadableError
 from ..model.handlers import Context, Handler, Retry
 from ..model.inputs import CancelRequested, Signal, Timeout
@@ -59,6 +60,12 @@ class CompiledSaga:
         self._served_names = {stored_name(cls) for cls in with_subclasses(served or ())}
         own = saga.own_handlers.by_name if saga.own_handlers else ()
         self._own_kinds = {name: f"{saga.name} {name}" for name in own}
+
+    @cached_property
+    def declared_names(self) -> dict[str, Names]:
+        """The classes of its events under "events", and of its own data under its version."""
+        scopes = {"events": event_types(self.saga), str(self.version): self.types}
+        return {scope: Serializer(types, self.codec).names for scope, types in scopes.items()}
 
     @property
     def kinds(self) -> list[str]:

@@ -17,7 +17,7 @@ from msgspec import json
 from ..codec import Serializer
 from ..codec.enums import values_of
 from ..engine.early import DOUBT_WINDOW
-from ..engine.registry import CompiledSaga, Registry, SagaVersions, event_types
+from ..engine.registry import CompiledSaga, Registry, SagaVersions
 from ..model.ids import digest
 from ..model.moments import FOREVER, MICROSECOND
 from ..model.outline import Outline
@@ -172,9 +172,8 @@ def enums_of(saga: SagaVersions) -> dict[str, dict[str, type[Enum]]]:
     the fields that hold them, since those stay the same when an enum is renamed or replaced.
     """
     found: dict[str, dict[str, type[Enum]]] = {}
-    for version, compiled in saga.versions.items():
-        for scope, types in ("events", event_types(compiled.saga)), (str(version), compiled.types):
-            names = Serializer(types, compiled.codec).names
+    for compiled in saga.versions.values():
+        for scope, names in compiled.declared_names.items():
             found.setdefault(scope, {}).update(names.enums())
             found.setdefault(f"{scope}{PLACES}", {}).update(names.enum_places())
     return found
