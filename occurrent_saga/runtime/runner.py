@@ -26,7 +26,7 @@ from ..operations.release import enrol
 from ..operations.views import Instance, Receipt, Totals
 from ..stores.interface import Store
 from ..stores.memory import MemoryStore
-from ..stores.patience import Patience
+from ..stores.patience import ShutdownWait
 from .clock import Clock
 from .event_loops import EventLoop
 from .executor import Control, Executor
@@ -94,7 +94,7 @@ class Runner(Reader):
             executor=Executor(repository, lambda cls: router.directory.is_taken(cls), time_limit),
             pool=Pool(concurrency, count_kinds(registry, reconcile)),
             holds=TimerHolds(lambda: repository.on_news({})),
-            patience=Patience(),
+            shutdown_wait=ShutdownWait(),
             reconcile=reconcile,
             dispatch=dispatch,
         )

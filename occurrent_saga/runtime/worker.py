@@ -15,7 +15,7 @@ from attrs import frozen
 from ..engine.inputs import CallEnded, Ending
 from ..model.errors import StoreError
 from ..model.moments import FOREVER
-from ..stores.patience import Patience, impatiently
+from ..stores.patience import ShutdownWait, impatiently
 from ..stores.values import Query, Queue, Work
 from .caller import Alarm, Caller
 from .claims import Claims, Job
@@ -56,7 +56,7 @@ class Services:
     executor: Executor
     pool: Pool[Job]
     holds: TimerHolds
-    patience: Patience
+    shutdown_wait: ShutdownWait
     reconcile: bool
     dispatch: bool
 
@@ -67,7 +67,7 @@ class Worker:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._repository = repository = services.repository
-        self._patience = services.patience
+        self._shutdown_wait = services.shutdown_wait
         self._scope = {name: saga.edition for name, saga in repository.registry.sagas.items()}
         limits = Limits(repository.registry)
         self._claims = Claims(repository, services.router, limits, services.reconcile)
@@ -106,9 +106,9 @@ class Worker:
             self._ctrl_c.restore()
         except BaseException as error:
             self._ctrl_c.restore()
-            self._patience.is_spent = isinstance(error, StoreError)
+            self._shutdown_wait.note_failure(error)
             # The next run, or `close`, tries again.
-            with suppress(StoreError), self._patience.unless_spent():
+            with suppress(StoreError), self._shutdown_wait.short_after_failure():
                 self._recover()
             raise
         if self._ctrl_c.pressed:
@@ -129,11 +129,12 @@ class Worker:
                 else:
                     self._sleep(changes)
                 pause = 0.0
-                self._patience.is_spent = False
+                self._shutdown_wait.reset()
             except (Exception, SystemExit) as error:
                 pause = min(pause * 2 or 0.05, 5)
-                self._patience.is_spent = is_from_store = isinstance(error, StoreError)
-                log.error("Work waits for %g s: %s", pause, error, exc_info=not is_from_store)
+                self._shutdown_wait.note_failure(error)
+                trace = not isinstance(error, StoreError)
+                log.error("Work waits for %g s: %s", pause, error, exc_info=trace)
                 self._hand_back()
                 self._alarm.wait(pause)
         try:
@@ -155,7 +156,7 @@ class Worker:
         """Every outcome that is in, waiting for locks for as long as the store may."""
         self._to_store += [*self._caller.take_ended(), *self._claims.postponed]
         self._claims.postponed = []
-        with self._patience.unless_spent():
+        with self._shutdown_wait.short_after_failure():
             self._claims.advance(self._to_store, False, [], wait=True)
 
     def _begin(self, control: Control, *, pooled: bool, limit: int | None, timers: bool) -> None:
@@ -169,7 +170,7 @@ class Worker:
         """When the store was last polled, by `monotonic`."""
         self._watermarks = Watermarks(self._scope)
         self._crowded_turns = 0
-        self._patience.is_spent = False
+        self._shutdown_wait.reset()
         control.wake = self._alarm.ring
 
     def _drain(self) -> bool:
@@ -209,9 +210,9 @@ class Worker:
         while self._caller.in_pool > len(self._caller.ended) and not self._control.abandoned:
             self._alarm.wait(_CHECK_INTERVAL)
             # Tried again below, when the last call has ended.
-            with suppress(StoreError), self._patience.unless_spent():
+            with suppress(StoreError), self._shutdown_wait.short_after_failure():
                 self._store_outcomes()
-        with self._patience.unless_spent():
+        with self._shutdown_wait.short_after_failure():
             self._store_outcomes()
             self._claims.return_permits()
         self._was_cut_short = False

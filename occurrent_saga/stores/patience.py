@@ -21,19 +21,24 @@ def impatiently(seconds: float = 1) -> Iterator[None]:
         LONGEST_WAIT.reset(token)
 
 
-class Patience:
+class ShutdownWait:
     """Keeps the several tries of a shutdown from each waiting for a whole `busy_timeout`."""
 
     def __init__(self) -> None:
-        self.is_spent = False
-        """Whether the store has failed, and no work has been done since."""
+        self._store_has_failed = False
+
+    def note_failure(self, error: BaseException) -> None:
+        self._store_has_failed = isinstance(error, StoreError)
+
+    def reset(self) -> None:
+        self._store_has_failed = False
 
     @contextmanager
-    def unless_spent(self) -> Iterator[None]:
+    def short_after_failure(self) -> Iterator[None]:
         """Wait in full, or briefly if the store has just failed."""
         try:
-            with impatiently() if self.is_spent else nullcontext():
+            with impatiently() if self._store_has_failed else nullcontext():
                 yield
-        except StoreError:
-            self.is_spent = True
+        except StoreError as error:
+            self.note_failure(error)
             raise

@@ -22,6 +22,7 @@ from .options import Json, StoreAt, duration_option, open_reader
 from .terminal import Part, print_json, print_line, print_note, progress, table
 
 _SCREENFUL = 100
+_LINES_PER_WRITE = 100
 
 
 def list_(
@@ -76,7 +77,7 @@ def list_(
         shown = islice(rows, limit and min(limit, sys.maxsize))
         if json:
             found = (_as_data(reader, row) for row in shown)
-            while some := list(islice(found, _SCREENFUL)):
+            while some := list(islice(found, _LINES_PER_WRITE)):
                 print_json(*some)
         else:
             now = reader.clock.now()

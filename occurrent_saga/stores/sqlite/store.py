@@ -30,6 +30,7 @@ T = TypeVar("T")
 _FEW = 30_000
 """Up to so many rows are found through a narrow index, and then sorted."""
 _HARDLY_ANY = 1000
+"""A query that leaves out fewer rows than this is answered from the whole table."""
 _DUE = (
     "SELECT saga, id, due FROM saga_instances i INDEXED BY instances_due"
     " WHERE saga = ? AND needs <= ? AND due <= ? ORDER BY due LIMIT ?"
@@ -141,6 +142,7 @@ class SqliteStore(SqlStore):
         """SQLite counts a whole table by its pages, which is far quicker than by its rows."""
         if most is None and query == Query(statuses=query.statuses):
             others, params = self._count_others(query.statuses)
+            # One statement, so that both counts see the same rows.
             rest = "(SELECT count(*) FROM saga_instances i) - others"
             sql = f"SELECT {rest} FROM ({others}) WHERE others < {_HARDLY_ANY}"
             if found := self._read(sql, params):
