@@ -102,7 +102,7 @@ def _next_command(change: Change, name: str) -> Call | None:
         except Exception as error:
             fail(change, "command", "a queued command", error, name)
             return None
-        if change.instance.progress.winding_down and _is_unwanted(change, call):
+        if change.instance.progress.winding_down and is_unwanted(change, call.command, lane):
             signal = _failure(change, call, "It was not started.", certain=True, timing=None)
             record_withdrawn(change, [outgoing])
             pop_command(change, name)
@@ -122,14 +122,12 @@ def _next_command(change: Change, name: str) -> Call | None:
     return None
 
 
-def _is_unwanted(change: Change, call: Call) -> bool:
-    """Whether an instance that is winding down drops this command, which was never tried."""
-    supervision = call.compiled.saga.supervision
-    if not (supervision and change.instance.progress.winding_down):
+def is_unwanted(change: Change, command: object, lane: Lane) -> bool:
+    """Whether an instance that is winding down drops a lane's first command, as never tried."""
+    if not change.instance.progress.winding_down or lane.may_have_happened:
         return False
-    return (
-        supervision.drops_untried(call.command) and not lane_in(change, call.lane).may_have_happened
-    )
+    supervision = compiled_for(change.saga, change.instance).saga.supervision
+    return supervision is not None and supervision.drops_untried(command)
 
 
 def _drop_withdrawn(change: Change, outgoing: Outgoing) -> None:
@@ -197,7 +195,7 @@ def on_worker_died(change: Change, input: WorkerDied) -> None:
 def on_starting(change: Change, input: CallStarting) -> None:
     call = input.call
     lane = lane_in(change, call.lane)
-    if not _is_current(change, call) or lane.withdrawn or _is_unwanted(change, call):
+    if not _is_current(change, call) or lane.withdrawn or is_unwanted(change, call.command, lane):
         raise refuse("The call is no longer wanted.")
     update_lane(change, call.lane, calling=call.handler.once, watched=not call.handler.once)
 
@@ -231,7 +229,7 @@ def on_ended(change: Change, outcome: CallEnded) -> None:
         )
         _observe_call(change, "postponed", outcome)
         _call_again(change, name, outcome.retry_at)
-        if _is_unwanted(change, call):
+        if is_unwanted(change, call.command, lane_in(change, name)):
             update_lane(change, name, retry_at=None)
     elif ending is not Ending.NOT_STARTED:
         _failed(change, outcome)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from ..model.errors import UnreadableError
 from ..model.inputs import CommandFailed
+from .calls import is_unwanted
 from .change import Change, NeedHistory, Refusal, Stop
 from .inputs import Input, Proceed
+from .instance import untried
 from .reading import command_of, compiled_for, origin, state_of, unsent
 from .step import step
 
@@ -39,17 +41,16 @@ def calls_to_come(view: Change) -> Iterator[str]:
     instance = view.instance
     progress = instance.progress
     compiled = compiled_for(view.saga, instance)
-    supervision = compiled.saga.supervision if progress.winding_down else None
     not_started = []
     for name, lane in instance.lanes.items():
-        for index, outgoing in enumerate(unsent(view, name)):
+        for outgoing in unsent(view, name):
             command = command_of(view, outgoing)
-            is_first = index == 0
-            was_tried = is_first and lane.may_have_happened
-            if supervision and supervision.drops_untried(command) and not was_tried:
+            if is_unwanted(view, command, lane):
                 not_started.append(CommandFailed(command, "", certain=True))
-            elif not (is_first and lane.withdrawn):
-                has_begun = is_first and lane.calling and progress.is_open(name, lane)
+            elif not lane.withdrawn:
+                has_begun = lane.calling and progress.is_open(name, lane)
                 yield compiled.name_of(command) + ", which has begun" * has_begun
-    if supervision and not progress.ended:
+            lane = untried(lane)
+    supervision = compiled.saga.supervision
+    if supervision and progress.winding_down and not progress.ended:
         yield from supervision.later_calls(state_of(view, compiled), not_started)
