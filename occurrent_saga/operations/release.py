@@ -16,7 +16,7 @@ from attrs import evolve, frozen
 from ..engine.calls import call_for
 from ..engine.change import Change
 from ..engine.correlation import route
-from ..engine.instance import Requirements, read_progress, read_requirements
+from ..engine.instance import Requirements, lane_of, read_progress, read_requirements
 from ..engine.journal import Early
 from ..engine.messages import decode, is_addressed
 from ..engine.reading import (
@@ -257,12 +257,18 @@ class _Survey:
                 except StoreError:
                     raise
                 except Exception as error:
-                    # One that this very fault has parked is in an operator's hands already.
-                    faults = read_progress(row.progress).troubles.values()
-                    if not any(str(error) in fault.error for fault in faults):
+                    if not _is_parked_by(row, error, in_commands=check is _read_commands):
                         found[str(error), remedy] += 1
                     break
         return found
+
+
+def _is_parked_by(row: Row, error: Exception, *, in_commands: bool) -> bool:
+    """Whether such an error has already parked the instance's commands, or else its inputs."""
+    return any(
+        fault.kind == type(error).__name__ and (lane_of(side) is not None) == in_commands
+        for side, fault in read_progress(row.progress).troubles.items()
+    )
 
 
 def _answers_late(saga: SagaVersions, needed: Requirements) -> bool:

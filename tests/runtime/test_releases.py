@@ -336,6 +336,34 @@ def test_a_waiting_input_that_cannot_be_decoded_parks_and_can_be_skipped(start):
     assert admin.skip("puppet", "k").unwrap().status is Status.ACTIVE
 
 
+def test_one_that_is_parked_as_unreadable_blocks_no_release_whatever_the_words(start, open_store):
+    def taking(cls):
+        return puppet(poison={"bad"}).evolve(cls, lambda state, _: state).build()
+
+    start(taking(Unknown)).publish_all([Opened("k"), Told("k", ("bad",)), Unknown("k")])
+    lacking = taking(record("Other", key=str))
+    assert not check_release([lacking], open_store()).ok  # A reaction's error has parked it.
+    Admin(start(lacking), actor="ops").skip("puppet", "k").unwrap()
+    assert check_release([lacking], open_store()).ok
+    assert check_release([taking(record("Unknown", key=str, added=int))], open_store()).ok
+
+
+def test_an_unreadable_input_does_not_excuse_a_command_that_lost_its_handler(start, open_store):
+    def taking(cls):
+        return waiter(branches=[on(cls, boom, then=STAY), on(Opened, say, then=STAY)]).build()
+
+    def say(*_):
+        return [Do("k", "unsent")]
+
+    start(taking(Unknown)).publish_all([Opened("k"), Opened("k"), Unknown("k")])
+    lacking = taking(record("Other", key=str))
+    parked = Admin(start(lacking), actor="ops").retry("f", "k").unwrap()
+    assert "'Unknown'" in parked.reason and parked.unsent
+    assert check_release([taking(Unknown)], open_store(), handlers={Do: print}).ok
+    (finding,) = check_release([taking(Unknown)], open_store(), handlers={}).findings
+    assert "Keep that command" in finding.remedy
+
+
 def test_unknown_fields_stay_with_their_members_of_a_set(start):
     _, old_item, _, item = carts()
     old = record("Bag", n=int, items=frozenset[old_item])
