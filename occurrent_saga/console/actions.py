@@ -12,29 +12,29 @@ from returns.result import Failure, Result
 from .. import (
     Action,
     Admin,
-    Decision,
-    FailedNoEffect,
     Instance,
     Reader,
     Run,
     Runner,
     Succeeded,
 )
+from ..dsl.decisions import decisions, may_lead_to_undos
 from ..dsl.fan_out import ItemName
-from ..dsl.items import call_again, decisions
 from ..model.features import ActionName
 from ..operations.previews import after_decision, with_sentence
 from .formatting import RequestError
-from .transactions import UncertainCall, calls_to_decide, is_winding_down, uncertain_calls
+from .transactions import (
+    DECISIONS,
+    UncertainCall,
+    calls_to_decide,
+    is_winding_down,
+    recorded_decisions,
+    uncertain_calls,
+)
 from .values import type_of
 
 T = TypeVar("T")
 
-DECISIONS: dict[str, Decision] = {
-    "succeeded": Succeeded(),
-    "no-effect": FailedNoEffect(),
-    "call-again": FailedNoEffect(call_again=True),
-}
 STANDALONE = "occurrent-saga"
 PROGRAM = ContextVar("program", default=STANDALONE)
 """What an operator types to reach the command line."""
@@ -64,22 +64,28 @@ def offers(reader: Reader, instance: Instance, limit: int | None = ITEMS_SHOWN) 
     Given a runner as `reader`, each names the calls that would follow.
     """
     allowed = reader.actions(instance.saga, instance.id)
-    general = {action.name: action for action in allowed if action.name in DECISIONS}
-    found = []
-    for call in calls_to_decide(reader, instance)[:limit]:
-        own = decisions(call.name, undoing=call.undo, has_undo=not call.by_hand)
-        # An instance lists no decision for as long as other items are still being called.
-        by_name = general if call.item is None else {it.name: it for it in own}
-        # One that was parked in a store of format 1 does not list this decision.
-        if not is_winding_down(instance):
-            by_name = {**by_name, "call-again": call_again(call.name)}
-        for action in by_name.values():
-            may_undo = instance.winding_down or action.name == "no-effect"
-            found.append(Offer(action, call, needs_trial=may_undo and call.item is not None))
-    others = [action for action in allowed if not (found and action.name in general)]
+    recorded = recorded_decisions(allowed)
+    found = [
+        offer
+        for call in calls_to_decide(reader, instance)[:limit]
+        for offer in _offers_about(call, recorded, is_winding_down(instance))
+    ]
+    others = [action for action in allowed if not (found and action.name in DECISIONS)]
     if isinstance(reader, Runner):
         return [*(tried_out(reader, instance, it) for it in found), *map(Offer, others)]
     return found + [Offer(action, needs_trial=action.name == "cancel") for action in others]
+
+
+def _offers_about(call: UncertainCall, recorded: list[Action], winding_down: bool) -> list[Offer]:
+    """An instance records no decisions item by item, so those come from its saga's own rule."""
+    if recorded and call.item is None:
+        return [Offer(action, call) for action in recorded]
+    return [
+        Offer(action, call, call.item is not None and may_lead_to_undos(action, winding_down))
+        for action in decisions(
+            call.name, undoing=call.undo, has_undo=not call.by_hand, winding_down=winding_down
+        )
+    ]
 
 
 def tried_out(runner: Runner, instance: Instance, offer: Offer) -> Offer:

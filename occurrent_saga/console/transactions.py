@@ -4,11 +4,17 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from .. import Instance, Issue, Reader, Record
+from .. import Action, Decision, FailedNoEffect, Instance, Issue, Reader, Record, Succeeded
 from ..dsl.fan_out import ItemName, item_key
+from ..engine.consequences import UNRECORDED_DECISIONS
 from ..operations.editions import outlines
 from .values import type_of
 
+DECISIONS: dict[str, Decision] = {
+    "succeeded": Succeeded(),
+    "no-effect": FailedNoEffect(),
+    "call-again": FailedNoEffect(call_again=True),
+}
 RUN = "saga.Run"
 SUMMARY = "saga.FanOutSummary"
 """What is stored in place of a run during an `each`. It has the run's `step` and `phase`."""
@@ -125,13 +131,17 @@ def calls_to_decide(reader: Reader, instance: Instance) -> list[UncertainCall]:
     calls = uncertain_calls(instance)
     if not (calls and calls[0].undo):
         return calls
-    if calls[0].item is None:
-        allowed = [action.name for action in reader.actions(instance.saga, instance.id)]
-        return [evolve(calls[0], by_hand="no-effect" not in allowed)]
+    allowed = reader.actions(instance.saga, instance.id) if calls[0].item is None else []
+    if recorded := recorded_decisions(allowed):
+        return [evolve(calls[0], by_hand=all(it.name != "no-effect" for it in recorded))]
     outline = outlines(reader.store)[instance.saga, instance.saga_version]
     steps = [step for step in outline.steps if step.name == instance.step]
-    lacking = {call for step in steps for call in step.calls if call not in step.undos}
-    return [evolve(call, by_hand=call.item in lacking) for call in calls]
+    return [evolve(it, by_hand=not all(step.has_undo(it.item) for step in steps)) for it in calls]
+
+
+def recorded_decisions(allowed: list[Action]) -> list[Action]:
+    """Those that the saga itself gave when it parked the run."""
+    return [it for it in allowed if it.name in DECISIONS and it not in UNRECORDED_DECISIONS]
 
 
 def keys_to_check(

@@ -15,6 +15,7 @@ from ..model.errors import ReactionError
 from ..model.features import Action, Attention
 from ..model.handlers import Handler
 from ..model.inputs import CommandFailed, Resolved, RetryRequested, Succeeded, Uncertainty
+from .decisions import decisions
 from .fan_out import FanOut, FanOutSummary, Item, ItemName, OpenItem, call_of, item_key
 from .run import (
     FORWARD,
@@ -197,35 +198,14 @@ def _actions(run: Run, step: Step, fan_out: FanOut) -> Iterator[Action]:
     names = list(fan_out.doubts)
     what = f"{step.name} item {names[0]}" if len(names) == 1 else f"the named item of {step.name}"
     has_handler = any(_handler(run, step, call_of(name)) for name in names)
-    yield from decisions(what, undoing=run.direction is not FORWARD, has_undo=has_handler)
-    if not is_winding_down(run):
-        yield call_again(what)
+    yield from decisions(
+        what,
+        undoing=run.direction is not FORWARD,
+        has_undo=has_handler,
+        winding_down=is_winding_down(run),
+    )
     if any(_can_repeat(run, step, fan_out, it) for it in fan_out.open):
         yield Action("retry", "Retry", "Repeats the calls that are safe to, under the same keys.")
-
-
-def decisions(what: str, *, undoing: bool, has_undo: bool) -> tuple[Action, ...]:
-    """What an operator can say of an item in doubt, which `what` names."""
-    if undoing and not has_undo:
-        return (
-            Action("succeeded", "I have undone it by other means", f"Counts {what} as reversed."),
-        )
-    if undoing:
-        return (
-            Action("succeeded", "It has been undone", f"Counts {what} as reversed."),
-            Action("no-effect", "The undo had no effect", f"Calls the undo of {what} again."),
-        )
-    failed = f"Counts {what} as failed, and undoes the other items and the steps before it."
-    return (
-        Action("succeeded", "It took effect", f"Counts {what} as done."),
-        Action("no-effect", "It had no effect", failed),
-    )
-
-
-def call_again(what: str) -> Action:
-    """The further decision about a step or an item, unless its run is winding down."""
-    consequence = f"Counts the call as never made, and calls {what} again. Its key stays the same."
-    return Action("call-again", "No effect, call again", consequence)
 
 
 def summarise(before: Run, input: object, after: Run) -> FanOutSummary | None:

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from attrs import evolve
+from msgspec.structs import replace
 from returns.result import Failure, Success
 
 from ..model.effects import (
@@ -42,6 +43,7 @@ from ..model.outline import Outline, StepOutline
 from ..model.text import id_text, what_follows
 from . import forecast, items
 from .builder import kind_of, missing_step
+from .decisions import decisions
 from .fan_out import MOST_ITEMS, Item
 from .run import (
     FORWARD,
@@ -103,28 +105,29 @@ class Rules:
         return Attention(reason=run.doubt, uncertainties=(uncertainty,), actions=actions)
 
     def _actions(self, run: Run) -> Iterator[Action]:
-        step = run.step
-        if run.direction is FORWARD:
-            then = "goes on."
-            if run.cancelled:
-                rest = self._then(forecast.without_doubt(run))
-                then = f"undoes it, as the run is cancelled. {rest}"
-            yield Action("succeeded", "It took effect", f"Counts {step} as done, and {then}")
-            rest = self._then(run, Resolved(FailedNoEffect()))
-            failed = f"Counts {step} as failed, and undoes the steps before it. {rest}"
-            yield Action("no-effect", "It had no effect", failed)
-            if not run.cancelled:
-                yield items.call_again(step or "")
-        else:
-            undone = f"Counts the effect of {step} as reversed, and undoes the steps before it."
-            undone += f" {self._then(forecast.without_doubt(run))}"
-            if not self._step(step).is_undoable:
-                yield Action("succeeded", "I have undone it by other means", undone)
-                return
-            yield Action("succeeded", "The undo took effect", undone)
-            yield Action("no-effect", "The undo had no effect", f"Calls the undo of {step} again.")
-        if self._can_repeat(run):
+        step = self._step(run.step)
+        undoing = run.direction is not FORWARD
+        for action in decisions(
+            step.name, undoing=undoing, has_undo=step.is_undoable, winding_down=is_winding_down(run)
+        ):
+            yield replace(action, consequence=self._consequence(run, action))
+        if self._can_repeat(run) and (step.is_undoable or not undoing):
             yield Action("retry", "Retry", "Makes the same call again, under the same key.")
+
+    def _consequence(self, run: Run, decision: Action) -> str:
+        """For a whole step, with the calls that would follow."""
+        if decision.name == "no-effect" and run.direction is FORWARD:
+            rest = self._then(run, Resolved(FailedNoEffect()))
+            return f"Counts {run.step} as failed, and undoes the steps before it. {rest}"
+        if decision.name != "succeeded":
+            return decision.consequence
+        if not is_winding_down(run):
+            return f"Counts {run.step} as done, and goes on."
+        rest = self._then(forecast.without_doubt(run))
+        if run.direction is FORWARD:
+            return f"Counts {run.step} as done, and undoes it, as the run is cancelled. {rest}"
+        undone = f"Counts the effect of {run.step} as reversed"
+        return f"{undone}, and undoes the steps before it. {rest}"
 
     def _then(self, run: Run, *inputs: object) -> str:
         return what_follows(self.later_calls(run, inputs))

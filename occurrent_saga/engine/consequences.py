@@ -36,10 +36,11 @@ from .requests import side_to_skip, why_not_skip
 from .step import query
 from .trials import calls_to_come, try_out
 
-_DECISIONS = (
+UNRECORDED_DECISIONS = (
     Action("succeeded", "It took effect", "Counts the call as done."),
     Action("no-effect", "It had no effect", "Counts the call as never made."),
 )
+"""For an instance that was parked in a store of format 1, which records no decisions."""
 _MOST_NAMED = 1000
 
 
@@ -63,7 +64,7 @@ def actions_of(outline: Outline, now: int, view: Change) -> list[Action]:
     if progress.troubles:
         actions += _for_trouble(outline, view)
     elif progress.attention:
-        actions += progress.actions or _DECISIONS
+        actions += progress.actions or UNRECORDED_DECISIONS
     elif instance.retry_at is not None:
         delayed = (name for name, lane in instance.lanes.items() if lane.retry_at is not None)
         names = listed(_name_of(view, _first_command(view, name)) for name in delayed)

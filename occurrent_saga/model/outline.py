@@ -38,6 +38,10 @@ class StepOutline:
     undos: tuple[str, ...] = field(default=(), metadata=_OPTIONAL)
     """Those of them that have an undo."""
 
+    def has_undo(self, item: int | str | None = None) -> bool:
+        """Whether the call that `item` names has an undo, or else any call of the step."""
+        return item in self.undos if item in self.calls else self.undoable or bool(self.undos)
+
 
 @frozen
 class Outline:

@@ -1,5 +1,7 @@
 import shlex
+import sqlite3
 import subprocess
+from contextlib import closing
 from io import StringIO
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from occurrent_saga import (
     stateless,
     transaction,
 )
-from occurrent_saga.console.actions import command_line
+from occurrent_saga.console.actions import command_line, offers
 from tests.console import hostile
 
 reconciling = evolve(
@@ -182,6 +184,26 @@ def test_a_step_with_no_undo_is_only_offered_to_be_undone_by_other_means():
         runner.run_pending()
         (offered,) = Reader(runner.store).actions("t", "r")
     assert (offered.name, offered.label) == ("succeeded", "I have undone it by other means")
+
+
+@pytest.mark.parametrize(
+    ("undo", "labels"),
+    [
+        (None, ["I have undone it by other means"]),
+        (lambda *_: 1 / 0, ["The undo took effect", "The undo had no effect"]),
+    ],
+)
+def test_a_run_that_recorded_no_decisions_is_offered_those_of_its_step(tmp_path, undo, labels):
+    paying = transaction("t").step("pay", lambda it, _: Success(it), undo=undo)
+    saga = paying.step("ship", lambda *_: Failure("no")).build()
+    with Runner([saga], store=SqliteStore(tmp_path / "t.db")) as runner:
+        runner.begin("t", 1, id="r")
+        runner.run_pending()
+        with closing(sqlite3.connect(tmp_path / "t.db")) as file, file:  # As format 1 has it.
+            file.execute("UPDATE saga_instances SET progress = json_remove(progress, '$.actions')")
+        reader = Reader(runner.store)
+        assert reader.actions("t", "r")[0].label == "It took effect"
+        assert [it.action.label for it in offers(reader, reader.instance("t", "r"))] == labels
 
 
 def test_retire_asks_and_then_drops_what_waits_for_a_saga_that_is_gone(cli, db, reader):

@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from ... import Admin, Reader, Runner, Status
 from ..actions import (
-    DECISIONS,
     ActionRequest,
     call_to_decide,
     offers,
@@ -22,7 +21,7 @@ from ..actions import (
 from ..formatting import RequestError, counted, span
 from ..reports import act_after, report
 from ..situation import Situation, situation_of
-from ..transactions import is_winding_down
+from ..transactions import DECISIONS, is_winding_down
 from .options import (
     Actor,
     App,

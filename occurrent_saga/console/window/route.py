@@ -86,7 +86,7 @@ def _transaction(
     def appearance(at: int, step: StepOutline) -> tuple[Look, str]:
         if step.name == run["step"]:
             doing = "undo" if is_undoing(run) else ""
-            if run["phase"] == "unknown" and doing and not (step.undoable or step.undos):
+            if run["phase"] == "unknown" and doing and not step.has_undo():
                 return "stuck", "no undo"
             if run["phase"] == "unknown":
                 return "stuck", f"{doing} unknown".strip()
