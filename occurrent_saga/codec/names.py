@@ -6,7 +6,7 @@ text never causes an import.
 
 import sys
 from collections import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
@@ -31,16 +31,31 @@ class _Unresolved(DefinitionError):
 
 
 class Names:
-    """The classes that a serializer knows, by their stored names."""
+    """The classes that a serializer knows, by their stored names.
 
-    def __init__(self, converted: Iterable[type]) -> None:
+    It starts with the `converted` classes and `forms`. Several can be given the same `records`,
+    so that they inspect a class only once.
+    """
+
+    def __init__(
+        self,
+        converted: Collection[type],
+        forms: Iterable[Any] = (),
+        records: dict[type, Record] | None = None,
+    ) -> None:
         self.classes: dict[str, type] = {}
         self.parametrised: dict[type, list[Any]] = {}
         """The forms, such as `Page[Item]`, in which each generic class was itself declared."""
         self._converted = set(converted)
         self._declared: set[type] = set()
         self._records: dict[type, Record] = {}
+        self._shared = {} if records is None else records
+        """Those whose annotations do not depend on what is declared here."""
         self._unresolved: set[type] = set()
+        for form in (*converted, *forms):
+            self.declare(form)
+        for cls in converted:
+            self.learn(cls)
 
     def declare(self, form: Any) -> None:
         """Make every class in a type annotation, and in those classes' fields, known."""
@@ -118,19 +133,16 @@ class Names:
 
     def record(self, cls: type) -> Record:
         if cls not in self._records:
-            self._records[cls] = describe(cls, self.hints)
+            if cls not in self._shared:
+                with suppress(NameError):
+                    self._shared[cls] = describe(cls, _resolved)
+            self._records[cls] = self._shared.get(cls) or describe(cls, self.hints)
         return self._records[cls]
 
     def hints(self, cls: type, *, include_extras: bool = False) -> dict[str, Any]:
         """A class's annotations. Declared classes stand in for names that its module lacks."""
-        own = {cls.__name__: cls} | {
-            name: nested
-            for base in reversed(cls.__mro__)
-            for name, nested in vars(base).items()
-            if isinstance(nested, type) and nested.__qualname__ == f"{base.__qualname__}.{name}"
-        }
         with suppress(NameError):
-            return get_type_hints(cls, localns=own, include_extras=include_extras)
+            return _resolved(cls, include_extras=include_extras)
         known = _STANDARD_NAMES | {
             declared.__name__: declared for declared in (*self._declared, *self.classes.values())
         }
@@ -139,7 +151,7 @@ class Names:
                 k: found for k, found in known.items() if not hasattr(sys.modules.get(home), k)
             }
         try:
-            return get_type_hints(cls, localns=known | own, include_extras=include_extras)
+            return _resolved(cls, known, include_extras=include_extras)
         except NameError as error:
             raise _Unresolved(
                 f"The annotations of {cls.__name__} cannot be resolved: {error}. "
@@ -298,6 +310,19 @@ class Names:
             return [1, None]
         fields = {field.name: _annotation_text(field.form) for field in self.record(cls).fields}
         return [schema_of(cls).version, fields]
+
+
+def _resolved(
+    cls: type, known: dict[str, type] | None = None, *, include_extras: bool = False
+) -> dict[str, Any]:
+    """Annotations may name the class itself, its nested classes and the `known` ones."""
+    own = {cls.__name__: cls} | {
+        name: nested
+        for base in reversed(cls.__mro__)
+        for name, nested in vars(base).items()
+        if isinstance(nested, type) and nested.__qualname__ == f"{base.__qualname__}.{name}"
+    }
+    return get_type_hints(cls, localns=(known or {}) | own, include_extras=include_extras)
 
 
 def classes_in(value: object, converted: tuple[type, ...]) -> tuple[type, ...]:

@@ -14,7 +14,7 @@ from ..model.text import to_json
 from .hooks import Hooks
 from .names import Names
 from .pairs import COLLECTIONS, MAX_DEPTH, ConversionError, Hook, Pair
-from .records import is_pydantic, is_record, validate
+from .records import Record, is_pydantic, is_record, validate
 from .round_trips import JSON_EXACT, RoundTripCache
 from .stand_ins import plain
 from .unknown_fields import UnknownFields
@@ -26,13 +26,15 @@ MAX_BYTES = 16 * 2**20
 class Serializer:
     """Reads and writes values of the given types, their fields' types and their subclasses."""
 
-    def __init__(self, types: Iterable[Any] = (), codec: Codec | None = None) -> None:
+    def __init__(
+        self,
+        types: Iterable[Any] = (),
+        codec: Codec | None = None,
+        records: dict[type, Record] | None = None,
+    ) -> None:
+        """`records` is as for `Names`."""
         self._codec = codec or Codec()
-        self.names = Names(self._codec.conversions)
-        for form in (*self._codec.conversions, *types):
-            self.names.declare(form)
-        for cls in self._codec.conversions:
-            self.names.learn(cls)
+        self.names = Names(self._codec.conversions, types, records)
         self._hooks = hooks = Hooks(self._codec, self.names)
         (self._dump, self._load) = hooks.pair(Any)
         self._current = hooks.current

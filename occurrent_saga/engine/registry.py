@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, get_origin
 
 from ..codec import Serializer
 from ..codec.names import Names
+from ..codec.records import Record
 from ..model.errors import DefinitionError, UnreadableError
 from ..model.handlers import Context, Handler, Retry
 from ..model.inputs import CancelRequested, Signal, Timeout
@@ -30,8 +31,9 @@ class CompiledSaga:
         fallback: Handler | None,
         served: tuple[type, ...] | None,
         child_values: ChildValues,
+        records: dict[type, Record],
     ) -> None:
-        """`keys` are those of `handlers`, as they were written."""
+        """`keys` are those of `handlers`, as they were written. `records` is as for `Names`."""
         self.saga = saga
         self.version = saga.version
         self.codec = codec | saga.codec
@@ -48,8 +50,9 @@ class CompiledSaga:
             *_with_arguments(commands, keys),
         )
         self.serializer = Serializer(
-            (*self.types, CancelRequested), self.codec | child_values.codec
+            (*self.types, CancelRequested), self.codec | child_values.codec, records
         )
+        self._records = records
         self.child_values = child_values
         self.shared_text = lru_cache(maxsize=1024)(lambda saved: self.serializer.write(saved)[0])
         """For the part of a state that `EventMemory` saves."""
@@ -65,7 +68,11 @@ class CompiledSaga:
     def declared_names(self) -> dict[str, Names]:
         """The classes of its events under "events", and of its own data under its version."""
         scopes = {"events": event_types(self.saga), str(self.version): self.types}
-        return {scope: Serializer(types, self.codec).names for scope, types in scopes.items()}
+        return {scope: self.names_of(types) for scope, types in scopes.items()}
+
+    def names_of(self, types: Iterable[Any]) -> Names:
+        """The classes that are stored with these types."""
+        return Names(self.codec.conversions, types, self._records)
 
     @property
     def kinds(self) -> list[str]:
@@ -189,8 +196,10 @@ class Registry:
         if problems := list(_problems(sagas, handled, self.handlers, served)):
             raise DefinitionError(*problems)
         event_codec = reduce(or_, (saga.codec for saga in sagas), Codec()) | codec
-        self.events = Serializer([form for it in sagas for form in event_types(it)], event_codec)
-        Serializer(handled, codec)  # Refuses two commands under one name.
+        records: dict[type, Record] = {}
+        events = [form for saga in sagas for form in event_types(saga)]
+        self.events = Serializer(events, event_codec, records)
+        Names(codec.conversions, handled, records)  # Refuses two commands under one name.
         keys = tuple(handlers or ())
         self.child_values = ChildValues(sagas, event_codec)
         compiled = [
@@ -202,6 +211,7 @@ class Registry:
                 fallback and Handler(fallback),
                 served,
                 self.child_values,
+                records,
             )
             for saga in sagas
         ]

@@ -14,7 +14,6 @@ from typing import Any
 from attrs import asdict
 from msgspec import json
 
-from ..codec import Serializer
 from ..codec.enums import values_of
 from ..engine.early import DOUBT_WINDOW
 from ..engine.registry import CompiledSaga, Registry, SagaVersions
@@ -125,7 +124,7 @@ def _number(version: int, doc: dict[str, Any], known: dict[int, dict[str, Any]])
 
 
 def layout_of(compiled: CompiledSaga, types: Iterable[Any]) -> dict[str, Any]:
-    return Serializer(types, compiled.codec).names.layout()
+    return compiled.names_of(types).layout()
 
 
 def _longest_hold(saga: SagaVersions) -> timedelta:

@@ -77,7 +77,7 @@ def _unverified(
     of its handlers' commands, and each changes with the order of an enum's members.
     """
     names: set[str] = set()
-    if not any("enums" in edition for edition in editions):
+    if editions and not any("enums" in edition for edition in editions):
         layouts = list(map(_as_in_format_1, layouts_of(saga)))
         if all(edition["hash"] != digest(edition["outlines"], layouts) for edition in editions):
             names.update(name for edition in editions for name in edition["schemas"])
