@@ -7,7 +7,7 @@ from attrs import frozen
 from msgspec import json
 from starlette.exceptions import HTTPException
 
-from ... import Instance, Reader, Runner
+from ... import Instance, Reader, Record, Runner
 from ...model.diagram import notes
 from ...model.features import ActionName
 from ...operations.editions import outlines
@@ -58,11 +58,12 @@ def instance(
     after = number(query["after"], "after") if "after" in query else None
     result = None if after is None else report(reader, saga, id, after, situation)
     reloads = number(query.get("reloads", "0"), "reloads")
+    entries = list(read_entries(reader, saga, id, first, last))
     context: dict[str, Any] = {
         "saga": saga,
         "id": id,
         "instance": found,
-        "entries": list(read_entries(reader, saga, id, first, last)),
+        "entries": entries,
         "paging": {"first": first, "last": last, "total": total, "size": PAGE_SIZE},
         "refused": refused,
         "report": result,
@@ -75,8 +76,9 @@ def instance(
         asked = query.get("try"), query.get("item")
         if refused:
             asked = refused.request.action, refused.request.item
-        context |= _path(reader, found, total) | {
-            "offers": _offers(reader, runner, found, asked),
+        is_stuck = found.reason or found.attempts or calls
+        context |= _path(reader, found, [it.record for it in entries]) | {
+            "offers": _offers(reader, runner, found, asked) if runner or is_stuck else [],
             "asked": asked,
             "command_line": command_line,
             "shared": shared_options(reader.store, app),
@@ -108,12 +110,15 @@ def _offers(
     return [tried_out(runner, found, offer) if offer is chosen else offer for offer in untried]
 
 
-def _path(reader: Reader, found: Instance, total: int) -> dict[str, Any]:
+def _path(reader: Reader, found: Instance, on_page: list[Record]) -> dict[str, Any]:
+    total = found.version
     # Each entry holds a whole state, so read fewer entries of a large one. A transaction is
     # exempt: few of its entries have a whole state, and its picture needs them all.
     size = 1 if run_of(found) else len(json.encode(found.state))
     depth = max(PAGE_SIZE, min(PATH_ENTRIES, PATH_BYTES // size))
-    recent = list(read_records(reader, found.saga, found.id, total - depth + 1, total))
+    recent = on_page
+    if len(on_page) < total:
+        recent = list(read_records(reader, found.saga, found.id, total - depth + 1, total))
     outline = outlines(reader.store).get((found.saga, found.saga_version))
     failures = (record.trouble for record in reversed(recent) if record.kind == "failed")
     return {
