@@ -3,6 +3,7 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import median, quantiles
@@ -31,9 +32,11 @@ def million() -> dict[str, str]:
     with place("sqlite") as full, place("sqlite") as empty:
         measure(("scale", "fill", full, 1_000_000))
         began = perf_counter()
-        with order_runner("sqlite", full) as runner, order_runner("sqlite", empty) as other:
+        with ExitStack() as runners:
+            runner = runners.enter_context(order_runner("sqlite", full))
             runner.run_pending()
             opened = perf_counter() - began
+            other = runners.enter_context(order_runner("sqlite", empty))
             rates = [[fulfil(it, new_ids(2000), 1) for it in (runner, other)] for _ in range(3)]
             runner.start()
             began = process_time()
@@ -47,7 +50,7 @@ def million() -> dict[str, str]:
         Runner([edited], handlers={OrderCommand: print}, store=SqliteStore(full)).close()
         checked = perf_counter() - began
     return {
-        "1,000,000 waiting: open, and first `run_pending`": f"{opened:.2f} s",
+        "1,000,000 waiting: open, and first `run_pending`": f"{opened * 1000:.0f} ms",
         "1,000,000 waiting: open with a changed definition": f"{checked:.2f} s",
         "1,000,000 waiting: peak memory": f"{int(peak) / 1024:.0f} MB",
         "1,000,000 waiting: idle": f"{idle:.1%} of a core",

@@ -13,6 +13,8 @@ COLLECTIONS = frozenset({list, tuple, set, frozenset, dict, deque, type({}.value
 
 def members(form: Any) -> tuple[Any, ...]:
     """The alternatives of a union, seen through aliases; any other type is its own only one."""
+    if type(form) is type:
+        return (form,)
     origin = get_origin(form)
     if origin in (Union, UnionType):
         return tuple(member for arg in get_args(form) for member in members(arg))

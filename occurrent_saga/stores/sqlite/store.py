@@ -188,7 +188,7 @@ class SqliteStore(SqlStore):
             self._locks.acquire(worker)
             db.execute("INSERT INTO saga_workers VALUES (?)", [worker])
 
-        self._database.write(register)
+        self._database.write(register, durable=False)  # A power cut ends every worker anyway.
         return worker
 
     def leave(self, worker: str) -> None:
