@@ -21,6 +21,7 @@ from ..engine.journal import Early
 from ..engine.messages import decode, is_addressed
 from ..engine.reading import (
     all_unsent,
+    command_of,
     compiled_for,
     entries,
     inbox,
@@ -49,6 +50,7 @@ _HANDLE_TIMER = f"Handle it again. Or: {_KEEP}"
 _KEEP_KEYS = (
     f"Keep its correlate_by, and a renamed class's first name first in former=. Or: {_KEEP}"
 )
+_KEEP_COMMAND = "Keep that command and its handler until they have left"
 _KEEP_FOR_LATE = "They have ended, but its on_late needs them. Register it until they are pruned"
 _UPCAST = "Give new fields defaults, or declare former names and upcasters with @stored"
 
@@ -240,7 +242,9 @@ class _Survey:
         if self.needed.timers is None and self.group.status not in ENDED:
             checks[_HANDLE_TIMER] = _check_timers
         if self.has_handlers:
-            checks["Keep that command and its handler until they have left"] = _read_commands
+            checks[_KEEP_COMMAND] = _prepare_calls
+        elif thorough and self.saga.or_latest(self.needed.version).saga.commands:
+            checks[_KEEP_COMMAND] = _read_commands
         return self._faults(rows, checks)
 
     def _faults(
@@ -257,7 +261,7 @@ class _Survey:
                 except StoreError:
                     raise
                 except Exception as error:
-                    if not _is_parked_by(row, error, in_commands=check is _read_commands):
+                    if not _is_parked_by(row, error, in_commands=remedy is _KEEP_COMMAND):
                         found[str(error), remedy] += 1
                     break
         return found
@@ -309,6 +313,11 @@ def _check_timers(view: Change) -> None:
 
 
 def _read_commands(view: Change) -> None:
+    for outgoing in list(all_unsent(view)):
+        command_of(view, outgoing)
+
+
+def _prepare_calls(view: Change) -> None:
     for outgoing in list(all_unsent(view)):
         if view.saga.serves(kind_of(view, outgoing)):
             call_for(view, outgoing)

@@ -154,6 +154,19 @@ def test_a_queued_command_must_keep_its_handler_even_after_the_end(start):
     start(waiter("anything", version=9).build(), handlers={})
 
 
+@pytest.mark.parametrize("new", [record("Ship2", key=str), record("Ship", key=str, added=int)])
+def test_the_check_reads_declared_commands_without_handlers(start, open_store, new):
+    def issuing(cls):
+        builder = flow("f", commands=cls).correlate_all(lambda e: e.key)
+        return builder.starts_on(Opened, lambda e: [cls(e.key)]).step("s", on(Told, then=END))
+
+    old = record("Ship", key=str)
+    start(issuing(old).build(), handlers={old: print}).publish(Opened("k"))
+    assert check_release([issuing(old).build()], open_store()).ok
+    (finding,) = check_release([issuing(new).build()], open_store()).findings
+    assert finding.blocking and finding.cause.startswith("Ship")
+
+
 def test_two_classes_under_one_name_are_refused():
     twins = [
         saga(name).correlate_all(str).starts_on(record("Twin", key=str)).build() for name in "ab"
