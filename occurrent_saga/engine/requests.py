@@ -32,7 +32,7 @@ def on_retry(change: Change, request: RetryRequest) -> None:
         _clear_troubles(change, request.only_safe)
         audit(change, request.actor, "retry", about=about)
     elif progress.attention:
-        unsafe = "Its last call must not be repeated blindly. Use resolve or reconcile."
+        unsafe = "It awaits a decision, as a call must not be repeated blindly. Use resolve."
         message = operator_signal(change, RetryRequested(), if_pointless=unsafe)
         audit(change, request.actor, "retry")
         receive(change, message)
@@ -95,7 +95,7 @@ def why_not_skip(outline: Outline, instance: InstanceState) -> str | None:
             return "It cannot go on without what parked it. Fix the cause, and retry."
         return None
     if instance.progress.attention:
-        return "Its last call has an unknown outcome, which cannot be skipped. Use resolve."
+        return "It awaits a decision, which cannot be skipped. Use resolve."
     return "It is not parked."
 
 

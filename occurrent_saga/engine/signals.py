@@ -53,9 +53,8 @@ def operator_signal(change: Change, signal: Signal, *, if_pointless: str | None 
         raise refuse(str(error)) from error
     has_events = compiled.saga.memory is not None
     is_same = transition.state is state or (not has_events and transition.state == state)
-    is_same = is_same and (
-        after.text == instance.text or instance.progress.summarised or after.progress.summarised
-    )
+    # A state may have been changed in place. A run never is, and an older format spells it anew.
+    is_same = is_same and (after.text == instance.text or compiled.saga.supervision is not None)
     if if_pointless and is_same and not transition.effects:
         raise refuse(if_pointless)
     return message

@@ -19,7 +19,7 @@ _LINES: dict[Kind, tuple[int, str]] = {
     "parked": (
         logging.ERROR,
         "Saga %(saga)r instance %(id)r is parked at %(name)s (%(error)s). runner.instance(...) "
-        "gives the reason. Resume it with Admin.retry, skip, cancel or resolve.",
+        "gives the reason. Runner.actions says what an operator can do.",
     ),
     "left": (
         logging.WARNING,

@@ -170,6 +170,13 @@ def test_a_reader_sees_what_the_old_release_saw_before_and_after_the_migration(o
     assert look(read_only, clock) == look(old.store(), clock) == RECORDED["seen"]
 
 
+def test_a_request_that_would_change_nothing_is_refused_as_for_a_new_run(runner):
+    admin = Admin(runner, actor="ann")
+    assert "repeated blindly" in admin.retry("transfer", "unknown").failure()
+    assert "already being wound down" in admin.cancel("checkout", "undo-retrying").failure()
+    assert not runner.instance("checkout", "undo-retrying").cancelled
+
+
 @pytest.mark.parametrize("is_migrated", [False, True])
 def test_an_operator_sees_the_held_events_and_the_allowed_actions(old, clock, is_migrated):
     if is_migrated:
