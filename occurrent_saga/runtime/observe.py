@@ -19,7 +19,7 @@ _LINES: dict[Kind, tuple[int, str]] = {
     "parked": (
         logging.ERROR,
         "Saga %(saga)r instance %(id)r is parked at %(name)s (%(error)s). runner.instance(...) "
-        "gives the reason. Runner.actions says what an operator can do.",
+        "gives the reason. runner.actions(...) lists what is allowed, such as Admin.retry.",
     ),
     "left": (
         logging.WARNING,
